@@ -1,7 +1,18 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 import jax
 import pytest
+
+# One cache for this run's workers and subprocesses, which also keeps them out of the user's own.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="uqflax-tests-")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", cache)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    atexit.register(shutil.rmtree, cache, ignore_errors=True)
 
 # Three devices divide neither the default members nor most row counts, so padding is always tested.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("UQFLAX_TEST_DEVICES", 3)))
@@ -35,7 +46,7 @@ def model():
 
 @pytest.fixture
 def compilations():
-    """A list that grows by one whenever XLA compiles."""
+    """A list that grows by one whenever XLA compiles, or reads the persistent cache."""
     events = []
 
     def listen(event, *_, **__):

@@ -9,6 +9,7 @@ _NAMES = {
     "data.roles": "Columns",
     "data.sources": "example_path",
     "data.splits": "Splits",
+    "engine.compile_cache": "use_compile_cache",
     "engine.devices": "join_hosts use_all_cores",
     "engine.layout": "Hardware",
     "engine.listeners": "Listener",

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from uqflax.cli.main import COMMANDS
+from uqflax.cli.help import COMMANDS, derived
 
 FIT = "fit --data=runs.csv --target=energy --workdir=out"
 
@@ -16,6 +16,15 @@ def test_each_command_has_a_short_help_and_a_full_one(uqflax, command):
     assert short.status == full.status == 0
     assert len(short.out.splitlines()) < 40
     assert len(full.out) > len(short.out)
+    assert short.out == derived(command) + "\n", "Run python -m uqflax.cli.help"
+
+
+@pytest.mark.parametrize("line", ["--help", "fit --help", "predict --data=a.csv -h"])
+def test_help_imports_nothing_slow(line):
+    command = [sys.executable, "-X", "importtime", "-m", "uqflax", *line.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {row.split()[-1] for row in done.stderr.splitlines()}
+    assert "uqflax.cli.main" in imported and "numpy" not in imported
 
 
 @pytest.mark.parametrize(

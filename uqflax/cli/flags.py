@@ -9,6 +9,7 @@ import contextlib
 import csv
 import dataclasses
 import difflib
+import inspect
 import os
 import runpy
 import sys
@@ -28,11 +29,8 @@ T = TypeVar("T")
 Values = dict[str, Any]  # only those that the user has set
 
 
-def parse(name: str, arguments: Sequence[str], command: ModuleType) -> Values | None:
-    """The values from the flags, over those from any config file; None if help was asked for."""
-    if asked := {"--help", "-h", "--helpfull"} & set(arguments):
-        _print_help(name, command, full="--helpfull" in asked)
-        return None
+def parse(name: str, arguments: Sequence[str], command: ModuleType) -> Values:
+    """The values from the flags, over those from any config file."""
     fields = {f.name: f for group in command.GROUPS.values() for f in option_fields(*group)}
     parser = flags.FlagValues()
     for field in fields.values():
@@ -58,6 +56,21 @@ def parse(name: str, arguments: Sequence[str], command: ModuleType) -> Values | 
             raise _unknown(f"config.{unknown[0]}", [f"config.{known}" for known in fields], name)
         values = from_file | values
     return _for_agent(values) if name == "fit" and os.environ.get("WANDB_SWEEP_ID") else values
+
+
+def help_text(name: str, command: ModuleType, full: bool) -> str:
+    lines = [inspect.cleandoc(command.__doc__ or ""), ""]
+    for heading, group in command.GROUPS.items():
+        lines += [heading] if full else []
+        for field in option_fields(*group):
+            if full or field.name in command.COMMON:
+                flag, indent = f"  --{field.name} ".ljust(20), " " * 20
+                lines += textwrap.wrap(
+                    _describe(field), 100, initial_indent=flag, subsequent_indent=indent
+                )
+        lines += [""] if full else []
+    lines += [] if full else ["", f"uqflax {name} --helpfull lists every flag."]
+    return "\n".join(lines).rstrip()
 
 
 def option_fields(*classes: Any) -> list[dataclasses.Field]:
@@ -138,23 +151,6 @@ def _unknown(name: str, known: list[str], command: str) -> InputError:
     near = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     advice = f"Did you mean {near[0]}?" if near else f"See uqflax {command} --helpfull."
     return InputError(f"{command} has no option {name}. {advice}")
-
-
-def _print_help(name: str, command: ModuleType, full: bool) -> None:
-    print(command.__doc__)
-    for heading, group in command.GROUPS.items():
-        shown = [field for field in option_fields(*group) if full or field.name in command.COMMON]
-        if full:
-            print(f"\n{heading}")
-        for field in shown:
-            flag = f"  --{field.name} ".ljust(20)
-            print(
-                textwrap.fill(
-                    _describe(field), 100, initial_indent=flag, subsequent_indent=" " * 20
-                )
-            )
-    if not full:
-        print(f"\nuqflax {name} --helpfull lists every flag.")
 
 
 def _describe(field: dataclasses.Field) -> str:

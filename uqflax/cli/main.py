@@ -1,6 +1,8 @@
 """The entry point: picks the command, and turns errors into one line and an exit status."""
 
+import atexit
 import difflib
+import gc
 import importlib
 import logging
 import sys
@@ -8,30 +10,24 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from uqflax.cli import status
+from uqflax.cli import help, status
+from uqflax.cli.help import COMMANDS
 from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning
 
-COMMANDS = {
-    "fit": "Fit and calibrate a model, and judge it on held-out rows.",
-    "predict": "Write predictions with error bars for new rows.",
-    "evaluate": "Score a saved model on rows whose targets are known.",
-    "recalibrate": "Calibrate a saved model again, on new rows.",
-    "compare": "Cross-validate several methods on the same rows.",
-    "sweep": "Search over settings, and save the best model.",
-    "enough": "Find how many members suffice, and whether more data would help.",
-    "suggest": "Choose the inputs worth simulating next.",
-    "check": "Judge anyone's error bars, class probabilities or chains.",
-    "sbc": "Test a Bayesian method by simulation-based calibration.",
-}
+HELP = {"--help", "-h"}
 
 
 def run() -> NoReturn:
     """Run as a program. The process is ours, so it may set JAX up."""
     arguments = sys.argv[1:]
-    if arguments and arguments[0] in COMMANDS:
+    if arguments and arguments[0] in COMMANDS and not HELP & set(arguments):
+        gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
+        atexit.register(gc.freeze)  # or Python would search them all once more as it ends
+        from uqflax.engine.compile_cache import use_compile_cache
         from uqflax.engine.devices import use_all_cores
 
         use_all_cores()
+        use_compile_cache()
         sys.path.append("")  # finds a network or likelihood in the working directory
         logging.disable(logging.ERROR)  # Orbax logs pages about an error that we put in one line.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -60,23 +56,22 @@ def main(arguments: Sequence[str]) -> int:
 
 def _dispatch(arguments: Sequence[str]) -> int | None:
     name, *rest = arguments or ["--help"]
-    if name in ("--help", "-h", "help"):
-        print(
-            "uqflax puts error bars on neural networks.\n\nUsage: uqflax COMMAND --flag=value ...\n"
-        )
-        print(*(f"  {command:13}{purpose}" for command, purpose in COMMANDS.items()), sep="\n")
-        return print("\nuqflax COMMAND --help lists a command's flags.")
+    if name in (*HELP, "help"):
+        return print(help.overview())
     if name == "--version":
         return print(importlib.import_module("importlib.metadata").version("uqflax"))
     if name not in COMMANDS:
         near = difflib.get_close_matches(name, COMMANDS, n=1)
         advice = f"Did you mean {near[0]}?" if near else f"Start with one of {', '.join(COMMANDS)}."
         raise InputError(f"{name!r} is no command. {advice}")
+    if "--helpfull" in rest:
+        return print(help.derived(name, full=True))
+    if HELP & set(rest):
+        return print(help.stored(name))
     from uqflax.cli.flags import parse
 
     command = importlib.import_module(f"uqflax.cli.{name}")
-    values = parse(name, rest, command)
-    return None if values is None else command.main(values)
+    return command.main(parse(name, rest, command))
 
 
 def _show_warning(message: Any, *_: Any, **__: Any) -> None:

@@ -11,6 +11,7 @@ import psutil
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from uqflax.engine.compile_cache import leave_compile_cache
 from uqflax.errors import InputError
 
 AXIS, DATA_AXIS = "replica", "data"
@@ -39,6 +40,7 @@ def join_hosts(
     three: the host:port of process 0, the number of processes, and this one's number.
     """
     jax.config.update("jax_enable_preemption_service", False)  # It would keep SIGTERM to itself.
+    leave_compile_cache()
     if coordinator is processes is process is None:
         try:
             return jax.distributed.initialize()
