@@ -16,7 +16,7 @@ from uqflax.predictive.mapped import bernstein
 
 BOUND = 1000.0  # A temperature lies between its inverse and itself.
 AT_BOUND = f"The temperature hit a bound (1/{BOUND:g} or {BOUND:g}), so do not rely on it."
-GOLDEN = (5**0.5 - 1) / 2
+GOLDEN, PRECISION, MAX_STEPS = (3 - 5**0.5) / 2, 1e-6, 60  # of the search for its logarithm
 MAX_MAP_WEIGHTS = 30
 
 
@@ -40,9 +40,9 @@ def fit_temperature(p: Predictive | list, y: Any, cap: float = np.inf) -> np.nda
         each = np.vstack([log_probs(part.tempered(temperature), y) for part, y in parts])
         return -np.maximum(each, np.median(each, axis=0) - cap).mean(axis=0)
 
-    if not np.isfinite(nll(0.0)).all():
+    if not np.isfinite(at_one := nll(0.0)).all():
         raise InputError("A value of y is missing or has probability 0, so no temperature fits.")
-    temperature = np.exp(_minimise(nll, np.log(BOUND)))
+    temperature = np.exp(_minimise(nll, at_one))
     if is_at_bound(temperature):
         warnings.warn(AT_BOUND, UqflaxWarning, stacklevel=2)
     return temperature
@@ -78,22 +78,40 @@ def _by_fold(p: Any, y: Any) -> list[tuple[Any, Any]]:
     return list(zip(p, y, strict=True)) if isinstance(p, list) else [(p, y)]
 
 
-def _minimise(function: Callable[[Any], np.ndarray], reach: float) -> np.ndarray:
-    """Minimise each element of a function within ±reach. The result is never worse than 0.
+def _minimise(function: Callable[[Any], np.ndarray], at_zero: np.ndarray) -> np.ndarray:
+    """Minimise each element of a function within ±log BOUND. The result is never worse than 0.
 
-    A mixture's likelihood can have several peaks, so a grid comes before the golden section.
+    A mixture's likelihood can have several peaks, so a grid comes first. Then parabolas refine its
+    best point, as in Brent's method, with golden sections where they stray or are slow.
     """
-    grid = np.linspace(-reach, reach, 15)
-    on_grid = np.array([function(point) for point in grid])
-    best = grid[on_grid.argmin(axis=0)]
-    near, far = np.clip([best - (grid[1] - grid[0]), best + (grid[1] - grid[0])], -reach, reach)
-    inner = near + (1 - GOLDEN) * (far - near)
-    at_inner = function(inner)
-    for _ in range(28):
-        probe = near + GOLDEN * (far - near)
-        at_probe = function(probe)
-        is_better = at_probe < at_inner
-        near, far = np.where(is_better, inner, probe), np.where(is_better, far, near)
-        inner, at_inner = np.where(is_better, [probe, at_probe], [inner, at_inner])
-        # Seen from the new `near`, the kept point again lies at 1 - GOLDEN of the way to `far`.
-    return np.where(at_inner < on_grid.min(axis=0), inner, best)
+    grid = np.log(BOUND) * np.arange(-7, 8) / 7
+    values = np.array([function(point) if point else at_zero for point in grid])
+    points, done = np.outer(grid, np.ones_like(at_zero)), np.zeros(len(at_zero), bool)
+    for step in range(MAX_STEPS):
+        best = np.take_along_axis(points, values.argmin(axis=0)[None], 0)[0]
+        offsets = points - best
+        below = offsets.max(axis=0, where=offsets < 0, initial=-np.inf)
+        above = offsets.min(axis=0, where=offsets > 0, initial=np.inf)
+        below, above = np.nan_to_num([below, above], neginf=0, posinf=0)  # at a bound
+        move = _to_vertex(offsets, values)
+        is_sound = (below < move) & (move < above) & (0 < step < 10 or step % 2 == 1)
+        move = np.where(is_sound, move, GOLDEN * np.where(above > -below, above, below))
+        if (done := done | (np.abs(move) < PRECISION)).all():
+            break
+        points, values = (
+            np.vstack([points, best + move]),
+            np.vstack([values, function(best + move)]),
+        )
+    return best
+
+
+def _to_vertex(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """The lowest point of the parabola through the best point and the two nearest to it, or NaN."""
+    nearest = np.abs(offsets).argsort(axis=0)[:3]
+    (_, a, b), (at_best, at_a, at_b) = (
+        np.take_along_axis(v, nearest, 0) for v in (offsets, values)
+    )
+    with np.errstate(all="ignore"):
+        slope_a, slope_b = (at_a - at_best) / a, (at_b - at_best) / b
+        curvature = (slope_a - slope_b) / (a - b)
+        return np.where(curvature > 0, (a - slope_a / curvature) / 2, np.nan)

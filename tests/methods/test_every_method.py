@@ -35,13 +35,16 @@ PAIRS = [
 
 @pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 @pytest.mark.parametrize(("method", "likelihood"), PAIRS)
-def test_fit_predict_save_load(method, likelihood, tmp_path):
+def test_fit_predict_save_load_and_fit_again(method, likelihood, tmp_path, compilations):
     x, y = small.curve(small.ROWS + 100)
     if likelihood == "categorical":
         y = small.labels(y)
     elif likelihood == "full_covariance":
         y = np.column_stack([y, small.curve(len(y), seed=1)[0][:, 0] + y / 2])
     model = small.fit(x[100:], y[100:], method=VARIANTS[method], likelihood=likelihood)
+    compilations.clear()
+    small.fit(x[:-100], y[:-100], method=VARIANTS[method], likelihood=likelihood, seed=1)
+    assert not compilations
     model.save(tmp_path)
     loaded = uq.load(tmp_path)
     assert (loaded.config, loaded.metrics) == (model.config, model.metrics)

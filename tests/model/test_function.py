@@ -51,3 +51,11 @@ def test_classes_categories_and_gaps():
     probs = np.asarray(model.as_function()(codes).probs)
     np.testing.assert_allclose(probs[:6], model.predict(frame[:6]).probs, atol=1e-5)
     assert np.isnan(probs[6:]).all()
+
+
+def test_further_rows_compile_nothing(model, compilations):
+    function = model.as_function()
+    function(X[0])
+    compilations.clear()
+    assert len({float(function(row).mean) for row in X}) == len(X)
+    assert not compilations

@@ -44,3 +44,10 @@ def test_the_wrong_question_is_refused(model):
         model.predict([0.1, 0.2])
     with pytest.raises(uq.InputError, match="saw no missing value"):
         model.predict([[0.1, np.nan]])
+
+
+def test_fifty_row_counts_compile_a_handful_of_times(model, compilations):
+    x = small.curve(500)[0]
+    for rows in range(10, 501, 10):
+        assert model.predict(x[:rows]).std.shape == (rows,)
+    assert len(compilations) <= 6  # the network and the moments, for 32, 128 and 512 rows

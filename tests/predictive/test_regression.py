@@ -83,12 +83,21 @@ def test_crps_matches_scoringrules(draws):
     assert p.crps(y) == pytest.approx(scoringrules.crps_mixnorm(y, means.T, stds.T), rel=1e-5)
 
 
+@pytest.mark.parametrize(("mean", "std"), [(100, 1), (0, 100), (1000, 1000), (0.5, 1e-6)])
+def test_crps_of_many_draws_allows_for_a_wild_one(mean, std):
+    _, means, stds, y = random(300, 6)
+    means[0], stds[0] = mean, std
+    expected = scoringrules.crps_mixnorm(y, means.T, stds.T)
+    p = uq.RegressionPredictive.from_normals(means, stds)
+    assert p.crps(y) == pytest.approx(expected, rel=1e-5)
+
+
 def test_crps_of_many_draws_resolves_narrow_modes():
     means = np.resize([-3.0, 0.2, 3.0], (300, 1)).repeat(6, 1)
     stds, y = np.full_like(means, 0.02), np.array([-3, -1, 0.2, 1, 3, 9])
     expected = scoringrules.crps_mixnorm(y, means.T, stds.T)
     assert uq.RegressionPredictive.from_normals(means, stds).crps(y) == pytest.approx(
-        expected, 5e-3
+        expected, 1e-5
     )
 
 

@@ -29,15 +29,16 @@ class Band(NamedTuple):
             raise InputError(f"score must be one of {', '.join(SCORES)}, not {score!r}.")
         if isinstance(prediction, RegressionPredictive):
             return cls._of_predictive(prediction, score, coverage)
-        parts = (prediction, prediction) if score == "absolute" else prediction
-        if not (isinstance(parts, tuple) and len(parts) == 2):
+        parts = (prediction,) if score == "absolute" else prediction
+        if not (isinstance(parts, tuple) and (len(parts) == 2 or score == "absolute")):
             raise InputError(f"The {score} score takes a Predictive, or {SCORES[score]}.")
-        first, second = (np.asarray(part, float) for part in parts)
-        if first.shape != second.shape or first.ndim not in (1, 2):
+        arrays = [np.asarray(part, float) for part in parts]
+        if arrays[0].shape != arrays[-1].shape or arrays[0].ndim not in (1, 2):
             raise InputError(f"{SCORES[score]} must have one shape, (rows,) or (rows, targets).")
-        if not all(np.isfinite(a).all() for a in (first, second)):
+        if not all(np.isfinite(a).all() for a in arrays):
             raise InputError("A prediction is missing or infinite. Remove its row.")
-        is_flat, first, second = first.ndim == 1, as_matrix(first), as_matrix(second)
+        is_flat, arrays = arrays[0].ndim == 1, [as_matrix(array) for array in arrays]
+        first, second = arrays[0], arrays[-1]
         if score != "scaled":
             return cls(first, second, 1.0, is_flat)
         if (second <= 0).any():
@@ -60,7 +61,12 @@ class Band(NamedTuple):
         if self.logged is not None and (y[:, self.logged] <= 0).any():
             raise InputError("A log target must be above 0. Remove the rows where it is not.")
         y = self._where_logged(np.log, y)
-        return np.maximum(self.low - y, y - self.high) / self.unit
+        outside = y - self.high  # New arrays would cost more than the arithmetic.
+        if self.low is self.high:
+            np.abs(outside, out=outside)
+        else:
+            np.maximum(outside, self.low - y, out=outside)
+        return np.divide(outside, self.unit, out=outside) if np.ndim(self.unit) else outside
 
     def at(self, rows: Any) -> Self:
         unit = self.unit[rows] if np.ndim(self.unit) else self.unit

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from uqflax.conformal.bands import Band, Bounds, as_matrix
-from uqflax.conformal.thresholds import by_group, each_target, paired, rank, weighted_threshold
+from uqflax.conformal.thresholds import (
+    by_group,
+    each_target,
+    paired,
+    pool,
+    rank,
+    weighted_threshold,
+)
 from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError, UqflaxWarning
 
@@ -104,17 +111,19 @@ def widen(
     weights: Any = None,
 ) -> Bounds:
     """Bounds from each fold's band for the new rows and its (rows, targets) scores."""
-    pooled = np.concatenate(scores)
-    fold_of = np.repeat(np.arange(len(scores)), [len(part) for part in scores])
+    pooled, fold_of = pool(scores)
     if any(band.low.shape != (len(bands[0].low), pooled.shape[1]) for band in bands):
         raise InputError("The predictions must all have the same targets and the same new rows.")
     if weights is not None and (len(bands) > 1 or groups is not None):
         raise InputError("Weights need one calibration split: fit with folds=0, and no groups.")
-    lower, upper = np.empty((2, *bands[0].low.shape))
     if weights is not None:
-        own, new = paired(weights, "weight", len(pooled), len(lower))
+        own, new = paired(weights, "weight", len(pooled), len(bands[0].low))
         bounds = bands[0].widened(weighted_threshold(pooled, own, new, coverage))
         return _finished(*bounds, bands[0].is_flat)
+    if groups is None:
+        bounds = _of_group(bands, pooled, fold_of, rank(len(pooled), coverage))
+        return _finished(*bounds, bands[0].is_flat)
+    lower, upper = np.empty((2, *bands[0].low.shape))
     for words, own, new in by_group(groups, len(pooled), len(lower)):
         k, of_new = rank(len(pooled[own]), coverage, words), [band.at(new) for band in bands]
         lower[new], upper[new] = _of_group(of_new, pooled[own], fold_of[own], k)

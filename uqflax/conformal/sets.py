@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from uqflax.conformal.thresholds import by_group, rank
+from uqflax.conformal.thresholds import by_group, pool, rank
 from uqflax.errors import InputError
 from uqflax.predictive import ClassPredictive
 
@@ -72,10 +72,9 @@ class SetRule:
         if len(shapes) > 1:
             raise InputError("The predictions must all have the same classes and new rows.")
         rng = None if self.seed is None else np.random.default_rng(self.seed)
-        truth = np.concatenate(labels)
-        scores = self._scores(np.concatenate(held_out), rng and rng.random((len(truth), 1)))
+        truth, fold_of = pool(labels)
+        scores = self._scores(pool(held_out)[0], rng and rng.random((len(truth), 1)))
         scores = scores[np.arange(len(truth)), truth]
-        fold_of = np.repeat(np.arange(len(labels)), [len(part) for part in labels])
         noise = rng and rng.random((len(new[0]), 1))
         candidates = [self._scores(probs, noise) for probs in new]
         sets = np.empty(new[0].shape, bool)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -93,6 +93,13 @@ def by_group(groups: Any, rows: int, new_rows: int) -> Iterator[tuple[str, Any, 
         own, new = np.split(indices, [indices.searchsorted(rows)])
         if len(new):
             yield f" in the group {name!r}", own, new - rows
+
+
+def pool(folds: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of all folds, and the fold of each. A single fold is not copied."""
+    if len(folds) == 1:
+        return folds[0], np.broadcast_to(0, len(folds[0]))
+    return np.concatenate(folds), np.repeat(np.arange(len(folds)), [len(fold) for fold in folds])
 
 
 def paired(values: Any, noun: str, rows: int, new_rows: int) -> list[np.ndarray]:

@@ -63,7 +63,8 @@ def _distance(x: np.ndarray, reference: np.ndarray, neighbour: int) -> np.ndarra
     reference, nth = reference.astype(float), min(neighbour, len(reference)) - 1
     lifted = np.vstack([-2 * reference.T, (reference**2).sum(axis=-1)])
     squared = np.empty(len(x))
-    for part in row_chunks(len(x), 8 * len(reference)):
+    # Few large products, since on a busy machine each one waits for all the threads of BLAS.
+    for part in row_chunks(len(x), max(reference.shape)):
         rows = x[part].astype(float)
         less_own_norm = np.column_stack([rows, np.ones(len(rows))]) @ lifted
         less_own_norm.partition(nth, axis=-1)

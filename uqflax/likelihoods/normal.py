@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import logsumexp, ndtr
+from jax.scipy.special import erfc, logsumexp
 from jax.scipy.stats import norm
 
 from uqflax.likelihoods.base import Likelihood, diagonal, outer
@@ -51,7 +51,8 @@ class NormalFamily(Likelihood):
         return _log_total(each + p.log_weight, axis=-1)
 
     def cdf(self, p: Normals, y: jax.Array) -> jax.Array:
-        return p.average(ndtr((y[..., None, :] - p.mean) / p.scale))
+        # `ndtr` is five times as slow on a CPU.
+        return p.average(erfc((p.mean - y[..., None, :]) / (p.scale * 2**0.5)) / 2)
 
     def mean(self, p: Normals) -> jax.Array:
         return p.average(p.mean)

@@ -12,6 +12,8 @@ from uqflax.errors import InputError, NotAssessableError
 from uqflax.predictive.chunks import Outputs, in_chunks, padded
 
 CHUNK_VALUES = 1 << 20
+# XLA's own loops are three times as fast here as those of YNNPACK, which it would hand sums to.
+COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -88,4 +90,6 @@ class Predictive:
             raise NotAssessableError(f"{what} is not assessable from one member. Fit two or more.")
 
 
-_compiled = functools.lru_cache(maxsize=128)(jax.jit)
+@functools.lru_cache(maxsize=128)
+def _compiled(function: Callable) -> Callable:
+    return jax.jit(function, compiler_options=COMPILER_OPTIONS)
