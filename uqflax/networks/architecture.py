@@ -57,27 +57,13 @@ class Architecture:
     template: tuple = dataclasses.field(init=False, repr=False, hash=False)
 
     def __post_init__(self) -> None:
-        graph, *parts = jax.eval_shape(lambda: _split(self.build(jax.random.key(0))))
-        shapes = [(jax.tree.structure(part), _by_path(part)) for part in parts]
-        object.__setattr__(self, "template", (graph, *shapes))
+        # A `Network` is fixed by its options, so the tasks of a batch need trace it only once.
+        trace = _template_once if isinstance(self.network, Network) else _template
+        object.__setattr__(self, "template", trace(self.network, self.input_shape, self.outputs))
 
     def build(self, key: jax.Array) -> nnx.Module:
         """A freshly initialised module."""
-        inputs = self.input_shape if len(self.input_shape) > 1 else self.input_shape[0]
-        network, rngs = self.network, nnx.Rngs(key)
-        if isinstance(network, Network):
-            return network.build(inputs, self.outputs, rngs)
-        if isinstance(network.function, nnx.Module):
-            raise InputError("Give the module's class as the network, and its weights as start=.")
-        # Insisting on `rngs` also keeps a saved config from calling functions of other kinds.
-        if "rngs" in network.parameters:
-            for sizes in ((inputs, self.outputs), ()):
-                if network.accepts(*sizes, rngs=rngs):
-                    return network(*sizes, rngs=rngs)
-        raise InputError(
-            f"The network {network.text()} must take (inputs, outputs, rngs), or just (rngs), "
-            "besides the arguments given. Wrap it in a function that does."
-        )
+        return _build(self.network, self.input_shape, self.outputs, key)
 
     def init(self, key: jax.Array) -> Weights:
         return self.weights_of(self.build(key))
@@ -160,6 +146,34 @@ class Architecture:
     @property
     def profile(self) -> Profile:
         return _profile(self)
+
+
+def _build(network: Any, input_shape: tuple[int, ...], outputs: int, key: jax.Array) -> nnx.Module:
+    inputs = input_shape if len(input_shape) > 1 else input_shape[0]
+    rngs = nnx.Rngs(key)
+    if isinstance(network, Network):
+        return network.build(inputs, outputs, rngs)
+    if isinstance(network.function, nnx.Module):
+        raise InputError("Give the module's class as the network, and its weights as start=.")
+    # Insisting on `rngs` also keeps a saved config from calling functions of other kinds.
+    if "rngs" in network.parameters:
+        for sizes in ((inputs, outputs), ()):
+            if network.accepts(*sizes, rngs=rngs):
+                return network(*sizes, rngs=rngs)
+    raise InputError(
+        f"The network {network.text()} must take (inputs, outputs, rngs), or just (rngs), "
+        "besides the arguments given. Wrap it in a function that does."
+    )
+
+
+def _template(network: Any, input_shape: tuple[int, ...], outputs: int) -> tuple:
+    graph, *parts = jax.eval_shape(
+        lambda: _split(_build(network, input_shape, outputs, jax.random.key(0)))
+    )
+    return graph, *((jax.tree.structure(part), _by_path(part)) for part in parts)
+
+
+_template_once = functools.lru_cache(maxsize=256)(_template)
 
 
 def _split(module: nnx.Module) -> tuple:
