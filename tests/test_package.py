@@ -21,7 +21,7 @@ LAYERS = [
     "predictive",
     "engine",
     "networks likelihoods data",
-    "factories",
+    "factories files",
     "options",
     "errors",
 ]

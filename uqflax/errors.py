@@ -1,5 +1,8 @@
 """The errors and warnings that uqflax raises on purpose."""
 
+import warnings
+from collections.abc import Iterable
+
 
 class InputError(ValueError):
     """Data, options or a work directory cannot be used. One line names the cause and the fix."""
@@ -23,3 +26,9 @@ class Stopped(SystemExit):
     def __init__(self, signal_number: int):
         self.status = 128 + signal_number
         super().__init__(self.status)
+
+
+def warn(notes: Iterable[str], stacklevel: int = 2) -> None:
+    """Warn once of each distinct note. `stacklevel` counts as it would in the caller."""
+    for note in dict.fromkeys(notes):
+        warnings.warn(note, UqflaxWarning, stacklevel=stacklevel + 1)

@@ -41,6 +41,7 @@ def test_a_config_file_holds_functions_and_results_are_not_overwritten(tmp_path,
 
     assert main(command) == 0
     assert (saved()["status"], list(saved()["shapes"])) == ("pass", ["theta", "gap"])
+    assert "gap · uniform" in (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
     assert main([*command, "--replicates=60"]) == 2
     assert "--overwrite" in capsys.readouterr().err
     assert np.shape(saved()["ranks"]) == (500, 2)

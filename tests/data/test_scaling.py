@@ -26,10 +26,11 @@ def test_only_the_training_rows_count():
 
 
 @pytest.mark.parametrize("value", [5, 0.1])
-def test_a_constant_column_has_scale_one(value):
+def test_a_constant_column_is_ignored_and_measured_at_scale_one(value):
     column, scaler = fitted([value] * 3)
-    assert not scaler.apply(column).any()
-    assert scaler.apply(value + 1) == pytest.approx(1)
+    assert not scaler.apply(column).any() and not scaler.finite.apply(column).any()
+    assert scaler.apply(value + 1) == 0
+    assert scaler.finite.apply(value + 1) == pytest.approx(1)
 
 
 def test_merged_values_are_found():

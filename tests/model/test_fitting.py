@@ -55,6 +55,16 @@ def test_units_change_nothing_but_units(model):
     assert p.std * 1e30 == pytest.approx(expected.std, rel=1e-3)
 
 
+def test_an_input_that_never_varied_in_training_is_ignored_and_flagged(model):
+    x, y = small.curve()
+    x[:, 1] = 300
+    x[[model.rows.calibration[0], model.rows.test[0]], 1] = 9000
+    fitted, new = small.fit(x, y), [[0.5, 300], [0.5, 301], [0.5, 9000]]
+    assert fitted.metrics["rmse"] < 3 and fitted.temperature < 2
+    assert np.ptp(fitted.predict(new).mean) < 1e-4
+    assert fitted.extrapolating(new).tolist() == [False, True, True]
+
+
 def test_float64_mode_gives_the_same_fit(model):
     with jax.enable_x64(True):
         mean = small.fit(*small.curve()).predict(NEW_X[:20]).mean

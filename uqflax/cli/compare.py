@@ -10,16 +10,18 @@ from typing import Any
 from uqflax import studies
 from uqflax.cli import choices
 from uqflax.cli.flags import Values, build, given
-from uqflax.data.schema import Columns
+from uqflax.cli.shared import ConfigFile, Results
+from uqflax.data.dataset import Dataset
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.engine.layout import Hardware
 from uqflax.errors import InputError
 from uqflax.model.config import Config, Scaling
 from uqflax.options import Options, option
 from uqflax.reporting import comparison, terminal
 from uqflax.studies.compare import by_name
-from uqflax.studies.folds import read
+from uqflax.studies.folds import Folding
 
 
 def _methods(given: Any) -> dict[str, Any]:
@@ -33,19 +35,7 @@ class Study(Options):
     methods: Any = option(
         "ensemble,dropout", "As in 'laplace,ensemble(members=5)'.", convert=_methods
     )
-    folds: int | None = option(None, "Folds to cut the rows into. Default: 5.")
-    test_rows: str | None = option(
-        None, "In place of folds: an NPZ file whose `test` has each split's row indices, from 0."
-    )
     seeds: int = option(1, "Fits of each method to each fold.")
-    groups: str | None = option(None, "A column whose equal values share a fold.")
-    time_ordered: bool = option(False, "Predict each block of rows from those before it.")
-
-
-class Output(Options):
-    workdir: str = option("", "A directory for the table, as CSV and Markdown, and the report.")
-    overwrite: bool = option(False, "Replace the results that the directory holds.")
-    config: str = option("", "A Python file whose get_config() sets any of the flags.")
 
 
 class Calibration(Options):
@@ -55,7 +45,7 @@ class Calibration(Options):
 
 
 GROUPS = {
-    "Study": (Study, Source, Output),
+    "Study": (Study, Folding, Source, Results, ConfigFile),
     "Columns": (Columns,),
     "Reading": (Reading,),
     **choices.GROUPS,
@@ -72,17 +62,16 @@ def main(values: Values) -> None:
     if "method" in values:
         raise InputError("compare takes --methods, not --method.")
     source, reading = build(Source, values, ["data"]), build(Reading, values)
-    study, output = build(Study, values), build(Output, values)
+    study, folding, results = build(Study, values), build(Folding, values), build(Results, values)
+    results.check_room(comparison.FILES)
     x, y = source.open(reading)
-    data = read(x, y, None, None, build(Columns, values), reading, study.groups)
-    for_fits = {name: value for name, value in values.items() if name not in given(values, Study)}
+    data = Dataset.infer(x, y, build(Columns, values), reading, groups=folding.groups)
+    for_fits = {name: values[name] for name in values.keys() - given(values, Study, Folding)}
     study = study.replace(methods=choices.configs_from(for_fits, data, study.methods))
-    if output.workdir:
-        comparison.reserve(output.workdir, output.overwrite)
     terminal.print_data(source.data, data)
-    seed = values.get("seed", Config.seed)
-    result = studies.compare(data, **vars(study), seed=seed, hardware=build(Hardware, values))
+    seed, hardware = values.get("seed", Config.seed), build(Hardware, values)
+    result = studies.compare(data, **vars(study), **vars(folding), seed=seed, hardware=hardware)
     comparison.print_comparison(result)
-    if output.workdir:
-        comparison.write_comparison(result, output.workdir)
-        terminal.say(f"\nThe table and the report are in {output.workdir}")
+    if results.workdir:
+        comparison.write_comparison(result, results.workdir)
+        terminal.say(f"\nThe table and the report are in {results.workdir}")

@@ -6,24 +6,22 @@ uqflax evaluate --workdir=out --data=test.csv
 import json
 from pathlib import Path
 
-from uqflax.cli import status
 from uqflax.cli.flags import Values, build
 from uqflax.cli.saved import Saved, open_data, open_model
+from uqflax.cli.shared import Json, Strict
+from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.errors import InputError
 from uqflax.options import Options, option
 from uqflax.reporting import terminal
 
 
 class Evaluate(Options):
-    json: bool = option(False, "Print one JSON object in place of the table.")
-    strict: bool = option(False, status.STRICT_HELP)
     report: str = option("", "An HTML file to write the report on these rows to.")
     overwrite: bool = option(False, "Replace that file if it exists.")
 
 
-GROUPS = {"Evaluation": (Saved, Source, Evaluate), "Reading": (Reading,)}
+GROUPS = {"Evaluation": (Saved, Source, Json, Strict, Evaluate), "Reading": (Reading,)}
 COMMON = ("workdir", "data", "coverage", "json", "strict", "report")
 
 
@@ -37,8 +35,8 @@ def main(values: Values) -> int:
     if options.report:
         page.parent.mkdir(parents=True, exist_ok=True)
         page.write_text(model.report_html(), encoding="utf-8")
-    if options.json:
+    if build(Json, values).json:
         print(json.dumps(model.metrics))
     else:
         terminal.print_results(model)
-    return status.of_verdict(model.verdict.status, options.strict)
+    return build(Strict, values).exit_status(model.verdict.status)

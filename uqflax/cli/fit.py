@@ -7,17 +7,18 @@ uqflax fit --config=configs/nbody.py --config.members=20 --workdir=out
 import contextlib
 import io
 
-from uqflax.cli import choices, status
+from uqflax.cli import choices
 from uqflax.cli.flags import Values, build
+from uqflax.cli.shared import ConfigFile, Strict
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Columns
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.engine.devices import is_first_host, join_hosts
 from uqflax.engine.layout import Hardware
 from uqflax.engine.session import Session
+from uqflax.files import PAGE
 from uqflax.model.fitting import Saving, fit_dataset
-from uqflax.model.workdir import PAGE
 from uqflax.options import Options, option
 from uqflax.reporting import terminal
 from uqflax.reporting.wandb_log import Tracking
@@ -25,8 +26,6 @@ from uqflax.reporting.wandb_log import Tracking
 
 class Fit(Options):
     test_data: str = option("", "Rows to score on, in place of a test split.")
-    strict: bool = option(False, status.STRICT_HELP)
-    config: str = option("", "A Python file whose get_config() sets any of the flags.")
 
 
 class Hosts(Options):
@@ -37,7 +36,7 @@ class Hosts(Options):
 
 
 GROUPS = {
-    "Files": (Source, Saving, Fit),
+    "Files": (Source, Saving, Fit, Strict, ConfigFile),
     "Columns": (Columns,),
     "Reading": (Reading,),
     **choices.GROUPS,
@@ -69,7 +68,6 @@ def read_data(source: Source, values: Values) -> tuple[Dataset, Dataset | None]:
 
 def _fit(values: Values) -> int:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
-    options = build(Fit, values)
     session = Session(build(Hardware, values), build(Tracking, values).listeners())
     data, test = read_data(source, values)
     config = choices.config_from(values, data)
@@ -79,4 +77,4 @@ def _fit(values: Values) -> int:
     was_done = isinstance(model.page, str)
     terminal.say(f"\n{'The same run was already in' if was_done else 'Saved in'} {saving.workdir}")
     terminal.say(f"The evidence is in {saving.workdir.rstrip('/')}/{PAGE}")
-    return status.of_verdict(model.verdict.status, options.strict)
+    return build(Strict, values).exit_status(model.verdict.status)

@@ -5,15 +5,14 @@ uqflax predict --workdir=out --data=new.csv --output=predictions.csv
 
 from uqflax.cli.flags import Values, build
 from uqflax.cli.saved import Saved, open_data, open_model
+from uqflax.cli.shared import TableOutput
+from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
-from uqflax.options import Options, option
+from uqflax.options import option
 from uqflax.reporting import predictions, terminal
 
 
-class Predict(Options):
-    output: str = option("", "A .csv, .tsv or .parquet file. Default: standard output.")
-    overwrite: bool = option(False, "Replace the output file if it exists.")
+class Predict(TableOutput):
     passes: int | None = option(None, "For MC dropout. Default: as in the fit.", at_least=1)
 
 

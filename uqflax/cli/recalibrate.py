@@ -3,11 +3,11 @@
 uqflax recalibrate --workdir=out --data=new.csv --output=out2 [--test_data=test.csv]
 """
 
-from uqflax.cli import status
 from uqflax.cli.flags import Values, build
 from uqflax.cli.saved import Saved, open_data, open_model
+from uqflax.cli.shared import Strict
+from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.errors import InputError
 from uqflax.model.workdir import holds_run
 from uqflax.options import Options, option
@@ -18,11 +18,10 @@ class Recalibrate(Options):
     output: str = option("", "The directory for the recalibrated model.")
     recalibration: str = option("", "temperature, cdf or none. Default: as in the fit.")
     test_data: str = option("", "Further rows to score and judge the result on.")
-    strict: bool = option(False, status.STRICT_HELP)
     overwrite: bool = option(False, "Replace the run that the output directory holds.")
 
 
-GROUPS = {"Recalibration": (Saved, Source, Recalibrate), "Reading": (Reading,)}
+GROUPS = {"Recalibration": (Saved, Source, Recalibrate, Strict), "Reading": (Reading,)}
 COMMON = ("workdir", "data", "output", "recalibration", "test_data", "strict", "overwrite")
 
 
@@ -37,4 +36,4 @@ def main(values: Values) -> int:
     model.save(options.output, overwrite=options.overwrite)
     terminal.print_fit(model)
     terminal.say(f"\nSaved in {options.output}")
-    return status.of_verdict(model.verdict.status, options.strict)
+    return build(Strict, values).exit_status(model.verdict.status)

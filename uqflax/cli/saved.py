@@ -1,8 +1,8 @@
 """What the commands that use a saved model share."""
 
 from uqflax.cli.flags import Values, build
+from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.model import Model, load
 from uqflax.options import Options, option
 

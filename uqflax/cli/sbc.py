@@ -6,19 +6,21 @@ uqflax sbc --prior=mine.prior --simulate=mine.simulate --fit=mine.fit --log_like
 """
 
 import json
-from pathlib import Path
 from typing import Any
 
 from uqflax import studies
-from uqflax.cli import choices, status
+from uqflax.cli import choices
 from uqflax.cli.flags import Values, build, given
-from uqflax.data.schema import Columns
+from uqflax.cli.shared import ConfigFile, Json, Results, Strict
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.errors import InputError
 from uqflax.factories import Factory, describe
+from uqflax.files import PAGE, write_texts
 from uqflax.model.config import CHOICES, Config
 from uqflax.options import Options, option
+from uqflax.report import Report, render
 from uqflax.reporting.sbc import print_sbc
 from uqflax.studies import network_sbc
 from uqflax.studies.replicates import Replicates
@@ -32,13 +34,8 @@ def _functions(given: Any) -> dict[str, Factory]:
     return {name: Factory.of(function) for name, function in named.items()}
 
 
-class Run(Options):
+class Quantities(Options):
     quantities: Any = option(None, "More functions to rank, as in mine.f.", convert=_functions)
-    workdir: str = option("", f"A directory for {RESULTS}, which has the ranks too.")
-    overwrite: bool = option(False, "Replace the results that the directory holds.")
-    json: bool = option(False, "Print one JSON object in place of the table.")
-    strict: bool = option(False, status.STRICT_HELP)
-    config: str = option("", "A Python file whose get_config() sets any of the flags.")
 
 
 class Inputs(Options):
@@ -55,8 +52,9 @@ class Own(Options):
     identified: Any = option(None, "theta -> what to rank in its place.", convert=Factory.of)
 
 
+STUDY = Replicates, Quantities, Results, Json, Strict, ConfigFile
 GROUPS = {
-    "Study": (Replicates, Run),
+    "Study": STUDY,
     "Inputs": (Inputs, Source, Columns, Reading),
     "Your own model": (Own,),
     **choices.GROUPS,
@@ -69,23 +67,20 @@ COMMON = (
 
 
 def main(values: Values) -> int:
-    run, study = build(Run, values), vars(build(Replicates, values))
-    file = Path(run.workdir).expanduser() / RESULTS
-    if run.workdir and file.exists() and not run.overwrite:
-        raise InputError(f"{file} exists. Choose another --workdir, or pass --overwrite.")
-    if run.workdir:  # Now, so that a bad path costs no fits.
-        file.parent.mkdir(parents=True, exist_ok=True)
+    results, study = build(Results, values), vars(build(Replicates, values))
+    results.check_room((RESULTS, PAGE))
     test = _own_model if given(values, Own) else _our_method
-    result, model = test(values, study | {"quantities": run.quantities})
+    result, model = test(values, study | {"quantities": build(Quantities, values).quantities})
     described = {"model": model, "seed": study["seed"], **result.to_json()}
-    if run.workdir:
-        text = json.dumps(described | {"ranks": result.ranks.tolist()})
-        file.write_text(text + "\n", encoding="utf-8")
-    if run.json:
+    if results.workdir:
+        text = json.dumps(described | {"ranks": result.ranks.tolist()}) + "\n"
+        page = Report(title="Simulation-based calibration", ranks=result, facts=model)
+        write_texts(results.workdir, {RESULTS: text, PAGE: render(page)})
+    if build(Json, values).json:
         print(json.dumps(described))
     else:
         print_sbc(result, model)
-    return status.of_verdict(result.status, run.strict)
+    return build(Strict, values).exit_status(result.status)
 
 
 def _our_method(values: Values, study: Values) -> tuple[studies.Sbc, dict[str, str]]:
@@ -104,7 +99,7 @@ def _our_method(values: Values, study: Values) -> tuple[studies.Sbc, dict[str, s
 
 
 def _own_model(values: Values, study: Values) -> tuple[studies.Sbc, dict[str, str]]:
-    if unused := sorted(values.keys() - given(values, Own, Run, Replicates).keys()):
+    if unused := sorted(values.keys() - given(values, Own, *STUDY).keys()):
         raise InputError(f"--{unused[0]} does not apply to your own --prior and --fit. Drop it.")
     own = build(Own, values, ["prior", "simulate", "fit"])
     functions = {name: function for name, function in vars(own).items() if function}

@@ -6,16 +6,18 @@ uqflax suggest --workdir=out --bounds=mass=1:5,metal=iron:tin --training_range
 
 from uqflax.cli.flags import Values, build
 from uqflax.cli.saved import open_data
-from uqflax.data.table import Reading, Table, as_table
+from uqflax.cli.shared import TableOutput
+from uqflax.data.reading import Reading
+from uqflax.data.table import Table, as_table
 from uqflax.errors import InputError
 from uqflax.model import load
-from uqflax.options import Options, option
+from uqflax.options import option
 from uqflax.reporting import predictions, terminal
 from uqflax.studies.bounds import candidates_within, parse_bounds
 from uqflax.studies.suggest import Batch, suggest
 
 
-class Suggest(Options):
+class Suggest(TableOutput):
     workdir: str = option("", "The directory that fit wrote.")
     candidates: str = option("", "A table of the inputs to choose from.")
     bounds: tuple[str, ...] = option(
@@ -23,8 +25,6 @@ class Suggest(Options):
     )
     training_range: bool = option(False, "Bound the other numbers as the training rows do.")
     exclude: str = option("", "A table of inputs that are done or queued, such as the fit's own.")
-    output: str = option("", "A .csv, .tsv or .parquet file. Default: standard output.")
-    overwrite: bool = option(False, "Replace the output file if it exists.")
 
 
 GROUPS = {"Suggestion": (Suggest, Batch), "Reading": (Reading,)}

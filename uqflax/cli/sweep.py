@@ -4,8 +4,9 @@ uqflax sweep --config=configs/sweep_nbody.py --workdir=out
 uqflax sweep --data=runs.csv --target=a --search="{'width': [32, 128]}" --workdir=out
 """
 
-from uqflax.cli import choices, fit, status
+from uqflax.cli import choices, fit
 from uqflax.cli.flags import Values, build
+from uqflax.cli.shared import Strict
 from uqflax.data.sources import Source
 from uqflax.engine.layout import Hardware
 from uqflax.engine.session import Session
@@ -22,7 +23,7 @@ COMMON = ("search", "trials", "selection_fraction", "wandb_project", *fit.COMMON
 
 def main(values: Values) -> int:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
-    search, options = build(Search, values, ["search"]), build(fit.Fit, values)
+    search = build(Search, values, ["search"])
     session = Session(build(Hardware, values), build(Tracking, values).listeners())
     data, test = fit.read_data(source, values)
     terminal.print_data(source.data, data)
@@ -38,4 +39,4 @@ def main(values: Values) -> int:
     print_sweep(result)
     terminal.print_fit(result.model)
     terminal.say(f"\nThe winner, its report and {TABLE} are in {saving.workdir}")
-    return status.of_verdict(result.model.verdict.status, options.strict)
+    return build(Strict, values).exit_status(result.model.verdict.status)

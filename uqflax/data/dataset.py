@@ -9,11 +9,13 @@ from typing import Any, Self
 import numpy as np
 
 from uqflax.data.names import listing
+from uqflax.data.reading import Reading
+from uqflax.data.roles import ASKED, GROUPED, Columns
 from uqflax.data.scaling import row_chunks
-from uqflax.data.schema import Columns, Schema
+from uqflax.data.schema import Schema
 from uqflax.data.sentinels import find_sentinels
-from uqflax.data.table import Reading, Table, as_table, join
-from uqflax.errors import InputError
+from uqflax.data.table import Table, as_table, join
+from uqflax.errors import InputError, warn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,12 +31,46 @@ class Dataset:
     is_flat: bool  # y was (rows,)
 
     @classmethod
-    def infer(cls, x: Any, y: Any, columns: Columns, reading: Reading, errors: Any = None) -> Self:
-        """Read data to fit. `y` and `errors` are arrays, or names of columns of `x`."""
+    def of(
+        cls,
+        x: Any,
+        y: Any,
+        task: str | None,
+        errors: Any,
+        columns: Columns | None,
+        reading: Reading | None,
+        groups: Any = None,
+    ) -> "Dataset":
+        """`infer` for `fit` and the studies, which warns of what it leaves out unasked.
+
+        A `Dataset` passes as it is, since whoever read it has said all that.
+        """
+        if isinstance(x, Dataset):
+            return x
+        columns = columns or Columns()
+        columns = columns.replace(task=task or columns.task)
+        data = cls.infer(x, y, columns, reading or Reading(), errors, groups)
+        unasked = [pair for pair in data.schema.left_out.items() if pair[1] not in ASKED]
+        warn([*data.notes, *(f"Left out {name!r}: {why}." for name, why in unasked)], stacklevel=3)
+        return data
+
+    @classmethod
+    def infer(
+        cls,
+        x: Any,
+        y: Any,
+        columns: Columns,
+        reading: Reading,
+        errors: Any = None,
+        groups: Any = None,
+    ) -> Self:
+        """Read data to fit. `y`, `errors` and `groups` are arrays, or names of columns of `x`."""
+        if is_column := isinstance(groups, str) and groups not in columns.drop:
+            columns = columns.replace(drop=(*columns.drop, groups))
         table, tensor, columns = _gather(x, y, errors, columns, reading)
         schema = Schema.infer(table, columns)
         if not reading.missing and (found := find_sentinels(table, _numeric(schema, table))):
-            reading = dataclasses.replace(reading, missing=tuple(found))
+            reading = reading.replace(missing=tuple(found))
             notes = tuple(
                 f"Took {value} to mean missing, as in {listing(names, 3)}. "
                 "If it is a real value, pass --missing=NA."
@@ -43,6 +79,8 @@ class Dataset:
             notation = dataclasses.replace(table.notation, missing=reading.missing)
             table = dataclasses.replace(table, notation=notation, notes=table.notes + notes)
             schema = Schema.infer(table, columns)
+        if is_column and groups in schema.left_out:
+            schema.left_out[groups] = GROUPED
         if tensor is not None:
             schema = dataclasses.replace(schema, features=(), unnamed=(), shape=tensor.shape[1:])
         is_flat = len(schema.targets) == 1 and (_are_names(y) or np.ndim(y) < 2)
@@ -151,17 +189,17 @@ def _gather(x: Any, y: Any, errors: Any, columns: Columns, reading: Reading) -> 
     tensor = _as_tensor(np.asarray(x)) if _is_tensor(x) else None
     table = as_table(x if tensor is None else np.zeros(len(tensor)), reading)
     if _are_names(y, table):
-        columns = dataclasses.replace(columns, target=y or columns.target)
+        columns = columns.replace(target=y or columns.target)
     else:
         targets = as_table(y, reading, prefix="y")
         table, columns = (
             join(table, targets),
-            dataclasses.replace(columns, target=columns.target or targets.names),
+            columns.replace(target=columns.target or targets.names),
         )
     if not _are_names(errors, table):
         names = tuple(f"{name} sd" for name in columns.target)
         table, errors = join(table, _error_table(errors, names)), names
-    return table, tensor, dataclasses.replace(columns, errors=errors or columns.errors)
+    return table, tensor, columns.replace(errors=errors or columns.errors)
 
 
 def _are_names(given: Any, table: Table | None = None) -> bool:

@@ -1,15 +1,13 @@
 """Images or sequences in NPZ files, and bringing images to one size."""
 
 import re
-import zipfile
-import zlib
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
 from uqflax.data.names import listing
+from uqflax.data.npz import arrays_in
 from uqflax.errors import InputError
 
 SPLITS = "train|test|val|valid|validation"
@@ -21,12 +19,8 @@ def read_images(path: str, split: str | None) -> tuple[np.ndarray, pd.DataFrame 
 
     Gives None for any other file, even a broken one, which is left to `read_table` to explain.
     """
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile):
-        return None
-    if all(np.ndim(array) < 3 for array in arrays.values()):
+    arrays = arrays_in(path) or {}
+    if all(array.ndim < 3 for array in arrays.values()):
         return None
     try:
         class_names = arrays.pop(CLASS_NAMES, None)

@@ -1,6 +1,5 @@
 """Give each column its role: target, feature, known error, or left out."""
 
-import dataclasses
 from collections import Counter
 from typing import Any
 
@@ -8,34 +7,34 @@ from uqflax.data.columns import counts_rows, why_left_out
 from uqflax.data.names import find_columns, listing
 from uqflax.data.table import Table
 from uqflax.errors import InputError
-from uqflax.options import option
+from uqflax.options import Options, option
 
 ROLES = ("target", "features", "drop", "categorical", "errors")
+# Why a column is left out, where the user asked for that.
+ASKED = DROPPED, UNCHOSEN, GROUPED = "named in --drop", "not in --features", "named in --groups"
 
 
-@dataclasses.dataclass(frozen=True)
-class Columns:
+def _names(given: Any) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(map(str, given))
+
+
+class Columns(Options):
     """The role of each column."""
 
-    target: tuple[str, ...] = option((), "The columns to predict.")
-    features: tuple[str, ...] = option((), "The input columns; by default every usable one.")
-    drop: tuple[str, ...] = option((), "Columns to leave out.")
+    target: tuple[str, ...] = option((), "The columns to predict.", convert=_names)
+    features: tuple[str, ...] = option(
+        (), "The input columns; by default every usable one.", convert=_names
+    )
+    drop: tuple[str, ...] = option((), "Columns to leave out.", convert=_names)
     categorical: tuple[str, ...] = option(
-        (), "Columns of categories, with labels taken as written."
+        (), "Columns of categories, with labels taken as written.", convert=_names
     )
     task: str | None = option(
-        None, "regression or classification; by default, as the target looks."
+        None, "By default, as the target looks.", choices=("regression", "classification")
     )
-    errors: tuple[str, ...] = option((), "Columns of known measurement sds, one per target.")
-
-    def __post_init__(self) -> None:
-        if self.task not in (None, "regression", "classification"):
-            raise InputError(f"--task must be regression or classification, not {self.task!r}.")
-        for role in ROLES:
-            names = getattr(self, role)
-            object.__setattr__(
-                self, role, (names,) if isinstance(names, str) else tuple(map(str, names))
-            )
+    errors: tuple[str, ...] = option(
+        (), "Columns of known measurement sds, one per target.", convert=_names
+    )
 
 
 def resolve(columns: Columns, table: Table) -> Columns:
@@ -43,7 +42,7 @@ def resolve(columns: Columns, table: Table) -> Columns:
     found: dict[str, Any] = {
         role: find_columns(getattr(columns, role), table.frame.columns) for role in ROLES
     }
-    columns = dataclasses.replace(columns, **found)
+    columns = columns.replace(**found)
     if not columns.target:
         raise InputError(
             f"Name the column to predict with --target: one of {listing(table.names)}."
@@ -60,10 +59,10 @@ def resolve(columns: Columns, table: Table) -> Columns:
 def choose_features(table: Table, columns: Columns) -> tuple[list[str], dict[str, str]]:
     """The features, and why each other column that has no role is left out."""
     others = [name for name in table.names if name not in columns.target + columns.errors]
-    left_out = dict.fromkeys(columns.drop, "named in --drop")
+    left_out = dict.fromkeys(columns.drop, DROPPED)
     if columns.features:
         unused = [name for name in others if name not in columns.features]
-        return list(columns.features), dict.fromkeys(unused, "not in --features") | left_out
+        return list(columns.features), dict.fromkeys(unused, UNCHOSEN) | left_out
     exempt = {*left_out, *table.unnamed, *columns.categorical}
     screened = [name for name in others if name not in exempt]
     left_out |= {name: why for name in screened if (why := why_left_out(table, name))}

@@ -18,12 +18,11 @@ class Scaler(NamedTuple):
         return cls(np.zeros(columns), np.ones(columns))
 
     @classmethod
-    def fit(
-        cls, values: np.ndarray, rows: np.ndarray, skip: np.ndarray | None = None, flat: float = 1.0
-    ) -> Self:
+    def fit(cls, values: np.ndarray, rows: np.ndarray, skip: np.ndarray | None = None) -> Self:
         """The mean and sd of each column of `values[rows]`, (rows, ..., columns), less NaNs.
 
-        A constant column gets the scale `flat`. Columns marked in `skip` are left as they are.
+        Columns marked in `skip` are left as they are. A constant column is ignored: other values
+        would reach untrained weights in their physical units, and wreck the error bars.
         """
         rows = np.sort(rows)  # A file is read fastest in order.
         parts = [rows[part] for part in row_chunks(len(rows), values[0].size)]
@@ -39,16 +38,21 @@ class Scaler(NamedTuple):
         mean = over_rows(np.add, lambda c: np.nan_to_num((c - low) / span)) / count
         squares = over_rows(np.add, lambda c: np.nan_to_num((c - low) / span - mean) ** 2)
         shift = low + span * mean
-        scale = np.where(high > low, span * np.sqrt(squares / count), flat)
+        scale = np.where(high > low, span * np.sqrt(squares / count), np.inf)
         if skip is None:
             return cls(shift, scale)
         return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale))
+
+    @property
+    def finite(self) -> "Scaler":
+        """With scale 1 for the ignored columns, to measure how far a row is from the others."""
+        return Scaler(self.shift, np.where(np.isinf(self.scale), 1.0, self.scale))
 
     def apply(self, values: Any) -> Any:
         return (values - self.shift) / self.scale
 
     def undo(self, standard: Any) -> Any:
-        return standard * np.where(np.isinf(self.scale), 0.0, self.scale) + self.shift
+        return standard * self.finite.scale + self.shift
 
     def to_float32(self, values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Standardise in float64, then cast, a chunk of rows at a time. NaN stays NaN."""

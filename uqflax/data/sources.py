@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from uqflax.data.images import read_images, square
-from uqflax.data.table import Reading, as_table, read_table
+from uqflax.data.reading import Reading
+from uqflax.data.table import as_table, read_table
 from uqflax.data.tfds import read_tfds
 from uqflax.errors import InputError
 from uqflax.options import Options, option

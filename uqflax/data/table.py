@@ -3,8 +3,6 @@
 import dataclasses
 import gzip
 import os
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,23 +15,13 @@ import pyarrow as pa
 from uqflax.data.cells import Labels, Notation, Numbers
 from uqflax.data.delimited import read_delimited
 from uqflax.data.names import tidy
+from uqflax.data.npz import UNREADABLE, read_npz
 from uqflax.data.reading import Reading
 from uqflax.data.totals import count_summary_rows, ends_with_sums
 from uqflax.errors import InputError
 
 MAX_COLUMNS = 20_000
-OTHER_FORMATS = {
-    ".xlsx",
-    ".xls",
-    ".ods",
-    ".json",
-    ".jsonl",
-    ".npy",
-    ".h5",
-    ".hdf5",
-    ".fits",
-    ".zip",
-}
+OTHER_FORMATS = ".xlsx .xls .ods .json .jsonl .npy .h5 .hdf5 .fits .zip".split()  # noqa: SIM905
 GUESS = Reading()
 
 
@@ -94,12 +82,12 @@ def read_table(path: str | os.PathLike[str], reading: Reading = GUESS) -> Table:
         if suffix in (".parquet", ".pq"):
             return _from_frame(_read_parquet(path), reading)
         if suffix == ".npz":
-            return _from_frame(_read_npz(path), reading)
+            return _from_frame(_frame_of_columns(read_npz(path)), reading)
         raw = path.read_bytes()
         return _from_text(gzip.decompress(raw) if suffix == ".gz" else raw, reading)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    except (OSError, EOFError, zlib.error, zipfile.BadZipFile, pa.ArrowException) as error:
+    except (*UNREADABLE, pa.ArrowException) as error:
         cause = tidy(getattr(error, "strerror", None) or str(error)).rstrip(".")
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from None
 
@@ -182,15 +170,6 @@ def _read_parquet(path: Path) -> pd.DataFrame:
     # Nullable types keep long integers exact in a column with gaps.
     frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
     return frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
-
-
-def _read_npz(path: Path) -> pd.DataFrame:
-    with path.open("rb") as file:
-        try:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-        except ValueError:
-            raise InputError("It holds Python objects. Save arrays of numbers or text.") from None
-    return _frame_of_columns(arrays)
 
 
 def _frame_of_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:

@@ -8,7 +8,6 @@ import re
 import struct
 import tempfile
 import warnings
-import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from PIL import Image
 
 from uqflax.data.images import square
 from uqflax.data.names import listing
+from uqflax.data.npz import arrays_in
 from uqflax.errors import InputError, UqflaxWarning
 
 ADDRESS = re.compile(r"(?P<name>[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.[\d*]+\.[\d*]+)?)(:(?P<split>.+))?")
@@ -165,12 +165,9 @@ def _cache_path(prepared: Path, split: str, image_size: int | None) -> Path:
 
 
 def _cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:
-    try:
-        with path.open("rb") as file:
-            saved = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            return saved["x"], saved["codes"]
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
-        x, codes = compute()  # It is absent, or fails its checksum.
+    if (saved := arrays_in(path) or {}).keys() == {"x", "codes"}:
+        return saved["x"], saved["codes"]
+    x, codes = compute()  # It is absent, or fails its checksum.
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as directory:

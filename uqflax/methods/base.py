@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from uqflax.engine.devices import on_cpu
 from uqflax.engine.session import Session
 from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task
 from uqflax.engine.training import Training
-from uqflax.errors import NotAssessableError
+from uqflax.errors import InputError, NotAssessableError
 from uqflax.networks.architecture import Arrays, Mode, Weights
 from uqflax.options import Options
 
@@ -38,7 +38,8 @@ class Method(Options):
 
     # What the draws are, which decides the diagnostics that apply to them:
     # "members" are no posterior draws;
-    # "chains" come chain by chain, and `arrays["log_density"]` is (chains, draws a chain);
+    # "chains" come chain by chain, and `arrays["log_density"]` is (chains, draws a chain), while
+    # `report` may give each chain's "step_size" and "divergences", and the "steps" of one;
     # an "approximation" gives independent draws, with (draws,) `arrays["log_q"]`, and
     # `arrays["log_prior"]`, where the outputs are exactly those of weights with these densities.
     kind: ClassVar[Literal["members", "chains", "approximation"]] = "members"
@@ -57,6 +58,15 @@ class Method(Options):
             return self.apply(recipe, weights, x, key, "predict")[0]
 
         return map_draws(one, weights_in(arrays), recipe, len(x))
+
+    @property
+    def draw_axes(self) -> dict[str, int]:
+        """Options that count exchangeable draws, outermost first. Any subset is a smaller fit."""
+        return {}
+
+    def with_passes(self, passes: int) -> Self:
+        """This method with another number of random passes at prediction."""
+        raise InputError(f"{type(self).__name__} has no passes to set.")
 
     def network_for(self, network: Any) -> Any:
         """The network that this method makes of the one it is given."""

@@ -1,7 +1,7 @@
 """Monte Carlo dropout (Gal and Ghahramani 2016), for one network or an ensemble of them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,13 @@ class Dropout(Ensemble):
 
     members: int = option(1, "Networks in the ensemble.", at_least=1, at_most=MAX_REPLICAS)
     passes: int = option(100, "Dropout masks for each member.", at_least=1, at_most=MAX_REPLICAS)
+
+    @property
+    def draw_axes(self) -> dict[str, int]:
+        return {"members": self.members, "passes": self.passes}
+
+    def with_passes(self, passes: int) -> Self:
+        return self.replace(passes=passes)
 
     def network_for(self, network: Any) -> Any:
         is_open = isinstance(network, Network) and network.dropout is None

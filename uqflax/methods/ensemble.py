@@ -27,6 +27,10 @@ class Ensemble(Method):
     )
     resample: ClassVar[bool] = False
 
+    @property
+    def draw_axes(self) -> dict[str, int]:
+        return {"members": self.members}
+
     def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
         trained = train(data, tasks, self.members, session, self.resample)
         return [Draws(weights._asdict(), history, failure) for weights, history, failure in trained]

@@ -8,7 +8,7 @@ import numpy as np
 from uqflax.data.dataset import Dataset
 from uqflax.diagnostics.convergence import check_loo
 from uqflax.errors import NotAssessableError
-from uqflax.model.convergence import ModelConvergence, convergence
+from uqflax.model.convergence import SAMPLER_FIGURES, ModelConvergence, convergence
 from uqflax.model.evaluation import finite
 from uqflax.model.model import Model
 from uqflax.model.posterior import Posterior
@@ -38,14 +38,11 @@ def with_convergence(model: Model, data: Dataset) -> Model:
 
 def _chain_metrics(chains: ModelConvergence) -> dict[str, Any]:
     metrics: dict[str, Any] = {"status": chains.status, "summary": chains.summary}
-    if chains.step_size is not None:
+    if chains.draws is not None:
         metrics["is_broken"] = chains.stuck is not None and bool(chains.stuck.any())
-        metrics |= {name: getattr(chains, name).tolist() for name in ("step_size", "divergences")}
+    metrics |= {n: vars(chains)[n].tolist() for n in SAMPLER_FIGURES if vars(chains)[n] is not None}
     if chains.rhat is not None:
-        metrics["rhat"], metrics["rhat_limit"] = (
-            float(np.fmax.reduce(chains.rhat)),
-            chains.rhat_limit,
-        )
+        metrics |= {"rhat": float(np.fmax.reduce(chains.rhat)), "rhat_limit": chains.rhat_limit}
         metrics |= {n: float(np.fmin.reduce(getattr(chains, n))) for n in ("ess_bulk", "ess_tail")}
     return metrics
 

@@ -1,7 +1,7 @@
 """Train, calibrate and judge a batch of models at once. Folds are further tasks of the batch."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,7 @@ from uqflax.data.scaling import row_chunks
 from uqflax.data.splits import Rows
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
+from uqflax.engine.layout import Hardware
 from uqflax.engine.progress import progress_bar
 from uqflax.engine.session import Session
 from uqflax.engine.streaming import data_for
@@ -36,7 +37,6 @@ class Plan(NamedTuple):
     rows: Rows
     stream: int = 0  # Plans with one seed and one stream make the same random choices.
     start: Any = None  # see `fit`
-    is_fold: bool = False  # of a study; see `prepare`
 
     @property
     def folds(self) -> list[np.ndarray]:
@@ -71,6 +71,22 @@ def fit_many(
     return list(map(finish, plans, prepared))
 
 
+def fit_all(
+    data: Dataset,
+    plans: Sequence[Plan],
+    name: Callable[[Plan], str],
+    progress: bool,
+    hardware: Hardware | None,
+) -> list[Model]:
+    """As `fit_many`, for a study that needs every fit. `name` says which one failed."""
+    models, session = [], Session(hardware or Hardware())
+    for plan, model in zip(plans, fit_many(data, plans, progress, session), strict=True):
+        if isinstance(model, FitError):
+            raise FitError(f"{name(plan)}: {model}")
+        models.append(model)
+    return models
+
+
 def fit_tasks(
     x: np.ndarray, tasks: Sequence[Task], progress: bool, session: Session | None = None
 ) -> list[Draws]:
@@ -92,9 +108,7 @@ def _prepare(data: Dataset, plan: Plan) -> list[Prepared]:
     config, train = plan.settled(data), plan.rows.train
     each = [train, *(train[~np.isin(train, fold)] for fold in plan.folds)]
     return [
-        prepare(
-            data, config, rows, plan.stream + k * FOLD_STREAMS, plan.start, plan.is_fold or k > 0
-        )
+        prepare(data, config, rows, plan.stream + k * FOLD_STREAMS, plan.start)
         for k, rows in enumerate(each)
     ]
 

@@ -76,11 +76,16 @@ def recalibrated(
         if mistakes < MIN_MISTAKES:
             why = f"that takes {MIN_MISTAKES} misclassified rows, and there are {mistakes}"
             return predictor, f"{NO_TEMPERATURE}: {why}."
-    temperature = fit_temperature(predictions, truths, CLASS_CAP if schema.classes else NUMBER_CAP)
+    temperature = temperature_for(schema, predictions, truths)
     tempered = [p.tempered(temperature) for p in predictions]
     cdf_map = fit_cdf_map(tempered, truths) if kind == "cdf" else None
     note = AT_BOUND if is_at_bound(temperature) else None
     return dataclasses.replace(predictor, temperature=temperature, cdf_map=cdf_map), note
+
+
+def temperature_for(schema: Schema, p: Any, y: Any) -> np.ndarray:
+    """`fit_temperature`, with the cap that keeps one wild row from setting it."""
+    return fit_temperature(p, y, CLASS_CAP if schema.classes else NUMBER_CAP)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ from etils import epath
 
 from uqflax.engine.devices import greatest, is_first_host, write_once
 from uqflax.errors import FitError, InputError
+from uqflax.files import CHECKPOINT, Place, is_local, resolve, write_texts
 from uqflax.model import workdir
-from uqflax.model.workdir import CHECKPOINT, LOG, PROGRESS, UNFINISHED, Place
+from uqflax.model.workdir import LOG, PROGRESS, UNFINISHED
 
 LOCK = ".lock"
 BULKY = ("data", "test data", "columns", "start")  # parts of an origin that no message can quote
@@ -26,7 +27,7 @@ class Claim(NamedTuple):
 @contextlib.contextmanager
 def claimed(place: Place, origin: dict[str, Any], overwrite: bool) -> Iterator[Claim]:
     """Hold the directory for the run with this origin. Another run's results are refused."""
-    path = workdir.resolve(place)
+    path = resolve(place)
     workdir.holds_run(path)
     is_new = not path.exists()
     with _locked(path, place):
@@ -54,7 +55,7 @@ def _run_id(path: epath.Path, place: Place, origin: dict[str, Any], overwrite: b
 
     def begin() -> None:
         _remove(path, PROGRESS, LOG)
-        workdir.write_texts(path, {UNFINISHED: json.dumps({"id": run_id, "origin": origin})})
+        write_texts(path, {UNFINISHED: json.dumps({"id": run_id, "origin": origin})})
 
     if is_new:
         write_once(begin)
@@ -109,7 +110,7 @@ def _remove(path: epath.Path, *names: str) -> None:
 
 
 def _is_locking(path: epath.Path) -> bool:
-    return is_first_host() and workdir.is_local(path)
+    return is_first_host() and is_local(path)
 
 
 @contextlib.contextmanager

@@ -29,13 +29,13 @@ class Config(Options):
 
     method: Any = option(
         "ensemble",
-        f"One of {', '.join(METHODS)}.",
+        f"One of {', '.join(METHODS)}, or your own.",
         convert=lambda given: choose(given, Method, METHODS),
     )
     network: Any = option(
         None,
         f"One of {', '.join(NETWORKS)}, or your own, as in 'my_module.Net(layers=2)'. "
-        "Default: an mlp, smaller for mcmc and variational; cnn for images.",
+        "Default: an mlp of the size that suits the method; cnn for images.",
         convert=as_network,
     )
     likelihood: Any = option(

@@ -11,11 +11,12 @@ from uqflax.model.model import Model
 from uqflax.model.posterior import USE_KFOLD, Posterior, data_of_fit
 
 MAX_ROWS, MAX_PREDICTIONS = 100, 400
+SAMPLER_FIGURES = "step_size", "divergences"  # by chain, in the report of a method that has them
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelConvergence(Convergence):
-    """The quantities are the log density, and then predictions. With no chains, arrays are None."""
+    """The quantities are the log density, and then predictions. What is not known is None."""
 
     step_size: Any = None  # (chains,)
     divergences: Any = None  # (chains,)
@@ -39,11 +40,12 @@ def convergence(model: Model, x: Any, y: Any = None, *, errors: Any = None) -> M
     if varying.shape[-1] > MAX_PREDICTIONS:
         varying = np.random.default_rng(0).choice(varying, MAX_PREDICTIONS, replace=False, axis=2)
     draws = np.dstack([model.predictor.arrays["log_density"], varying])
-    step_size, divergences = (np.array(model.report[name]) for name in ("step_size", "divergences"))
+    told: dict[str, Any] = {
+        n: np.array(model.report[n]) for n in SAMPLER_FIGURES if n in model.report
+    }
     if reason := too_short(*posterior.shape):  # `check_chains` might take them to be transposed.
         result = Convergence("not assessable", reason)
     else:
-        result = check_chains(draws, int(divergences.sum()), model.report["steps"])
-    return ModelConvergence(
-        **vars(result), step_size=step_size, divergences=divergences, draws=draws
-    )
+        diverged = int(np.sum(told.get("divergences", 0)))
+        result = check_chains(draws, diverged, model.report.get("steps"))
+    return ModelConvergence(**vars(result), **told, draws=draws)

@@ -5,7 +5,6 @@ import dataclasses
 import json
 import os
 import uuid
-import warnings
 from typing import Any
 
 import jax
@@ -13,23 +12,24 @@ import numpy as np
 from flax import nnx
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Columns
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.data.splits import Splits
-from uqflax.data.table import Reading
 from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.devices import is_first_host
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener, LocalLog
 from uqflax.engine.session import Session
 from uqflax.engine.training import Training
-from uqflax.errors import FitError, UqflaxWarning
+from uqflax.errors import FitError, warn
+from uqflax.files import Place, is_local
 from uqflax.likelihoods import LIKELIHOODS
 from uqflax.model.assessment import with_convergence
 from uqflax.model.batches import Plan, fit_many
 from uqflax.model.claim import claimed
 from uqflax.model.config import Config, Scaling
 from uqflax.model.model import Model, load
-from uqflax.model.workdir import LOG, PROGRESS, Place, digest_of, is_local
+from uqflax.model.workdir import LOG, PROGRESS, digest_of
 from uqflax.options import Options, option
 
 
@@ -94,13 +94,7 @@ def fit(
         seed=seed,
         **given,
     )
-    columns = columns or Columns()
-    columns = dataclasses.replace(columns, task=task or columns.task)
-    data = Dataset.infer(x, y, columns, reading or Reading(), errors)
-    left_out = [f"Left out {name!r}: {why}." for name, why in data.schema.left_out.items()]
-    unasked = [note for note in left_out if "--" not in note]
-    for note in (*data.notes, *unasked):
-        warnings.warn(note, UqflaxWarning, stacklevel=2)
+    data = Dataset.of(x, y, task, errors, columns, reading)
     if test is not None:
         parts = test if isinstance(test, tuple) else (test,)
         test = Dataset.following(data.schema, data.reading, *parts)
@@ -109,8 +103,7 @@ def fit(
     )
     session = Session(hardware or Hardware(), [log] if log else [])
     model = fit_dataset(data, config, test, start, progress, saving, session)
-    for note in model.notes:
-        warnings.warn(note, UqflaxWarning, stacklevel=2)
+    warn(model.notes)
     return model
 
 

@@ -15,10 +15,11 @@ from uqflax.calibration import AT_BOUND
 from uqflax.conformal.bands import Bounds
 from uqflax.conformal.intervals import jackknife_plus_after_bootstrap
 from uqflax.data.dataset import Dataset, inputs
+from uqflax.data.reading import Reading
 from uqflax.data.scaling import row_chunks
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Rows
-from uqflax.data.table import Reading, as_table
+from uqflax.data.table import as_table
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.diagnostics.verdict import Verdict
@@ -89,9 +90,7 @@ class Model:
         """
         predictor = self.predictor
         if passes is not None:
-            if not hasattr(self.config.method, "passes"):
-                raise InputError(f"{type(self.config.method).__name__} has no passes to set.")
-            predictor = predictor.with_method(passes=passes)
+            predictor = predictor.with_passes(passes)
         return predictor.predict(self.inputs(x), errors, key)
 
     def interval(
@@ -249,6 +248,10 @@ class Model:
         )
         check_positive(data, self.predictor.units)
         return data
+
+    def predict_rows(self, data: Dataset, rows: np.ndarray) -> Any:
+        """The `Predictive` for some rows of a data set, with their known errors."""
+        return self.predictor.predict(data.x[rows], data.errors_of(rows))
 
     def evidence_for(self, data: Dataset, rows: np.ndarray, coverage: float = 0.9) -> Evidence:
         """Some rows of a data set, with this model's predictions for them."""

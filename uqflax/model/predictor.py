@@ -72,11 +72,11 @@ class Predictor:
         return dataclasses.replace(self, temperature=1.0, cdf_map=None)
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
-        """(rows, values) flat inputs as the network sees them."""
-        return np.nan_to_num(self.x_scaler.to_float32(x)).reshape(len(x), -1)
+        """(rows, values) flat inputs on the standard scale, even those that the network ignores."""
+        return np.nan_to_num(self.x_scaler.finite.to_float32(x)).reshape(len(x), -1)
 
-    def with_method(self, **changes: Any) -> "Predictor":
-        recipe = self.recipe.replace(method=self.recipe.method.replace(**changes))
+    def with_passes(self, passes: int) -> "Predictor":
+        recipe = self.recipe.replace(method=self.recipe.method.with_passes(passes))
         return dataclasses.replace(self, recipe=recipe)
 
     def _outputs(self, x: np.ndarray, key: jax.Array) -> Outputs:

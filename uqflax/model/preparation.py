@@ -29,28 +29,16 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    data: Dataset,
-    config: Config,
-    rows: np.ndarray,
-    stream: int = 0,
-    start: Any = None,
-    is_fold: bool = False,
+    data: Dataset, config: Config, rows: np.ndarray, stream: int = 0, start: Any = None
 ) -> Prepared:
-    """Scale by these training rows alone, and settle the config for them.
-
-    A fold ignores an input that is constant in its rows. At scale 1, the held-out rows that differ
-    would arrive in their physical units, and wreck the temperature, the intervals and the scores.
-    """
+    """Scale by these training rows alone, and settle the config for them."""
     config = config.for_data(data, len(rows))
-    x_scaler = Scaler.identity(data.x.shape[-1])
-    if config.scaling.standardise:
-        skip = None if data.schema.shape else data.schema.indicators
-        x_scaler = Scaler.fit(data.x, rows, skip, flat=np.inf if is_fold else 1.0)
+    is_scaled = config.scaling.standardise
+    x_scaler = scaler_for(data, rows) if is_scaled else Scaler.identity(data.x.shape[-1])
     units = _units(data, config, rows)
-    y = units.to_standard(data.y[rows], np)
+    y, errors = standard_targets(data, rows, units)
     config = config.replace(likelihood=config.likelihood.adapted(y, units.scale))
     recipe = recipe_for(config, data.schema)
-    errors = None if data.errors is None else data.errors[rows] / units.scale
     if units.logged is not None:  # Refuse now what could not be reported after training.
         outputs = jax.ShapeDtypeStruct((recipe.architecture.width,), np.float32)
         jax.eval_shape(
@@ -59,6 +47,17 @@ def prepare(
     weights = None if start is None else _stacked(recipe.architecture, start)
     task = Task(recipe, rows, x_scaler, y, errors, config.seed, stream, weights)
     return Prepared(config, task, units, _merged_notes(data, rows, x_scaler, units))
+
+
+def scaler_for(data: Dataset, rows: np.ndarray) -> Scaler:
+    """Indicators stay 0 or 1."""
+    return Scaler.fit(data.x, rows, None if data.schema.shape else data.schema.indicators)
+
+
+def standard_targets(data: Dataset, rows: np.ndarray, units: Units) -> tuple[np.ndarray, Any]:
+    """A task's `y` and `errors`."""
+    errors = None if data.errors is None else data.errors[rows] / units.scale
+    return units.to_standard(data.y[rows], np), errors
 
 
 def recipe_for(config: Config, schema: Schema) -> Recipe:

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from uqflax.data.reading import Reading
 from uqflax.data.scaling import Scaler
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Rows
-from uqflax.data.table import Reading
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.errors import InputError
 from uqflax.model.calibrating import Fold

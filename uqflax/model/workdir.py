@@ -4,7 +4,6 @@ import hashlib
 import importlib.metadata
 import io
 import json
-import os
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -16,14 +15,12 @@ from flax import traverse_util
 
 from uqflax.engine.devices import greatest, write_once
 from uqflax.errors import InputError
+from uqflax.files import CHECKPOINT, METRICS, PAGE, Place, aside, resolve, writable, write_texts
 
 FORMAT = 1
-CONFIG, METRICS, HISTORY, PAGE = "config.json", "metrics.json", "history.csv", "report.html"
-CHECKPOINT, LOG = "checkpoints", "log.jsonl"
+CONFIG, HISTORY, LOG = "config.json", "history.csv", "log.jsonl"
 PROGRESS, UNFINISHED = f"{CHECKPOINT}/progress", "unfinished.json"  # only until a fit ends
 PACKAGES = ("uqflax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
-
-Place = str | os.PathLike[str]
 
 
 class Run(NamedTuple):
@@ -34,22 +31,9 @@ class Run(NamedTuple):
     page: str  # the report, which may be empty
 
 
-def resolve(place: Place) -> epath.Path:
-    path = epath.Path(place)
-    return path.expanduser().resolve() if is_local(path) else path  # Orbax needs an absolute one.
-
-
-def is_local(path: epath.Path) -> bool:
-    return "://" not in str(path)
-
-
 def holds_run(place: Place) -> bool:
     """Whether a finished run is here. Refuses a place where saving would harm anything else."""
-    path = resolve(place)
-    if is_local(path):
-        nearest = next(each for each in (path, *path.parents) if each.exists())
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            raise InputError(f"{nearest} is no directory that can be written to. Choose another.")
+    path = writable(place)
     present = [n for n in (CHECKPOINT, METRICS, HISTORY, PAGE, LOG, CONFIG) if (path / n).exists()]
     is_ours = CONFIG in present and b'"uqflax_format"' in (path / CONFIG).read_bytes()
     if present and not is_ours and not (path / UNFINISHED).exists():
@@ -58,18 +42,6 @@ def holds_run(place: Place) -> bool:
             "Remove it, or choose another directory."
         )
     return is_ours
-
-
-def reserve(place: Place, names: Iterable[str], overwrite: bool) -> None:
-    """Make the directory for a study's files. Call it first, so that a bad path costs no fit."""
-    path = resolve(place)
-    for file in (path / name for name in names):
-        if file.exists() and not overwrite:
-            raise InputError(f"{file} exists. Choose another --workdir, or pass --overwrite.")
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        raise InputError(f"{place} is no directory that can be made. Choose another.") from None
 
 
 def write(place: Place, run: Run) -> None:
@@ -107,27 +79,14 @@ def write(place: Place, run: Run) -> None:
     write_once(commit)
 
 
-def write_texts(path: epath.Path, texts: dict[str, str]) -> None:
-    """Write all aside, and then move each into place, in order."""
-    path.mkdir(parents=True, exist_ok=True)
-    for name, text in texts.items():
-        _aside(path, name).write_bytes(text.encode())
-    for name in texts:
-        _aside(path, name).replace(path / name)
-
-
-def _aside(path: epath.Path, name: str) -> epath.Path:
-    return path / f".{name}.new"
-
-
 def was_moving(path: epath.Path) -> bool:
     """Whether a save was killed among its moves. With what lies aside, it is whole."""
-    return _aside(path, CONFIG).exists() and not _aside(path, METRICS).exists()
+    return aside(path, CONFIG).exists() and not aside(path, METRICS).exists()
 
 
 def _current(place: Place, name: str) -> epath.Path:
     path = resolve(place)
-    return _aside(path, name) if was_moving(path) and _aside(path, name).exists() else path / name
+    return aside(path, name) if was_moving(path) and aside(path, name).exists() else path / name
 
 
 def read_description(path: Place) -> dict[str, Any]:

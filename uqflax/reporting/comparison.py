@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uqflax.errors import InputError
-from uqflax.model import workdir
+from uqflax.files import PAGE, write_texts
 from uqflax.plots.labels import LABELS
 from uqflax.report import Report, render
 from uqflax.report.markup import bullets, table, tag
@@ -17,15 +16,10 @@ from uqflax.studies.compare import BEST, WORSE, Compared
 from uqflax.studies.paired import COVERAGE
 
 CSV, MARKDOWN = "comparison.csv", "comparison.md"
+FILES = CSV, MARKDOWN, PAGE
 METHODS_A_TABLE = 3
 SCORES = {"nll": "NLL", **LABELS, "coverage": f"Coverage at {COVERAGE:.0%}"}
 SCORES |= {"width": "Interval width", "size": "Set size"}
-
-
-def reserve(place: str, overwrite: bool) -> None:
-    if (workdir.resolve(place) / workdir.CHECKPOINT).exists():
-        raise InputError(f"{place} holds a fit, whose report this would replace. Choose another.")
-    workdir.reserve(place, (CSV, MARKDOWN, workdir.PAGE), overwrite)
 
 
 def print_comparison(result: Compared) -> None:
@@ -58,7 +52,7 @@ def write_comparison(result: Compared, place: str) -> None:
         notes=tuple(f"{n}: {note}" for n, each in result.scored.items() for note in each.notes),
     )
     texts = {CSV: result.table.to_csv(index=False), MARKDOWN: markdown}
-    workdir.write_texts(workdir.resolve(place), texts | {workdir.PAGE: render(report)})
+    write_texts(place, texts | {PAGE: render(report)})
 
 
 def _cells(result: Compared) -> pd.DataFrame:

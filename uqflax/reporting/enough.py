@@ -1,10 +1,11 @@
 """The tables and the picture of `uqflax enough`."""
 
+import io
 from collections.abc import Sequence
 
 import pandas as pd
 
-from uqflax.model import workdir
+from uqflax.files import write_texts
 from uqflax.plots import sizes
 from uqflax.report.score_tables import with_error
 from uqflax.reporting.terminal import say
@@ -30,11 +31,9 @@ def save(curves: Sequence[Curve], place: str) -> None:
     from matplotlib.figure import Figure
 
     tables = pd.concat({(c.of, c.target): c.table for c in curves}, names=["of", "target"])
-    directory = workdir.resolve(place)
-    workdir.write_texts(directory, {TABLE: tables.to_csv()})
     figure = Figure((7.4, 2.6 * len(curves)), layout="constrained")
     for curve, axes in zip(curves, figure.subplots(len(curves), 2, squeeze=False), strict=True):
         sizes.gain_vs_size(axes[0], curve.table, curve.of, curve.tolerance, curve.target)
         sizes.uncertainty_vs_size(axes[1], curve.table, curve.of, curve.target)
-    with (directory / PICTURE).open("wb") as file:
-        figure.savefig(file, format="png", dpi=150)
+    figure.savefig(png := io.BytesIO(), format="png", dpi=150)
+    write_texts(place, {TABLE: tables.to_csv(), PICTURE: png.getvalue()})

@@ -68,7 +68,7 @@ def print_results(model: Model) -> None:
         say("")
     if model.config.method.kind != "members" and (chains := metrics.get("convergence")):
         say(f"Convergence: {chains['status']}\n{paragraph(chains['summary'])}")
-        if "step_size" in chains:
+        if {"step_size", "divergences"} <= chains.keys():
             sizes = ", ".join(f"{size:.2g}" for size in chains["step_size"][:8])
             divergences = ", ".join(map(str, chains["divergences"][:8]))
             say(f"  Step sizes {sizes}; divergences {divergences}")

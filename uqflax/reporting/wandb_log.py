@@ -16,6 +16,7 @@ import numpy as np
 
 from uqflax.engine.listeners import Block, Listener
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.files import is_local, resolve
 from uqflax.options import Options, option
 from uqflax.report import Report
 from uqflax.report.canvas import Picture
@@ -41,8 +42,7 @@ class WandB(Listener):
     name: str | None = None
 
     def start(self, run_id: str, config: dict[str, Any], workdir: str | None) -> None:
-        is_local = workdir is not None and "://" not in workdir
-        folder = Path(str(workdir)).expanduser().absolute() if is_local else None
+        folder = Path(resolve(workdir)) if workdir and is_local(resolve(workdir)) else None
         names = {"project": self.project, "entity": self.entity, "group": self.group}
         self._sender = _Sender(run_id, names | {"name": self.name, "config": config, "dir": folder})
         self._members: set[str] = set()

@@ -61,7 +61,7 @@ def parse_bounds(texts: Sequence[str]) -> dict[str, list[str]]:
 
 def _training_ranges(model: Model) -> dict[str, tuple]:
     """Each numeric feature's least and greatest value; as ints if all its values are whole."""
-    scaler, territory = model.predictor.x_scaler, model.territory
+    scaler, territory = model.predictor.x_scaler.finite, model.territory
     standard = np.vstack([territory.low, territory.high, territory.reference])
     values = scaler.undo(standard)
     # The model keeps float32, so ask whether rounding would change that.

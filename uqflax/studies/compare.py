@@ -4,7 +4,6 @@ import dataclasses
 import math
 import re
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,20 +12,19 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Columns
-from uqflax.data.table import Reading
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.diagnostics import Elpd
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.engine.layout import Hardware
-from uqflax.engine.session import Session
-from uqflax.errors import FitError, InputError, UqflaxWarning
+from uqflax.errors import FitError, InputError, warn
 from uqflax.factories import describe
 from uqflax.methods import METHODS
 from uqflax.model import Config, Model
-from uqflax.model.batches import fit_many
+from uqflax.model.batches import fit_all
 from uqflax.model.convergence import convergence
-from uqflax.studies.folds import Split, as_given, group_numbers, into_folds, plans_for, read
+from uqflax.studies.folds import Folding, Split, plans_for
 from uqflax.studies.paired import Repeats, terms_of
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
@@ -91,29 +89,22 @@ def compare(
         name: method if isinstance(method, Config) else base.replace(method=method)
         for name, method in by_name(methods).items()
     }
-    data = read(x, y, task, errors, columns, reading, groups)
-    group = group_numbers(data, groups)
-    if test_rows is None:
-        splits = into_folds(data, group, 5 if folds is None else folds, time_ordered, base.seed)
-    elif folds is None and groups is None and not time_ordered:
-        splits = as_given(data, test_rows)
-    else:
-        raise InputError("test_rows sets the splits. Leave out folds, groups and time_ordered.")
+    data = Dataset.of(x, y, task, errors, columns, reading, groups)
+    folding = Folding(folds=folds, test_rows=test_rows, groups=groups, time_ordered=time_ordered)
+    splits, group = folding.divide(data, base.seed)
 
     scored, failures = {}, {}
     for name, config in configs.items():
         try:
-            session = Session(hardware or Hardware())
-            scored[name] = _score(data, config, splits, group, seeds, progress, session)
+            scored[name] = _score(data, config, splits, group, seeds, progress, hardware)
         except (FitError, InputError, jax.errors.JaxRuntimeError) as error:
             failures[name] = error
     if not scored:
         name, first = next(iter(failures.items()))
         kind = InputError if isinstance(first, InputError) else FitError
         raise kind(f"Every method failed. {name}: {first}")
-    notes = [f"{name}: {note}" for name, each in scored.items() for note in each.notes]
-    for note in (*data.notes, *notes, *(f"{name} failed. {why}" for name, why in failures.items())):
-        warnings.warn(note, UqflaxWarning, stacklevel=2)
+    warn(f"{name}: {note}" for name, each in scored.items() for note in each.notes)
+    warn(f"{name} failed. {why}" for name, why in failures.items())
 
     rows = np.tile(np.concatenate([split.held_out for split in splits]), seeds)
     order = np.argsort(rows, kind="stable")  # as `Evidence.joined` has them
@@ -147,23 +138,22 @@ def _score(
     group: np.ndarray,
     seeds: int,
     progress: bool,
-    session: Session,
+    hardware: Hardware | None,
 ) -> Scored:
     """One failed fit fails the method, since the rest would be scored on other, easier rows."""
     configs = [config.replace(seed=config.seed + i) for i in range(seeds)]
     plans = [plan for each in configs for plan in plans_for(data, each, splits)]
     started = time.perf_counter()
-    fitted = fit_many(data, plans, progress, session)
+    models = fit_all(
+        data, plans, lambda p: f"Split {p.stream}, seed {p.config.seed}", progress, hardware
+    )
     train_seconds = (time.perf_counter() - started) / len(plans)
 
-    models, parts, seconds = [], [], []
-    for plan, model, (_, rows) in zip(plans, fitted, splits * seeds, strict=True):
-        if isinstance(model, FitError):
-            raise FitError(f"Split {plan.stream}, seed {plan.config.seed}: {model}")
-        models.append(model)
+    parts, seconds = [], []
+    for model, (_, rows) in zip(models, splits * seeds, strict=True):
         parts.append(model.evidence_for(data, rows))
         started = time.perf_counter()
-        p = model.predictor.predict(data.x[rows], data.errors_of(rows))
+        p = model.predict_rows(data, rows)
         _ = p.probs if data.schema.classes else (p.mean, p.std)
         seconds.append(time.perf_counter() - started)
     evidence = type(parts[0]).joined(parts)

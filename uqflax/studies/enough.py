@@ -1,24 +1,24 @@
 """How many members or passes suffice, and would more rows help? Scores against a size."""
 
 import dataclasses
-import warnings
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from uqflax.calibration import fit_temperature
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Columns
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.data.splits import MIN_TRAINING_ROWS, Rows
-from uqflax.data.table import Reading
-from uqflax.errors import FitError, InputError, UqflaxWarning
+from uqflax.engine.layout import Hardware
+from uqflax.errors import InputError, warn
 from uqflax.model import Config, Model
-from uqflax.model.batches import Plan, fit_many
+from uqflax.model.batches import Plan, fit_all
+from uqflax.model.calibrating import temperature_for
 from uqflax.options import Options, option
 from uqflax.predictive.chunks import Outputs
-from uqflax.studies.folds import read
 
 SIZES = {"members": (2, 3, 5, 8, 12, 16, 25, 50, 100), "passes": (10, 20, 50, 100, 250, 500)}
 MIN_TEST_ROWS = 20  # Fewer cannot support a standard error.
@@ -75,30 +75,30 @@ def enough(
     errors: Any = None,
     columns: Columns | None = None,
     reading: Reading | None = None,
+    hardware: Hardware | None = None,
     progress: bool = True,
     **options: Any,
 ) -> list[Curve]:
     """A curve for each question and then each target, all scored on the same test rows.
 
     Args:
-        x, y, task, errors, columns, reading, progress: As for `fit`. `x` may be a `Dataset`.
+        x, y, task, errors, columns, reading, hardware, progress: As for `fit`.
         options: Those of `Questions`, and the method, network and so on, as for `fit`.
     """
     asked = Questions(**{name: options.pop(name) for name in vars(Questions()) if name in options})
-    config, data = Config(**options), read(x, y, task, errors, columns, reading, None)
-    has_members = config.method.kind == "members"
-    own = [name for name in SIZES if has_members and hasattr(config.method, name)]
+    config, data = Config(**options), Dataset.of(x, y, task, errors, columns, reading)
+    own = [name for name in config.method.draw_axes if name in SIZES]
     if unsuited := [name for name in asked.of if name not in (*own, "rows")]:
         raise InputError(f"of must be {' or '.join([*own, 'rows'])} here, not {unsuited[0]!r}.")
     rows = config.splits.divide(data.usable, config.seed)
     if config.splits.folds or len(rows.test) < MIN_TEST_ROWS:
         raise InputError(f"This takes {MIN_TEST_ROWS} test rows, and no folds. Set test_fraction.")
-    curves = []
+    curves, fit = [], functools.partial(_fit, data, progress, hardware)
     for of in asked.of or (*own[-1:], "rows"):
         if of == "rows":
-            terms = _by_rows(data, config, rows, asked.repeats, progress)
+            terms = _by_rows(data, config, rows, asked.repeats, fit)
         else:
-            terms = _by_draws(data, config, rows, of, getattr(asked, f"most_{of}"), progress)
+            terms = _by_draws(data, config, rows, of, getattr(asked, f"most_{of}"), fit)
         for t, target in enumerate(data.schema.targets):
             table = _table(terms, t, of, are_squares=not data.schema.classes)
             curves.append(Curve(of, target, table, asked.tolerance))
@@ -106,7 +106,7 @@ def enough(
 
 
 def _by_rows(
-    data: Dataset, config: Config, rows: Rows, repeats: int, progress: bool
+    data: Dataset, config: Config, rows: Rows, repeats: int, fit: Callable
 ) -> dict[int, Terms]:
     """Fit to halves, quarters and eighths of the training rows, as one batch."""
     sizes = [size for k in (8, 4, 2, 1) if (size := len(rows.train) // k) >= MIN_TRAINING_ROWS]
@@ -119,12 +119,11 @@ def _by_rows(
     rng = np.random.default_rng(config.seed)
     orders = [rng.permutation(rows.train) for _ in range(repeats)]
     plans = [
-        Plan(config, rows._replace(train=order[:size]), stream, is_fold=True)
+        Plan(config, rows._replace(train=order[:size]), stream)
         for size in sizes
         for stream, order in enumerate(orders)
     ]
-    x, errors, y = data.x[rows.test], data.errors_of(rows.test), data.truth(rows.test)
-    each = [_terms(m.predictor.predict(x, errors), y, 1) for m in _fit(data, plans, progress)]
+    each = [_terms(m.predict_rows(data, rows.test), data.truth(rows.test), 1) for m in fit(plans)]
     stacked = {name: np.vstack([terms[name] for terms in each]) for name in each[0]}
     return {
         size: {name: values[i * repeats : (i + 1) * repeats] for name, values in stacked.items()}
@@ -133,19 +132,19 @@ def _by_rows(
 
 
 def _by_draws(
-    data: Dataset, config: Config, rows: Rows, of: str, most: int, progress: bool
+    data: Dataset, config: Config, rows: Rows, of: str, most: int, fit: Callable
 ) -> dict[int, Terms]:
     """Fit once, and deal the members or passes into as many groups of each size as they fill."""
     method = config.method.replace(**{of: most})
-    (model,) = _fit(data, [Plan(config.replace(method=method), rows)], progress)
-    predictor = model.predictor.uncalibrated()
+    (model,) = fit([Plan(config.replace(method=method), rows)])
+    predictor, axes = model.predictor.uncalibrated(), method.draw_axes
     predictions = [predictor.predict(data.x[part]) if len(part) else None for part in rows[1:]]
 
     def in_groups(p: Any, part: np.ndarray, size: int) -> tuple[Any, np.ndarray]:
         """One prediction, in which the rows come once for each group; and their truth."""
         groups, (_, *shape) = most // size, p.outputs.shape
-        outputs = p.outputs.read(slice(0, None)).reshape(method.members, -1, *shape)
-        outputs = outputs.swapaxes(0, 1) if of == "passes" else outputs
+        outputs = p.outputs.read(slice(0, None)).reshape(*axes.values(), *shape)
+        outputs = np.moveaxis(outputs, list(axes).index(of), 0).reshape(most, -1, *shape)
         dealt = np.concatenate(np.split(outputs[: groups * size], groups), axis=2)
         p = dataclasses.replace(p, outputs=Outputs.of(np.concatenate(dealt)))
         again = np.tile(part, groups)
@@ -155,20 +154,18 @@ def _by_draws(
     for size in [*(size for size in SIZES[of] if 2 * size <= most), most]:
         p, y = in_groups(predictions[1], rows.test, size)
         if (model.temperature != 1).any():  # Small ensembles need more of it than large ones.
-            p = p.tempered(fit_temperature(*in_groups(predictions[0], rows.calibration, size)))
+            calibration = in_groups(predictions[0], rows.calibration, size)
+            p = p.tempered(temperature_for(data.schema, *calibration))
         terms[size] = _terms(p, y, most // size)
     return terms
 
 
-def _fit(data: Dataset, plans: Sequence[Plan], progress: bool) -> list[Model]:
-    untested = [plan._replace(rows=plan.rows._replace(test=plan.rows.test[:0])) for plan in plans]
-    models = []
-    for plan, model in zip(plans, fit_many(data, untested, progress), strict=True):
-        if isinstance(model, FitError):
-            raise FitError(f"With {len(plan.rows.train):,} rows: {model}")
-        models.append(model)
-    for note in dict.fromkeys([*data.notes, *(note for model in models for note in model.notes)]):
-        warnings.warn(note, UqflaxWarning, stacklevel=4)
+def _fit(
+    data: Dataset, progress: bool, hardware: Hardware | None, plans: Sequence[Plan]
+) -> list[Model]:
+    plans = [plan._replace(rows=plan.rows._replace(test=plan.rows.test[:0])) for plan in plans]
+    models = fit_all(data, plans, lambda p: f"With {len(p.rows.train):,} rows", progress, hardware)
+    warn((note for model in models for note in model.notes), stacklevel=4)
     return models
 
 

@@ -28,10 +28,10 @@ def to_arviz(model: Model, x: Any, y: Any = None, *, errors: Any = None) -> Any:
         "log_likelihood": {"y": posterior.log_lik(rows)},
         "sample_stats": posterior.densities or {"lp": model.predictor.arrays["log_density"]},
     }
-    if posterior.has_chains:
+    if posterior.has_chains and "step_size" in model.report:
         step_size = np.asarray(model.report["step_size"])[:, None]
         drawn["sample_stats"]["step_size"] = np.broadcast_to(step_size, posterior.shape)
-    else:
+    if not posterior.has_chains:
         drawn = {group: {n: a[None] for n, a in arrays.items()} for group, arrays in drawn.items()}
         advice = "use ArviZ's loo_approximate_posterior with log_p and log_q, and no R-hat"
         warnings.warn(f"The draws are approximate: {advice}.", UqflaxWarning, stacklevel=2)
@@ -46,6 +46,6 @@ def to_arviz(model: Model, x: Any, y: Any = None, *, errors: Any = None) -> Any:
         coords={"row": rows, "target": list(schema.targets), "class": list(schema.classes or ())},
         dims={"y": ["row"], "logit": ["row", "class"], **by_target},
     )
-    if posterior.has_chains:  # Only totals are kept, so there is no `diverging` for each draw.
+    if "divergences" in model.report:  # Only totals are kept, so no draw has its own `diverging`.
         tree["sample_stats"].attrs["divergences"] = list(model.report["divergences"])
     return tree

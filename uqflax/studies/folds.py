@@ -1,8 +1,6 @@
 """Which rows each fit of a study may know, and which it is scored on."""
 
-import dataclasses
 import os
-import zipfile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +8,12 @@ import pandas as pd
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.names import find_columns
-from uqflax.data.schema import Columns
-from uqflax.data.table import Reading
+from uqflax.data.npz import arrays_in
+from uqflax.data.splits import DEFAULT_FOLDS
 from uqflax.errors import InputError
 from uqflax.model import Config
 from uqflax.model.batches import Plan
+from uqflax.options import Options, option
 
 
 class Split(NamedTuple):
@@ -24,29 +23,36 @@ class Split(NamedTuple):
     held_out: np.ndarray
 
 
-def read(
-    x: Any,
-    y: Any,
-    task: str | None,
-    errors: Any,
-    columns: Columns | None,
-    reading: Reading | None,
-    groups: Any = None,
-) -> Dataset:
-    """The data as `fit` reads them, except that a column of groups is no feature."""
-    if isinstance(x, Dataset):
-        return x
-    columns = columns or Columns()
-    is_column = isinstance(groups, str) and groups not in columns.drop
-    drop = (*columns.drop, groups) if is_column else columns.drop
-    columns = dataclasses.replace(columns, task=task or columns.task, drop=drop)
-    data = Dataset.infer(x, y, columns, reading or Reading(), errors)
-    if is_column and groups in data.schema.left_out:
-        data.schema.left_out[groups] = "named in --groups"
-    return data
+class Folding(Options):
+    """How the rows are dealt into splits."""
+
+    folds: int | None = option(None, f"Folds to cut the rows into. Default: {DEFAULT_FOLDS}.")
+    test_rows: Any = option(
+        None, "In place of folds: an NPZ file whose `test` has each split's row indices, from 0."
+    )
+    groups: Any = option(None, "A column whose equal values share a fold.")
+    time_ordered: bool = option(False, "Predict each block of rows from those before it.")
+
+    def divide(self, data: Dataset, seed: int) -> tuple[list[Split], np.ndarray]:
+        """The splits, and the (usable rows,) group numbers."""
+        group = _group_numbers(data, self.groups)
+        if self.test_rows is None:
+            folds = DEFAULT_FOLDS if self.folds is None else self.folds
+            return _into_folds(data, group, folds, self.time_ordered, seed), group
+        if self.folds is not None or self.groups is not None or self.time_ordered:
+            raise InputError("test_rows sets the splits. Leave out folds, groups and time_ordered.")
+        return _as_given(data, self.test_rows), group
 
 
-def into_folds(
+def plans_for(data: Dataset, config: Config, splits: list[Split]) -> list[Plan]:
+    """A plan for each split. None is told of its held-out rows, so none can learn from them."""
+    inner = config.splits.replace(test_fraction=0.0)
+    divided = [inner.divide(split.known, config.seed) for split in splits]
+    config = config.for_tasks(data, [len(rows.train) for rows in divided])
+    return [Plan(config, rows, stream=k) for k, rows in enumerate(divided)]
+
+
+def _into_folds(
     data: Dataset, group: np.ndarray, folds: int, time_ordered: bool, seed: int
 ) -> list[Split]:
     most = group.max() + 1 - time_ordered
@@ -59,14 +65,12 @@ def into_folds(
     ]
 
 
-def as_given(data: Dataset, test_rows: Any) -> list[Split]:
+def _as_given(data: Dataset, test_rows: Any) -> list[Split]:
     """From each split's test rows, or an NPZ file with those as `test`. All others are known."""
     if isinstance(test_rows, str | os.PathLike):
-        try:
-            with np.load(os.path.expanduser(test_rows)) as file:  # noqa: PTH111
-                test_rows = np.atleast_2d(file["test"])
-        except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile):
-            raise InputError(f"{test_rows} must be an NPZ file with an array `test`.") from None
+        if "test" not in (arrays := arrays_in(test_rows) or {}):
+            raise InputError(f"{test_rows} must be an NPZ file with an array `test`.")
+        test_rows = np.atleast_2d(arrays["test"])
     splits = []
     for k, rows in enumerate(map(np.asarray, test_rows)):
         are_indices = rows.ndim == 1 and rows.dtype.kind in "iu"
@@ -82,15 +86,7 @@ def as_given(data: Dataset, test_rows: Any) -> list[Split]:
     return splits
 
 
-def plans_for(data: Dataset, config: Config, splits: list[Split]) -> list[Plan]:
-    """A plan for each split. None is told of its held-out rows, so none can learn from them."""
-    inner = config.splits.replace(test_fraction=0.0)
-    divided = [inner.divide(split.known, config.seed) for split in splits]
-    config = config.for_tasks(data, [len(rows.train) for rows in divided])
-    return [Plan(config, rows, stream=k, is_fold=True) for k, rows in enumerate(divided)]
-
-
-def group_numbers(data: Dataset, groups: Any) -> np.ndarray:
+def _group_numbers(data: Dataset, groups: Any) -> np.ndarray:
     """(usable rows,) counted from 0 in order of appearance. With no groups, each row is one."""
     if groups is None:
         return np.arange(len(data.usable))

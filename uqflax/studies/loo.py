@@ -12,6 +12,7 @@ from uqflax.model import Model
 from uqflax.model.batches import fit_tasks
 from uqflax.model.convergence import convergence
 from uqflax.model.posterior import USE_KFOLD, Posterior, predict
+from uqflax.model.preparation import standard_targets
 from uqflax.model.psis import ModelLoo, by_importance, has_point_estimates, worst_first
 
 
@@ -66,9 +67,8 @@ def _with_refits(
     predictor, train = model.predictor, model.rows.train
 
     def without(row: int) -> Task:
-        rows, units = train[train != row], predictor.units
-        y = units.to_standard(data.y[rows], np)
-        errors = None if data.errors is None else data.errors[rows] / units.scale
+        rows = train[train != row]
+        y, errors = standard_targets(data, rows, predictor.units)
         return Task(predictor.recipe, rows, predictor.x_scaler, y, errors, model.config.seed, row)
 
     fitted = fit_tasks(data.x, [without(row) for row in result.rows[points]], progress)

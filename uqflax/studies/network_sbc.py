@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.scaling import Scaler
-from uqflax.data.schema import Columns
-from uqflax.data.table import Reading, as_table
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
+from uqflax.data.table import as_table
 from uqflax.engine.layout import Cost
 from uqflax.engine.tasks import Recipe, Task, fill_missing
 from uqflax.engine.training import Training
@@ -20,7 +20,7 @@ from uqflax.methods.base import CPU_ROW_PASSES
 from uqflax.model import Config
 from uqflax.model.batches import fit_tasks
 from uqflax.model.posterior import identified, identified_logits
-from uqflax.model.preparation import recipe_for
+from uqflax.model.preparation import recipe_for, scaler_for
 from uqflax.networks import MLP
 from uqflax.studies.replicates import (
     LOG_LIKELIHOOD,
@@ -75,7 +75,7 @@ def sbc(
     training = training or Training()
     config = Config(method=method, network=network, likelihood=likelihood, training=training)
     recipe = _fixed_recipe(config, data, len(chosen))
-    scaler = Scaler.fit(data.x, chosen, None if data.schema.shape else data.schema.indicators)
+    scaler = scaler_for(data, chosen)
     new = rng.normal(size=(NEW_ROWS, *data.x.shape[1:])).astype(np.float32)
     inputs = fill_missing(jnp.concatenate([scaler.to_float32(data.x[chosen]), new]))
     simulation = Simulation(recipe, inputs, settings, quantities or {})

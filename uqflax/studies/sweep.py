@@ -22,22 +22,22 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Columns
+from uqflax.data.reading import Reading
+from uqflax.data.roles import Columns
 from uqflax.data.splits import Splits
-from uqflax.data.table import Reading
 from uqflax.diagnostics.elpd import compare
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener
 from uqflax.engine.session import Session
-from uqflax.errors import FitError, InputError, UqflaxWarning
+from uqflax.errors import FitError, InputError, UqflaxWarning, warn
+from uqflax.files import Place, resolve, write_texts
 from uqflax.model import Config, Model
 from uqflax.model.batches import Plan, fit_many
 from uqflax.model.claim import resumable_origin
 from uqflax.model.fitting import Saving, fit_dataset, origin_of
 from uqflax.model.preparation import recipe_for
-from uqflax.model.workdir import Place, holds_run, read_description, resolve, write_texts
+from uqflax.model.workdir import holds_run, read_description
 from uqflax.studies.cell_logs import Recorder, for_log, in_group
-from uqflax.studies.folds import read
 from uqflax.studies.search import Search, Setting, configured
 
 CELLS, TABLE = "cells", "sweep.csv"
@@ -91,7 +91,7 @@ def sweep(
         log: A listener, which hears of each cell as a fit, and then of the winner.
         x, y, task, errors, columns, reading, overwrite, hardware, progress, options: As for `fit`.
     """
-    data = read(x, y, task, errors, columns, reading)
+    data = Dataset.of(x, y, task, errors, columns, reading)
     how = Search(
         search=search,
         trials=trials,
@@ -102,8 +102,7 @@ def sweep(
     saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
     session = Session(hardware or Hardware(), [log] if log else [])
     result = sweep_dataset(data, how, configure, None, progress, saving, session)
-    for note in (*data.notes, *result.model.notes):
-        warnings.warn(note, UqflaxWarning, stacklevel=2)
+    warn(result.model.notes)
     return result
 
 
@@ -206,7 +205,7 @@ def _cells(
     for setting in search.settings(first.seed):
         config = configure(setting).replace(splits=splits)
         origin = origin_of(data, config, test, None)
-        cell = Cell(setting, config, origin, Plan(config, rows, is_fold=True))
+        cell = Cell(setting, config, origin, Plan(config, rows))
         twin = cells.setdefault(_key(origin, search.selection_fraction), cell)
         if twin is not cell and twin.plan.settled(data) != cell.plan.settled(data):
             raise InputError("Two functions in the search have one name. Give each its own.")
@@ -259,7 +258,7 @@ def _result(data: Dataset, model: Model | FitError) -> Result:
     if isinstance(model, FitError):
         return {"failure": str(model)}
     rows = model.rows.calibration
-    p = model.predictor.predict(data.x[rows], data.errors_of(rows))
+    p = model.predict_rows(data, rows)
     if not np.isfinite(log_prob := p.joint_log_prob(data.truth(rows))).all():
         return {"failure": "It gave a validation row a log density that is not finite."}
     return {"log_prob": log_prob.tolist()}

@@ -1,7 +1,5 @@
 """Check an NPZ of Markov chains or log-likelihoods."""
 
-import zipfile
-import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +7,7 @@ import numpy as np
 
 from uqflax import diagnostics
 from uqflax.data.names import listing
+from uqflax.data.npz import arrays_in
 from uqflax.errors import InputError
 from uqflax.reporting.checked import Checked
 from uqflax.reporting.checked.roles import TRUTH
@@ -23,13 +22,7 @@ SHOWN = 8  # quantities, worst first
 
 def read_draws(path: Path) -> Arrays | None:
     """The arrays of an NPZ of draws. None for any other file, which is then read as a table."""
-    try:
-        with path.open("rb") as file:
-            arrays = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-    except (OSError, EOFError, ValueError, zlib.error, zipfile.BadZipFile):
-        return None
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        return None  # another kind of zip file, such as a spreadsheet
+    arrays = arrays_in(path) or {}
     is_table = any(map(TRUTH.fullmatch, arrays)) or all(a.ndim < 2 for a in arrays.values())
     return None if is_table and not arrays.keys() & LOG_LIK else arrays
 
