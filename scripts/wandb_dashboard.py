@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from uqflax.reporting import wandb_log as keys
+from uqflax.reporting import wandb_keys as keys
 
 
 def under(prefix: str, names: str) -> list[str]:

@@ -14,6 +14,7 @@ CALIBRATION_LEVELS = np.arange(1, 100) / 100
 ECE_BINS = 15
 
 Scores = dict[str, float]
+Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 
 def regression_scores(p: RegressionPredictive, y: Any) -> list[Scores]:
@@ -56,14 +57,7 @@ def of_numbers(*columns: np.ndarray) -> Scores:
 
 def of_classes(indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray) -> Scores:
     """From (rows,) true class indices, (rows, classes) probabilities, and the truth's log one."""
-    is_right = probs.argmax(axis=-1) == indices
-    is_true = indices[:, None] == np.arange(probs.shape[1])
-    return {
-        **_estimate("accuracy", is_right),
-        **_estimate("nll", -log_prob),
-        **_estimate("brier", ((probs - is_true) ** 2).sum(axis=-1)),
-        **_estimate("ece", bin_gaps(probs.max(axis=-1), is_right, ECE_BINS)),
-    }
+    return _estimates(class_terms(indices, probs, log_prob))
 
 
 def calibration_error(pit: np.ndarray) -> float:
@@ -80,14 +74,38 @@ def interval_scores(lower: np.ndarray, upper: np.ndarray, y: np.ndarray) -> Scor
     """For (rows,) arrays. An empty interval, with crossed or NaN bounds, misses and has width 0."""
     if not lower.shape == upper.shape == y.shape:
         raise InputError(f"y has shape {y.shape}, but the bounds {lower.shape} and {upper.shape}.")
-    is_covered = (lower <= y) & (y <= upper)
-    return _estimate("coverage", is_covered) | _estimate("width", np.fmax(upper - lower, 0))
+    return _estimates(interval_terms(lower, upper, y))
 
 
 def set_scores(sets: np.ndarray, indices: np.ndarray) -> Scores:
     """For (rows, classes) sets and (rows,) true class indices."""
-    is_covered = sets[np.arange(len(sets)), indices]
-    return _estimate("coverage", is_covered) | _estimate("size", sets.sum(axis=-1))
+    return _estimates(set_terms(sets, indices))
+
+
+def class_terms(indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray) -> Terms:
+    """Each row's term in `of_classes`."""
+    is_right = probs.argmax(axis=-1) == indices
+    is_true = indices[:, None] == np.arange(probs.shape[1])
+    return {
+        "nll": -log_prob,
+        "accuracy": is_right,
+        "brier": ((probs - is_true) ** 2).sum(axis=-1),
+        "ece": bin_gaps(probs.max(axis=-1), is_right, ECE_BINS),
+    }
+
+
+def interval_terms(lower: np.ndarray, upper: np.ndarray, y: np.ndarray) -> Terms:
+    """Each row's term in `interval_scores`."""
+    return {"coverage": (lower <= y) & (y <= upper), "width": np.fmax(upper - lower, 0)}
+
+
+def set_terms(sets: np.ndarray, indices: np.ndarray) -> Terms:
+    """Each row's term in `set_scores`."""
+    return {"coverage": sets[np.arange(len(sets)), indices], "size": sets.sum(axis=-1)}
+
+
+def _estimates(terms: Terms) -> Scores:
+    return {key: value for pair in terms.items() for key, value in _estimate(*pair).items()}
 
 
 def _estimate(name: str, terms: np.ndarray, value: float | None = None) -> Scores:

@@ -5,6 +5,7 @@ import pytest
 
 import uqflax as uq
 from tests import small
+from uqflax.model.overlap import Overlap
 
 X, Y = small.curve(2000, seed=1)
 SECOND = small.curve(2000, seed=2)
@@ -105,10 +106,11 @@ def test_a_feature_that_is_constant_in_a_fold_wrecks_nothing(tmp_path):
     assert (upper - lower).max() < 100
 
 
-def test_rows_that_repeat_by_chance_are_still_new(model):
-    few_values = dataclasses.replace(model, row_hashes=model.row_hashes % 4)
-    assert model._are_mostly_old(100, 100)
-    assert not few_values._are_mostly_old(100, 100)
+def test_rows_that_repeat_by_chance_are_still_new():
+    data = small.dataset(*small.curve())
+    assert Overlap.of(data, data.row_hashes).is_most
+    few_values = small.dataset(np.arange(200) % 2, np.arange(200) % 4.0)
+    assert not Overlap.of(few_values, few_values.row_hashes).is_most
 
 
 def test_a_temperature_at_its_bound_stays_in_the_notes(model):

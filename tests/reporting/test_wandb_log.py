@@ -16,7 +16,7 @@ import pytest
 from uqflax.engine.listeners import Block
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.report import gallery, render
-from uqflax.reporting import wandb_log
+from uqflax.reporting import wandb_keys, wandb_sender
 from uqflax.reporting.wandb_log import Tracking, WandB
 
 pytestmark = pytest.mark.filterwarnings("error::uqflax.errors.UqflaxWarning")
@@ -98,7 +98,7 @@ def test_every_member_and_stage_is_logged_with_the_config(tmp_path):
     for member in range(3):
         assert column(rows, f"members/training_loss/{member}") == [member + s for s in range(1, 6)]
     assert [rows[-1][f"ensemble/log_density{end}"] for end in ("", "_min", "_max")] == [3, 1, 6]
-    assert rows[0][wandb_log.THROUGHPUT] == 1e3
+    assert rows[0][wandb_keys.THROUGHPUT] == 1e3
     assert run["config"]["update"]["method"] == "ensemble"
     assert {"abc", "project", "team", "group", "name"} <= set(map(str, run.values()))
 
@@ -219,8 +219,8 @@ def test_an_id_that_is_locked_does_not_stop_the_fallback(tmp_path, wandb):
 
 def test_a_client_that_hangs_is_left_behind(tmp_path, wandb, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(wandb_log._Sender, "_open", lambda *_: released.wait() / 0)
-    monkeypatch.setattr(wandb_log, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(wandb_sender.Sender, "_open", lambda *_: released.wait() / 0)
+    monkeypatch.setattr(wandb_sender, "PATIENCE_SECONDS", 0.01)
     with pytest.warns(UqflaxWarning, match="does not answer"):
         log(tmp_path, map(block, [1, 2]))
     released.set()

@@ -14,8 +14,9 @@ from uqflax.model.fitting import Saving
 from uqflax.reporting import terminal
 from uqflax.reporting.sweep import print_sweep
 from uqflax.reporting.wandb_log import Tracking
+from uqflax.studies.cell_store import TABLE
 from uqflax.studies.search import Search
-from uqflax.studies.sweep import TABLE, sweep_dataset
+from uqflax.studies.sweep import sweep_dataset
 
 GROUPS = {"Search": (Search,), **fit.GROUPS, "Devices and hosts": (Hardware,)}
 COMMON = ("search", "trials", "selection_fraction", "wandb_project", *fit.COMMON)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from uqflax.data.names import listing
+from uqflax.data.names import few, listing
 from uqflax.data.reading import Reading
 from uqflax.data.roles import ASKED, GROUPED, Columns
 from uqflax.data.scaling import row_chunks
@@ -89,8 +89,10 @@ class Dataset:
     @classmethod
     def following(
         cls, schema: Schema, reading: Reading, x: Any, y: Any = None, errors: Any = None
-    ) -> Self:
+    ) -> "Dataset":
         """Read further data as a fit read its own. Without `y`, the targets are columns of `x`."""
+        if isinstance(x, Dataset):
+            return x
         if schema.shape and y is None:
             raise InputError("Give the targets as y.")
         x = x if schema.shape else as_table(x, reading)
@@ -131,10 +133,7 @@ class Dataset:
         lost = np.delete(self.table.lines, self.usable)
         if not len(lost):
             return self.table.notes
-        more = f" and {len(lost) - 8:,} more" if len(lost) > 8 else ""
-        places = (
-            f"{'line' if self.table.delimiter else 'row'} {', '.join(map(str, lost[:8]))}{more}"
-        )
+        places = f"{'line' if self.table.delimiter else 'row'} {few(lost)}"
         return (*self.table.notes, f"Left out {len(lost):,} row(s) with no target: {places}.")
 
     def truth(self, rows: np.ndarray) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Match column names and labels as a person would: case, spacing and Unicode form aside."""
 
 import difflib
+import itertools
 import unicodedata
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
 
 from uqflax.errors import InputError
 
@@ -53,5 +55,10 @@ def suggest(text: str, choices: Collection[str]) -> str:
 
 def listing(items: Collection[str], limit: int = 12) -> str:
     """The first few items, quoted, for a message."""
-    shown = ", ".join(map(repr, list(items)[:limit]))
-    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+    return few(items, limit, repr)
+
+
+def few(items: Collection[Any], limit: int = 8, text: Callable[[Any], str] = str) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(map(text, itertools.islice(items, limit)))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"

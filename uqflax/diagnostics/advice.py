@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
+from uqflax.data.names import few
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.residuals import autocorrelation, leverage, z_scores
 
@@ -83,7 +84,5 @@ def _high_leverage(evidence: Evidence) -> Iterator[str]:
 def _lines(evidence: Evidence, scores: np.ndarray, limit: float) -> str:
     """The rows whose scores are above the limit, worst first; empty if there are none."""
     rows = np.flatnonzero(scores > limit)
-    worst = rows[np.argsort(-scores[rows], kind="stable")[:LINES_SHOWN]]
-    more = f" and {len(rows) - LINES_SHOWN:,} more" if len(rows) > LINES_SHOWN else ""
-    listed = ", ".join(map(str, evidence.lines[worst]))
-    return listed and f"line{'s' * (len(rows) > 1)} {listed}{more}"
+    listed = few(evidence.lines[rows[np.argsort(-scores[rows], kind="stable")]], LINES_SHOWN)
+    return listed and f"line{'s' * (len(rows) > 1)} {listed}"

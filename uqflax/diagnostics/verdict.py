@@ -35,6 +35,16 @@ class Verdict:
     checks: tuple[Check, ...]
     advice: tuple[str, ...]  # findings that are no fault of calibration
 
+    @property
+    def further_failures(self) -> list[str]:
+        """What the failed checks say beyond `sentence`, the clearest first."""
+        has_several = len({check.target for check in self.checks} - {None}) > 1
+        return [
+            (f"{check.target!r}: " if has_several and check.target else "") + check.sentence
+            for check in sorted(self.checks, key=lambda check: check.p_value)
+            if check.failed and check.sentence[1:-1] not in self.sentence
+        ]
+
     def to_json(self) -> dict[str, Any]:
         checks = [dataclasses.asdict(check) for check in self.checks]
         return vars(self) | {"checks": checks, "advice": list(self.advice)}

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from uqflax.data.names import few
 from uqflax.engine.augmentation import augment
 from uqflax.engine.layout import Cost
 from uqflax.engine.loop import Run, blocks_of, run
@@ -95,8 +96,7 @@ def _failure(diverged_at: np.ndarray) -> str | None:
     if not diverged_at.any():
         return None
     named = [f"member {m} by step {diverged_at[m]}" for m in np.flatnonzero(diverged_at)]
-    more = f" and {len(named) - 8} more" if len(named) > 8 else ""
-    return f"Training diverged: {', '.join(named[:8])}{more}. Try a lower learning_rate."
+    return f"Training diverged: {few(named)}. Try a lower learning_rate."
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvide
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.model.calibrating import Conformal, Fold
 from uqflax.model.config import Config
+from uqflax.model.overlap import Overlap
 from uqflax.predictive import ClassPredictive
 
 LEVELS = (0.68, 0.9, 0.95, 0.99)
@@ -66,18 +67,30 @@ def metrics_of(
     evidence: Evidence | None,
     config: Config,
     calibration_rows: int,
-    coverage: float = 0.9,
-    broken: Sequence[str] = (),
+    coverage: float,
+    draws: dict[str, Any],
+    overlap: Overlap | None,
 ) -> dict[str, Any]:
-    """The verdict, and scores by target, which a single target also has at the top level.
-
-    None marks a score that the rows cannot support.
-    """
+    """The scores and the verdict, with the metrics of the `draws`, which can break that."""
+    chains = draws.get("convergence", {})
+    broken = [chains["summary"]] if chains.get("is_broken") else []
+    metrics = {"rows": 0} if evidence is None else _scores(evidence, calibration_rows, coverage)
     if evidence is None:
         sentence = "No rows were held out to check it on. Evaluate it on new rows."
-        status: Any = "fail" if broken else "too little data"
-        return {"rows": 0, "verdict": Verdict(status, (*broken, sentence)[0], 0, (), ()).to_json()}
-    verdict = judge(evidence, broken, in_use=config.flags_in_use())
+        verdict = Verdict(
+            "fail" if broken else "too little data", (*broken, sentence)[0], 0, (), ()
+        )
+    elif overlap and overlap.is_most and not broken:
+        sentence = "Most of these rows trained or calibrated the model. Evaluate it on new rows."
+        verdict = Verdict("too little data", sentence, len(evidence), (), ())
+    else:
+        verdict = judge(evidence, broken, in_use=config.flags_in_use())
+    seen = {"rows_seen_in_fit": overlap.repeats} if overlap else {}
+    return finite(metrics | {"verdict": verdict.to_json()}) | draws | seen
+
+
+def _scores(evidence: Evidence, calibration_rows: int, coverage: float) -> dict[str, Any]:
+    """By target, and at the top level for a single one. None marks what the rows cannot give."""
     by_target, extent = _by_target(evidence)
     for target in by_target:
         at = {
@@ -89,8 +102,7 @@ def metrics_of(
         target["levels"] = {f"{level:g}": values for level, values in at.items()}
     top = by_target[0] if len(by_target) == 1 else {"nll": float(-evidence.joint_log_prob.mean())}
     targets = dict(zip(evidence.names, by_target, strict=True))
-    metrics = {"rows": len(evidence), "level": coverage, **top, "targets": targets}
-    return finite(metrics | {"verdict": verdict.to_json()})
+    return {"rows": len(evidence), "level": coverage, **top, "targets": targets}
 
 
 def finite(value: Any) -> Any:

@@ -1,8 +1,6 @@
 """A fitted, calibrated model."""
 
 import dataclasses
-import os
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -13,7 +11,6 @@ from flax import nnx
 
 from uqflax.calibration import AT_BOUND
 from uqflax.conformal.bands import Bounds
-from uqflax.conformal.intervals import jackknife_plus_after_bootstrap
 from uqflax.data.dataset import Dataset, inputs
 from uqflax.data.reading import Reading
 from uqflax.data.scaling import row_chunks
@@ -23,15 +20,19 @@ from uqflax.data.table import as_table
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.diagnostics.verdict import Verdict
-from uqflax.errors import InputError, NotAssessableError, UqflaxWarning
+from uqflax.errors import InputError, NotAssessableError, warn
+from uqflax.files import Place
 from uqflax.methods.base import weights_in
 from uqflax.model import storage, workdir
 from uqflax.model.calibrating import NO_TEMPERATURE, ByRow, Conformal, Fold, recalibrated
 from uqflax.model.config import Config
 from uqflax.model.evaluation import evidence_of, metrics_of, supported_levels
 from uqflax.model.function import as_function
+from uqflax.model.out_of_bag import OutOfBag
+from uqflax.model.overlap import Overlap
 from uqflax.model.predictor import Predictor
 from uqflax.model.preparation import check_positive
+from uqflax.model.summary import page_of
 from uqflax.report import Report, render
 
 
@@ -137,9 +138,11 @@ class Model:
     def tested(self, x: Any, y: Any = None, *, errors: Any = None, coverage: float = 0.9) -> Self:
         """This model with the metrics, verdict, evidence and report of new rows."""
         data = self.read(x, y, errors)
-        used = [self.row_hashes[self.rows.train], *(fold.hashes for fold in self.folds)]
-        repeats = self._warn_of_repeats(data, np.concatenate(used), "trained or calibrated")
-        return self.judged(self.evidence_for(data, data.usable, coverage), coverage, repeats)
+        overlap = Overlap.of(
+            data, self.row_hashes[self.rows.train], *(f.hashes for f in self.folds)
+        )
+        warn([*data.notes, *overlap.notes("trained or calibrated")])
+        return self.judged(self.evidence_for(data, data.usable, coverage), coverage, overlap)
 
     def recalibrate(
         self, x: Any, y: Any = None, *, errors: Any = None, recalibration: str | None = None
@@ -151,8 +154,9 @@ class Model:
         data = self.read(x, y, errors)
         kind = recalibration or self.config.recalibration
         config = self.config.replace(recalibration=kind).with_choices(data)
-        repeats = self._warn_of_repeats(data, self.row_hashes[self.rows.train], "trained")
-        if self._are_mostly_old(repeats, len(data.usable)):
+        overlap = Overlap.of(data, self.row_hashes[self.rows.train])
+        warn([*data.notes, *overlap.notes("trained")])
+        if overlap.is_most:
             raise InputError("Most of these rows trained the model. Recalibrate it on new rows.")
         fold, p = Fold.of(self.predictor.uncalibrated(), data, data.usable)
         predictor, note = recalibrated(fold.predictor, kind, [(fold, p)])
@@ -166,23 +170,11 @@ class Model:
     def out_of_bag(self, x: Any, y: Any = None) -> tuple[np.ndarray, Any]:
         """For a bootstrap, given the data of the fit: the indices of the training rows that two
         members or more never saw, and those members' `Predictive` for them."""
-        data, unseen = self._bags(x, y)
-        order = np.argsort(self.rows.train)
-        order = order[unseen[:, order].sum(axis=0) >= 2]
-        if not len(order):
-            raise NotAssessableError("No row is out of bag for two members. Fit more members.")
-        rows = self.rows.train[order]
-        p = self.predictor.predict(data.x[rows])
-        return rows, dataclasses.replace(p, included=unseen[:, order])
+        return self._out_of_bag(x, y).predictive()
 
     def jackknife_interval(self, new: Any, x: Any, y: Any = None, coverage: float = 0.9) -> Bounds:
         """For a bootstrap, given the data of the fit: jackknife+ bounds for the rows of `new`."""
-        (data, unseen), train = self._bags(x, y), self.rows.train
-        if self.schema.classes:
-            raise InputError("Classes have no intervals. Use prediction_set.")
-        for_new = self.predictor.predict(self.inputs(new)).draw_means
-        for_train = self.predictor.predict(data.x[train]).draw_means
-        return jackknife_plus_after_bootstrap(for_new, for_train, data.y[train], unseen, coverage)
+        return self._out_of_bag(x, y).interval(self.inputs(new), coverage)
 
     def as_function(self) -> Callable:
         """`predict` as a pure function, for `jax.jit`, `grad` and `vmap`.
@@ -195,22 +187,10 @@ class Model:
 
     def networks(self) -> list[nnx.Module]:
         """Each member as an NNX module from standardised inputs to the likelihood's raw outputs."""
-        weights = weights_in(self.predictor.arrays)
-        architecture = self.predictor.recipe.architecture
-        if weights.shapes.keys() != architecture.shapes.keys():
-            raise NotAssessableError(
-                "These members are more than their networks, as with a prior function. "
-                "Use as_function."
-            )
-        members = zip(*jax.tree.leaves(weights), strict=True)
-        each = [jax.tree.unflatten(jax.tree.structure(weights), member) for member in members]
-        key, rate = self.predictor.default_key, self.predictor.recipe.dropout
-        modules = [architecture.module(jax.device_put(w), key, rate) for w in each]
-        for module in modules:
-            module.eval()
-        return modules
+        recipe, weights = self.predictor.recipe, weights_in(self.predictor.arrays)
+        return recipe.architecture.modules(weights, self.predictor.default_key, recipe.dropout)
 
-    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    def save(self, path: Place, *, overwrite: bool = False) -> None:
         """Write a work directory. One that holds a run is replaced only with `overwrite`."""
         if workdir.holds_run(path) and not overwrite:
             raise InputError(f"{path} already holds a run. Choose another, or ask to overwrite it.")
@@ -220,32 +200,13 @@ class Model:
         """The verdict, the scores and the pictures, as one self-contained page."""
         return render(self.page) if isinstance(self.page, Report) else self.page
 
-    def facts(self) -> dict[str, str]:
-        """What was fitted, in words."""
-        train, _, test = map(len, self.rows)
-        facts = self.config.in_words()
-        calibrate = f"{self.calibration_rows:,} to calibrate"
-        if len(self.folds) > 1:
-            calibrate = f"the same to calibrate by cross-fitting in {len(self.folds)} folds"
-        facts["Rows"] = f"{train:,} to train, {calibrate}" + (f", {test:,} to test" if test else "")
-        if "kept" in self.history:
-            kept = self.history.step[self.history.kept]
-            span = " to ".join(f"{step:,}" for step in sorted({kept.min(), kept.max()}))
-            facts["Trained"] = f"to step {span}, of at most {self.config.training.steps:,}"
-        then = "" if self.predictor.cdf_map is None else ", then a map of the CDF"
-        return facts | {"Temperature": ", ".join(f"{t:.2f}" for t in self.temperature) + then}
-
     def inputs(self, x: Any) -> np.ndarray:
         """`x` as the unscaled inputs of the network."""
         return inputs(self.schema, x if self.schema.shape else as_table(x, self.reading))
 
     def read(self, x: Any, y: Any = None, errors: Any = None) -> Dataset:
         """Rows with targets, read as the fit read its own."""
-        data = (
-            x
-            if isinstance(x, Dataset)
-            else Dataset.following(self.schema, self.reading, x, y, errors)
-        )
+        data = Dataset.following(self.schema, self.reading, x, y, errors)
         check_positive(data, self.predictor.units)
         return data
 
@@ -265,66 +226,31 @@ class Model:
         self,
         evidence: Evidence | None,
         coverage: float = 0.9,
-        repeats: int | None = None,
+        overlap: Overlap | None = None,
         **parts: Any,
     ) -> Self:
-        """This model with the metrics and the report of this evidence, and of its convergence.
-
-        `repeats` counts the rows of the evidence that trained or calibrated the model.
-        """
-        kept = {name: self.metrics[name] for name in ("convergence", "loo") if name in self.metrics}
-        convergence = kept.get("convergence", {})
-        broken = [convergence["summary"]] if convergence.get("is_broken") else []
-        metrics = metrics_of(evidence, self.config, self.calibration_rows, coverage, broken) | kept
-        if repeats is not None:
-            metrics["rows_seen_in_fit"], rows = repeats, metrics["rows"]
-            if self._are_mostly_old(repeats, rows) and not broken:
-                why = "Most of these rows trained or calibrated the model. Evaluate it on new rows."
-                metrics["verdict"] = Verdict("too little data", why, rows, (), ()).to_json()
-        loo = (
-            {"Leave-one-out": "{status}: {summary}".format(**kept["loo"])} if "loo" in kept else {}
-        )
-        page = dataclasses.replace(
-            self.page if isinstance(self.page, Report) else Report(title=""),
-            title=", ".join(self.schema.targets[:5]) + (", ..." if self.schema.targets[5:] else ""),
-            verdict=Verdict.from_json(metrics["verdict"]),
-            evidence=evidence,
-            metrics=None if evidence is None else metrics,
-            facts=self.facts() | loo,
-            notes=self.notes,
-            history=self.history if "training_loss" in self.history else None,
-            convergence=(convergence["status"], convergence["summary"]) if convergence else None,
-            **parts,
-        )
-        return dataclasses.replace(self, metrics=metrics, page=page)
+        """This model with the metrics and the report of this evidence, and of its convergence."""
+        draws: dict[str, Any] = {
+            name: self.metrics[name] for name in ("convergence", "loo") if name in self.metrics
+        }
+        metrics = metrics_of(evidence, self.config, self.calibration_rows, coverage, draws, overlap)
+        model = dataclasses.replace(self, metrics=metrics)
+        return dataclasses.replace(model, page=page_of(model, evidence, **parts))
 
     def _by_chunk(self, function: Callable, x: np.ndarray) -> np.ndarray:
         parts = row_chunks(len(x), x[0].size)
         return np.concatenate([function(self.predictor.standardised(x[part])) for part in parts])
 
-    def _bags(self, x: Any, y: Any) -> tuple[Dataset, np.ndarray]:
+    def _out_of_bag(self, x: Any, y: Any) -> OutOfBag:
         if self.unseen is None:
             raise NotAssessableError("Only the bootstrap method leaves rows out of bag.")
         data = Dataset.following(dataclasses.replace(self.schema, errors=()), self.reading, x, y)
         if not np.array_equal(data.row_hashes, self.row_hashes):
             raise InputError("Out-of-bag predictions need the rows given to fit, in their order.")
-        return data, self.unseen
-
-    def _are_mostly_old(self, repeats: int, rows: int) -> bool:
-        """With few distinct values, new rows repeat old ones as often as those do each other."""
-        by_chance = pd.Series(self.row_hashes[self.rows.train]).duplicated(keep=False).mean()
-        return bool(repeats / rows - by_chance > 0.5)
-
-    def _warn_of_repeats(self, data: Dataset, hashes: np.ndarray, did: str) -> int:
-        """Also warns of what reading the data left out. Gives the number of rows seen before."""
-        repeats = int(np.isin(data.row_hashes[data.usable], hashes).sum())
-        seen = f"{repeats:,} of the {len(data.usable):,} rows also {did} this model"
-        for note in (*data.notes, *([f"{seen}, which flatters it."] if repeats else [])):
-            warnings.warn(note, UqflaxWarning, stacklevel=4)
-        return repeats
+        return OutOfBag(self.predictor, data, self.rows.train, self.unseen)
 
 
-def load(path: str | os.PathLike[str], *, network: Any = None, likelihood: Any = None) -> Model:
+def load(path: Place, *, network: Any = None, likelihood: Any = None) -> Model:
     """Open a work directory, on any devices.
 
     A network or likelihood of your own is imported by its saved name. Where it has none that

@@ -96,7 +96,7 @@ def data_of_fit(model: Model, x: Any, y: Any, errors: Any) -> Dataset:
         is_few = len(names) == len(model.schema.targets)
         return None if is_few and all(isinstance(name, str) for name in names) else given
 
-    data = x if isinstance(x, Dataset) else model.read(x, unless_names(y), unless_names(errors))
+    data = model.read(x, unless_names(y), unless_names(errors))
     has_same_errors = model.origin.get("data", data.fingerprint) == data.fingerprint
     if not (np.array_equal(data.row_hashes, model.row_hashes) and has_same_errors):
         raise InputError("These are not the data of the fit. Give all the same rows, in order.")

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from uqflax.errors import InputError
+from uqflax.errors import InputError, NotAssessableError
 from uqflax.factories import Factory
 from uqflax.networks.base import Network
 from uqflax.networks.dropout import set_rate
@@ -86,6 +86,20 @@ class Architecture:
         if dropout is not None:
             set_rate(module, dropout)
         return module
+
+    def modules(self, stacked: Weights, key: jax.Array, dropout: Any = None) -> list[nnx.Module]:
+        """One module for each of some (members, ...) weights, ready to predict."""
+        if stacked.shapes.keys() != self.shapes.keys():
+            raise NotAssessableError(
+                "These members are more than their networks, as with a prior function. "
+                "Use as_function."
+            )
+        leaves, structure = jax.tree.flatten(stacked)
+        each = [jax.tree.unflatten(structure, member) for member in zip(*leaves, strict=True)]
+        modules = [self.module(jax.device_put(weights), key, dropout) for weights in each]
+        for module in modules:
+            module.eval()
+        return modules
 
     def apply(
         self,

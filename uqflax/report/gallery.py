@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from uqflax import plots
+from uqflax.data.names import few
 from uqflax.diagnostics.chains import rhat, stuck_chains
 from uqflax.diagnostics.elpd import Elpd, compare
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
@@ -64,7 +65,7 @@ def of_numbers(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterato
     names = evidence.names
     finite = [t for t in range(len(names)) if is_finite(evidence, t)]
     if broken := [name for t, name in enumerate(names) if t not in finite]:
-        note = f"Some predictions are not finite, so there are no pictures of {_few(broken)}."
+        note = f"Some predictions are not finite, so there are no pictures of {few(broken)}."
         yield Section("Not drawn", [], [note])
     shown = finite
     if len(finite) > MAX_TARGETS:
@@ -75,7 +76,7 @@ def of_numbers(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterato
         overview = draw("z by target", plots.target_overview, evidence, shape=shape)
         note = (
             f"The {MAX_TARGETS} most suspicious of the {len(names):,} targets have full pictures "
-            f"below. Left out: {_few([names[t] for t in finite if t not in shown])}."
+            f"below. Left out: {few([names[t] for t in finite if t not in shown])}."
         )
         yield Section("All targets", [Row("", [overview])], [note])
     most_inputs = MAX_INPUTS if len(shown) == 1 else MAX_INPUTS_OF_SEVERAL_TARGETS
@@ -193,7 +194,7 @@ def _residuals(
 
     note = _left_out(list(departures), inputs, "along which z strays most")
     if idle := [name for name in evidence.inputs if name not in departures]:
-        note += f" Constant or nearly so, and not drawn: {_few(idle)}."
+        note += f" Constant or nearly so, and not drawn: {few(idle)}."
     along = [draw(x, plots.residuals_vs_input, evidence, x, t, shape=QUARTER) for x in inputs]
     yield Row("Residuals along each input", along, note)
 
@@ -210,10 +211,5 @@ def _residuals(
 
 def _left_out(names: Sequence[str], shown: Sequence[str], which: str) -> str:
     rest = [name for name in names if name not in shown]
-    note = f"Of {len(names):,}, the {len(shown)} {which} are drawn. Left out: {_few(rest)}."
+    note = f"Of {len(names):,}, the {len(shown)} {which} are drawn. Left out: {few(rest)}."
     return note if rest else ""
-
-
-def _few(names: Sequence[str], limit: int = 8) -> str:
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more

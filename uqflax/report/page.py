@@ -70,7 +70,7 @@ def render(report: Report) -> str:
     body = tag(
         "main",
         tag("header", tag("p", "uqflax report", class_="eyebrow"), tag("h1", report.title)),
-        tag("div", *_statuses(report, failed), class_="statuses"),
+        tag("div", *_statuses(report), class_="statuses"),
         tag("nav", *links) if len(links) > 1 else "",
         *(
             tag("section", tag("h2", heading), *content, id=f"part-{i}")
@@ -106,14 +106,12 @@ def _sections(report: Report, failed: Sequence[Check]) -> Iterator[gallery.Secti
         yield gallery.of_training(report.history)
 
 
-def _statuses(report: Report, failed: Sequence[Check]) -> Iterator[Html]:
+def _statuses(report: Report) -> Iterator[Html]:
     if verdict := report.verdict:
-        others = [check for check in failed if check.sentence[1:-1] not in verdict.sentence]
-        if len({check.target for check in verdict.checks} - {None}) > 1:
-            others = list(map(_with_target, others))
         advice = [tag("h4", "Advice"), bullets(verdict.advice)] if verdict.advice else []
         subject = f"Calibration, on {verdict.rows:,} rows"
-        yield _status(subject, verdict.status, verdict.sentence, _failures(others), *advice)
+        others = _failures(verdict.further_failures)
+        yield _status(subject, verdict.status, verdict.sentence, others, *advice)
     if (ranks := report.ranks) is not None:
         wrong = [f"{name} is {shape}" for name, shape in ranks.shapes.items() if shape != "uniform"]
         found = f"{len(wrong):,} of {len(ranks.shapes):,} quantities have uneven ranks"
@@ -140,21 +138,15 @@ def _status(subject: str, status: str, sentence: str, *more: Html) -> Html:
     )
 
 
-def _with_target(check: Check) -> Check:
-    prefix = f"{check.target}: " if check.target else ""
-    return dataclasses.replace(check, sentence=prefix + check.sentence)
-
-
-def _failures(failed: Sequence[Check]) -> Html:
-    sentences = [check.sentence for check in failed[:MAX_FAILED]]
-    if len(failed) > MAX_FAILED:
-        sentences.append(f"{len(failed) - MAX_FAILED:,} more failed: see Checks, below.")
-    return bullets(sentences, class_="failures")
+def _failures(sentences: Sequence[str]) -> Html:
+    more = len(sentences) - MAX_FAILED
+    rest = [f"{more:,} more failed: see Checks, below."] if more > 0 else []
+    return bullets([*sentences[:MAX_FAILED], *rest], class_="failures")
 
 
 def _gallery(section: gallery.Section, failed: Sequence[Check]) -> Iterator[Html]:
     if section.target is not None:
-        yield _failures([check for check in failed if check.target == section.target])
+        yield _failures([check.sentence for check in failed if check.target == section.target])
     yield from (tag("p", note, class_="note") for note in section.notes if note)
     for row in section.rows:
         captions = [picture.caption for picture in row.pictures]

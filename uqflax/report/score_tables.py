@@ -47,6 +47,10 @@ def with_error(value: float, error: float | None) -> tuple[str, str]:
     return f"{value:,.{decimals}f}", f"{error:,.{decimals}f}"
 
 
+def plus_minus(value: float, error: float | None) -> str:
+    return " ± ".join(filter(None, with_error(value, error)))
+
+
 def _in_brief(targets: dict[str, Scores], level: str) -> Html:
     keys = [key for key in HEADLINES if any(key in scores for scores in targets.values())]
     head = ["Target", *(LABELS[key] for key in keys), f"{_percent(level)} interval covers"]

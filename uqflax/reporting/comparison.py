@@ -9,7 +9,7 @@ from uqflax.files import PAGE, write_texts
 from uqflax.plots.labels import LABELS
 from uqflax.report import Report, render
 from uqflax.report.markup import bullets, table, tag
-from uqflax.report.score_tables import with_error
+from uqflax.report.score_tables import plus_minus
 from uqflax.reporting.terminal import say
 from uqflax.reporting.verdict import paragraph
 from uqflax.studies.compare import BEST, WORSE, Compared
@@ -73,7 +73,7 @@ def _cells(result: Compared) -> pd.DataFrame:
 
 def _cell(row: dict[str, Any], key: str, scale: float = 1) -> str:
     value, error = scale * row[key], scale * row.get(f"{key}_se", np.nan)
-    return "too few rows" if np.isnan(value) else " ± ".join(filter(None, with_error(value, error)))
+    return "too few rows" if np.isnan(value) else plus_minus(value, error)
 
 
 def _caption(result: Compared) -> str:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from uqflax.files import write_texts
 from uqflax.plots import sizes
-from uqflax.report.score_tables import with_error
+from uqflax.report.score_tables import plus_minus
 from uqflax.reporting.terminal import say
 from uqflax.reporting.verdict import paragraph
 from uqflax.studies.enough import Curve
@@ -19,8 +19,7 @@ def print_curve(curve: Curve) -> None:
     table = curve.table
     cells = {curve.of: [f"{size:,}" for size in table.index]}
     for name in table.columns[::2]:
-        pairs = map(with_error, table[name], table[f"{name}_se"])
-        cells[name] = [f"  {value} ± {error}" for value, error in pairs]
+        cells[name] = [f"  {text}" for text in map(plus_minus, table[name], table[f"{name}_se"])]
     cells["gain"][-1] = ""  # It is measured from here.
     say(f"\n{curve.target!r} by {curve.of}, ± one standard error")
     say(pd.DataFrame(cells).to_string(index=False))

@@ -1,6 +1,6 @@
 """A sweep, as text for the terminal."""
 
-from uqflax.report.score_tables import with_error
+from uqflax.report.score_tables import plus_minus
 from uqflax.reporting.terminal import say
 from uqflax.studies.sweep import Swept, in_words
 
@@ -17,7 +17,7 @@ def print_sweep(result: Swept) -> None:
     top = worked.head(MOST_SHOWN)
     shown = top[list(result.best)].astype(object).fillna("None")
     for label, key in ("Validation NLL", "validation_nll"), ("Above the best", "gap"):
-        shown[label] = [" ± ".join(pair) for pair in map(with_error, top[key], top[f"{key}_se"])]
+        shown[label] = list(map(plus_minus, top[key], top[f"{key}_se"]))
     shown.iloc[0, -1] = "best"
     say(shown.to_string(index=False))
     say(f"\nChosen: {in_words(result.best)}")

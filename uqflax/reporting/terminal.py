@@ -11,10 +11,11 @@ from rich.table import Table
 from rich.text import Text
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.names import listing
+from uqflax.data.names import few, listing
 from uqflax.model import Model
+from uqflax.model.summary import facts_of
 from uqflax.plots.labels import LABELS, number
-from uqflax.report.score_tables import scored_rows, with_error
+from uqflax.report.score_tables import plus_minus, scored_rows
 from uqflax.reporting.verdict import paragraph, verdict_text
 
 TARGETS_A_TABLE = 3
@@ -36,12 +37,7 @@ def print_data(name: str, data: Dataset) -> None:
         f"{f.name!r} ({len(f.categories)} categories)" if f.categories else repr(f.name)
         for f in schema.features
     ]
-    more = f" and {len(features) - 30} more" if len(features) > 30 else ""
-    say(
-        f"  Features  {', '.join(features[:30])}{more}"
-        if features
-        else f"  Inputs    {schema.shape}"
-    )
+    say(f"  Features  {few(features, 30)}" if features else f"  Inputs    {schema.shape}")
     if schema.errors:
         say(f"  Errors    {listing(schema.errors)}")
     if gaps := [feature.name for feature in schema.features if feature.has_missing]:
@@ -54,7 +50,7 @@ def print_data(name: str, data: Dataset) -> None:
 
 def print_fit(model: Model) -> None:
     say("\nFitted")
-    for label, text in (*model.facts().items(), *(("Note", note) for note in model.notes)):
+    for label, text in (*facts_of(model).items(), *(("Note", note) for note in model.notes)):
         say(f"  {label:12}{text}")
     say("")
     print_results(model)
@@ -73,7 +69,7 @@ def print_results(model: Model) -> None:
             divergences = ", ".join(map(str, chains["divergences"][:8]))
             say(f"  Step sizes {sizes}; divergences {divergences}")
     if loo := metrics.get("loo"):
-        elpd = " ± ".join(with_error(loo["elpd"], loo["se"]))
+        elpd = plus_minus(loo["elpd"], loo["se"])
         found = (
             f"The elpd of {loo['rows']:,} training rows is {elpd}. "
             if loo["status"] == "pass"
@@ -133,9 +129,7 @@ def _score_table(targets: dict[str, dict]) -> Table:
 
 
 def _score(scores: dict[str, Any], key: str) -> str:
-    if scores[key] is None:
-        return "undefined"
-    return " ± ".join(filter(None, with_error(scores[key], scores.get(f"{key}_se"))))
+    return "undefined" if scores[key] is None else plus_minus(scores[key], scores.get(f"{key}_se"))
 
 
 def _coverage(scores: dict[str, Any], extent: str) -> str:

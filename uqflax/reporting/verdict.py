@@ -9,14 +9,8 @@ MOST_LINES = 5  # of failures, and of advice
 
 def verdict_text(verdict: Verdict) -> str:
     """The status and its sentence, then the other checks that failed, then the advice."""
-    has_several = len({check.target for check in verdict.checks} - {None}) > 1
-    others = [
-        f"{check.target!r}: {check.sentence}" if has_several and check.target else check.sentence
-        for check in verdict.checks
-        if check.failed and check.sentence[1:-1] not in verdict.sentence
-    ]
     lines = [f"Verdict: {verdict.status}", paragraph(verdict.sentence)]
-    for label, sentences in ("Also", others), ("Advice", verdict.advice):
+    for label, sentences in ("Also", verdict.further_failures), ("Advice", verdict.advice):
         lines += [paragraph(sentence, label) for sentence in sentences[:MOST_LINES]]
         if len(sentences) > MOST_LINES:
             lines.append(paragraph(f"{len(sentences) - MOST_LINES:,} more, in the JSON.", label))

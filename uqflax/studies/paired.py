@@ -11,7 +11,6 @@ from uqflax import scores
 from uqflax.diagnostics.evidence import ClassEvidence
 
 COVERAGE = 0.9
-Terms = dict[str, np.ndarray]  # for each score, (predictions,) values whose mean it is
 
 
 class Repeats(NamedTuple):
@@ -46,30 +45,26 @@ class Repeats(NamedTuple):
         return [(pd.Series(each).var(skipna=False) / len(each), len(each) - 1) for each in samples]
 
 
-def terms_of(evidence: Any, target: int) -> Terms:
-    """Coverage and its extent are NaN if the calibration rows were too few for them."""
-    e, unknown = evidence, np.full(len(evidence), np.nan)
+def terms_of(e: Any, target: int) -> scores.Terms:
+    """Of some evidence. Coverage and its extent are NaN if too few rows calibrated for them."""
+    unknown = np.full(len(e), np.nan)
     if isinstance(e, ClassEvidence):
-        is_right, sets = e.probs.argmax(axis=1) == e.y, e.sets.get(COVERAGE)
-        is_true = e.y[:, None] == np.arange(len(e.classes))
-        return {
-            "nll": -e.joint_log_prob,
-            "accuracy": 1.0 * is_right,
-            "brier": ((e.probs - is_true) ** 2).sum(axis=1),
-            "ece": scores.bin_gaps(e.probs.max(axis=1), is_right, scores.ECE_BINS),
-            "coverage": unknown if sets is None else 1.0 * sets[is_true],
-            "size": unknown if sets is None else 1.0 * sets.sum(axis=1),
+        terms = scores.class_terms(e.y, e.probs, e.joint_log_prob)
+        terms |= {"coverage": unknown, "size": unknown}
+        if COVERAGE in e.sets:
+            terms |= scores.set_terms(e.sets[COVERAGE], e.y)
+    else:
+        squared = (e.y - e.mean)[:, target] ** 2
+        rmse = np.sqrt(squared.mean())
+        terms = {
+            "nll": -e.log_prob[:, target],
+            "rmse": (rmse + squared / rmse) / 2,  # to first order in each row
+            "crps": e.crps[:, target],
+            "calibration_error": scores.coverage_gaps(e.pit[:, target]),
+            "coverage": unknown,
+            "width": unknown,
         }
-    y, squared = e.y[:, target], (e.y - e.mean)[:, target] ** 2
-    rmse = np.sqrt(squared.mean())
-    terms = {
-        "nll": -e.log_prob[:, target],
-        "rmse": (rmse + squared / rmse) / 2,  # to first order in each row
-        "crps": e.crps[:, target],
-        "calibration_error": scores.coverage_gaps(e.pit[:, target]),
-    }
-    if COVERAGE not in e.lower:
-        return terms | {"coverage": unknown, "width": unknown}
-    lower, upper = e.lower[COVERAGE][:, target], e.upper[COVERAGE][:, target]
-    is_covered = (lower <= y) & (y <= upper)
-    return terms | {"coverage": 1.0 * is_covered, "width": np.fmax(upper - lower, 0)}
+        if COVERAGE in e.lower:
+            columns = (array[:, target] for array in (e.lower[COVERAGE], e.upper[COVERAGE], e.y))
+            terms |= scores.interval_terms(*columns)
+    return {name: values.astype(float) for name, values in terms.items()}

@@ -4,14 +4,10 @@ Cells see the training rows alone: most to train on, and the rest to be scored o
 calibration and test rows have had no part in choosing it.
 """
 
-import contextlib
 import dataclasses
 import functools
-import hashlib
-import json
 import math
 import os
-import re
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
@@ -33,16 +29,12 @@ from uqflax.errors import FitError, InputError, UqflaxWarning, warn
 from uqflax.files import Place, resolve, write_texts
 from uqflax.model import Config, Model
 from uqflax.model.batches import Plan, fit_many
-from uqflax.model.claim import resumable_origin
 from uqflax.model.fitting import Saving, fit_dataset, origin_of
 from uqflax.model.preparation import recipe_for
-from uqflax.model.workdir import holds_run, read_description
+from uqflax.studies import cell_store
 from uqflax.studies.cell_logs import Recorder, for_log, in_group
+from uqflax.studies.cell_store import TABLE, Result
 from uqflax.studies.search import Search, Setting, configured
-
-CELLS, TABLE = "cells", "sweep.csv"
-REPLACING = "replacing"  # among the cells, until a sweep that overwrites has ended
-Result = dict[str, Any]  # "log_prob" for each validation row, or a "failure"
 
 
 class Cell(NamedTuple):
@@ -117,7 +109,7 @@ def sweep_dataset(
 ) -> Swept:
     """`sweep`, for data that have been read."""
     cells, fraction = _cells(data, search, configure, test), search.selection_fraction
-    results, earlier = _saved(saving, cells, fraction) if saving.workdir else ({}, set())
+    results, earlier = cell_store.restore(saving, cells, fraction)
     reused = len(results)
     group = resolve(saving.workdir).name if saving.workdir else f"sweep-{uuid.uuid4().hex[:8]}"
 
@@ -131,18 +123,11 @@ def sweep_dataset(
         try:
             heard = Session(session.hardware, [recorder] if session.listeners else [])
             fitted = fit_many(data, plans, progress, heard)[: len(keys)]
-        except (
-            InputError,
-            jax.errors.JaxRuntimeError,
-        ) as error:  # Not saved: it may be the device.
+        except (InputError, jax.errors.JaxRuntimeError) as error:  # Not kept: it may not recur.
             results |= {key: {"failure": str(error)} for key in keys}
             continue
         results |= {key: _result(data, model) for key, model in zip(keys, fitted, strict=True)}
-        if saving.workdir:
-            texts = {
-                f"{k}.json": json.dumps(results[k] | {"origin": cells[k].origin}) for k in keys
-            }
-            write_texts(resolve(saving.workdir) / CELLS, texts)
+        cell_store.keep(saving, {k: results[k] | {"origin": cells[k].origin} for k in keys})
         for task, (key, model) in enumerate(zip(keys, fitted, strict=True)):
             for listener in listeners(in_words(cells[key].setting)):
                 listener.start(uuid.uuid4().hex[:12], cells[key].origin, saving.workdir or None)
@@ -156,11 +141,11 @@ def sweep_dataset(
         session = Session(session.hardware, listeners("winner"))
         model = _fit_winner(data, cells[winner], test, progress, saving, session)
     except FitError:  # The user may now mend a network, so the next --overwrite must start afresh.
-        _end_replacing(saving)
+        cell_store.end_replacing(saving)
         raise
     if saving.workdir:
-        write_texts(resolve(saving.workdir), {TABLE: table.to_csv(index=False)})
-    _end_replacing(saving)
+        write_texts(saving.workdir, {TABLE: table.to_csv(index=False)})
+    cell_store.end_replacing(saving)
     return Swept(model, cells[winner].setting, table, cells[winner].plan.rows.calibration, reused)
 
 
@@ -177,11 +162,6 @@ def _fit_winner(
     except FitError as error:
         best = in_words(cell.setting)
         raise FitError(f"{best} won, but failed on all the training rows. {error}") from error
-
-
-def _end_replacing(saving: Saving) -> None:
-    if saving.workdir:
-        (resolve(saving.workdir) / CELLS / REPLACING).unlink(missing_ok=True)
 
 
 def in_words(setting: Setting) -> str:
@@ -206,41 +186,10 @@ def _cells(
         config = configure(setting).replace(splits=splits)
         origin = origin_of(data, config, test, None)
         cell = Cell(setting, config, origin, Plan(config, rows))
-        twin = cells.setdefault(_key(origin, search.selection_fraction), cell)
+        twin = cells.setdefault(cell_store.key_of(origin, search.selection_fraction), cell)
         if twin is not cell and twin.plan.settled(data) != cell.plan.settled(data):
             raise InputError("Two functions in the search have one name. Give each its own.")
     return cells
-
-
-def _key(origin: dict[str, Any], selection_fraction: float) -> str:
-    text = json.dumps([origin, selection_fraction], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-def _saved(saving: Saving, cells: dict[str, Cell], fraction: float) -> tuple[dict, set[str]]:
-    """The finished cells, and the earlier winners among them, which a better one may replace."""
-    place, path = saving.workdir, resolve(saving.workdir)
-    has_model = holds_run(place)
-    if saving.overwrite and not (path / CELLS / REPLACING).exists():
-        # A key holds a network's name but not its code, so no earlier cell may be reused later.
-        for file in list((path / CELLS).glob("*.json")) if (path / CELLS).exists() else []:
-            if re.fullmatch("[0-9a-f]{16}", file.stem):
-                file.unlink()
-        write_texts(path / CELLS, {REPLACING: ""})
-    results = {}
-    for key in cells:
-        with contextlib.suppress(FileNotFoundError, ValueError):  # A damaged cell is fitted again.
-            results[key] = json.loads((path / CELLS / f"{key}.json").read_bytes())
-    if saving.overwrite:
-        return results, set()
-    finished = read_description(place).get("origin", {}) if has_model else None
-    earlier = {_key(o, fraction) for o in (finished, resumable_origin(path)) if o is not None}
-    if earlier - results.keys() or ((path / TABLE).exists() and not has_model):
-        raise InputError(
-            f"{place} holds results that are no part of this sweep. "
-            "Choose another --workdir, or pass --overwrite."
-        )
-    return results, earlier
 
 
 def _batches(data: Dataset, cells: dict[str, Cell], most: int) -> Iterator[tuple[list[str], int]]:
