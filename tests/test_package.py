@@ -1,9 +1,11 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import uqflax
+from uqflax.methods import METHODS
 
 ROOT = Path(uqflax.__file__).parent
 LAYERS = [
@@ -28,24 +30,46 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}
 
 
-def imported_parts(file):
+def name_of(file):
+    return ".".join(file.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__")
+
+
+FILES = {name_of(file): file for file in ROOT.rglob("*.py")}
+
+
+def imported(file):
+    """The package's own modules that a file imports."""
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{file} has a relative import"
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            paths = (f"{prefix}{alias.name}.__init__".split(".") for alias in node.names)
-            yield from (path[1] for path in paths if path[0] == "uqflax")
+            home = getattr(node, "module", None)
+            names = (f"{home}.{alias.name}" if home else alias.name for alias in node.names)
+            yield from filter(FILES.get, (name if name in FILES else home for name in names))
+
+
+def part_of(module):
+    return f"{module}.__init__".split(".")[1]
 
 
 def test_imports_point_down():
+    graph = {name: set(imported(file)) for name, file in FILES.items()}
     upward = [
-        f"{file.relative_to(ROOT)} imports {part}"
-        for file in ROOT.rglob("*.py")
-        for own in [file.relative_to(ROOT).parts[0].removesuffix(".py")]
-        for part in imported_parts(file)
-        if part != own and DEPTH[part] <= DEPTH[own]
+        f"{name} imports {other}"
+        for name, others in graph.items()
+        for other in others
+        if part_of(other) != part_of(name) and DEPTH[part_of(other)] <= DEPTH[part_of(name)]
     ]
     assert not upward
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)  # no cycle
+
+
+def test_only_methods_name_a_method():
+    names = {kind.__name__ for kind in METHODS.values()}
+    for name, file in FILES.items():
+        if part_of(name) != "methods":
+            nodes = ast.walk(ast.parse(file.read_text(encoding="utf-8")))
+            homes = (n for n in nodes if "uqflax.methods" in str(getattr(n, "module", "")))
+            assert not names & {alias.name for node in homes for alias in node.names}, name
 
 
 def test_importing_changes_no_setting_and_starts_no_device():
