@@ -199,7 +199,7 @@ def test_bad_cells_matter_only_in_columns_that_are_used(cells, message):
         ({"target": ("y", "Kind")}, "only --target"),
         ({"target": "Kind", "task": "regression"}, "cannot be read as a number"),
         ({"errors": ("size", "Kind")}, "one column for each"),
-        ({"task": "ranking"}, "--task"),
+        ({"task": "ranking"}, "task must be one of"),
     ],
 )
 def test_conflicting_roles(roles, message):

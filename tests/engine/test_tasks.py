@@ -5,6 +5,7 @@ import pytest
 from tests import small
 from uqflax.engine.tasks import Resident, by_task, replicate
 from uqflax.model.preparation import prepare
+from uqflax.studies.replicates import Replicates
 
 
 def task(seed=0, stream=0, rows=range(100), data=None):
@@ -39,3 +40,9 @@ def test_each_task_sees_its_own_scale_whatever_the_others_hold():
         (y[140:] - y[140:].mean()) / y[140:].std(), abs=1e-5
     )
     assert resident.x.shape == data.x.shape
+
+
+def test_simulations_share_no_key_with_each_other_or_with_a_fit():
+    simulated = [jax.random.key_data(Replicates().keys(i)).tolist() for i in range(4)]
+    fitted = [key for purpose in range(3) for key in keys([task()], 4, purpose)[0]]
+    assert len({*(tuple(key) for each in simulated for key in each), *fitted}) == 24

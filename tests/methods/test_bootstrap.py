@@ -40,6 +40,12 @@ def test_out_of_bag_predictions_come_from_the_members_that_never_saw_a_row(model
         model.out_of_bag(x, y)
 
 
+def test_jackknife_intervals_cover_new_rows():
+    (x, y), (new, truth) = small.curve(), small.curve(2000, seed=1)
+    lower, upper = small.fit(x, y, method=METHOD).jackknife_interval(new, x, y, coverage=0.8)
+    assert np.mean((lower < truth) & (truth < upper)) == pytest.approx(0.8, abs=0.08)
+
+
 def test_the_spread_is_that_of_the_mean_and_not_the_noise():
     y = np.random.default_rng(0).normal(size=100)
     p = small.fit(

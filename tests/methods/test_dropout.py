@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -30,6 +32,14 @@ def test_more_passes_add_to_the_first_ones(dropout, model):
     np.testing.assert_allclose(more[:, :3].reshape(9, len(X), 2), outputs(dropout), atol=1e-5)
     with pytest.raises(uq.InputError, match="no passes"):
         model.predict(X, passes=20)
+
+
+def test_a_thousand_passes_are_no_posterior(dropout):
+    many = dataclasses.replace(dropout, predictor=dropout.predictor.with_passes(1000))
+    result = uq.studies.convergence(many, *small.curve())
+    assert (result.status, result.rhat) == ("not assessable", None)
+    with pytest.raises(uq.NotAssessableError, match="no posterior draws"):
+        uq.studies.loo(many, *small.curve())
 
 
 def test_a_row_does_not_depend_on_the_rows_beside_it(dropout):

@@ -119,11 +119,22 @@ def test_another_config_or_other_data_is_refused_by_name(stopped, model, is_fini
         fit(*curve(), workdir=stopped)
     with pytest.raises(uq.InputError, match="its steps was 200, not 300"):
         fit(*curve(), workdir=stopped, training=SETTINGS["training"].replace(steps=300))
+    with pytest.raises(uq.InputError, match=r"members=3.*, not .*members=5"):
+        fit(*curve(), workdir=stopped, method=uq.Ensemble(members=5))
     x, y = curve()
     x[7, 1] += 1e-9
     with pytest.raises(uq.InputError, match="its data differ"):
         fit(x, y, workdir=stopped)
     assert_same(fit(*curve(), workdir=stopped), model)
+
+
+def test_a_checkpoint_keeps_both_the_best_weights_and_the_latest(tmp_path):
+    x, noise = curve()[0], np.random.default_rng(1).normal(size=200)
+    with pytest.raises(uq.Stopped):
+        fit(x, noise, workdir=tmp_path, log=Signal(signal.SIGTERM, 0, 140))
+    resumed = fit(x, noise, workdir=tmp_path)
+    assert resumed.history.step[resumed.history.kept].min() < 140
+    assert_same(resumed, fit(x, noise))
 
 
 def test_overwriting_takes_nothing_from_the_other_run(stopped):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -48,6 +49,16 @@ np.save("bounds.npy", uq.load("out/run1").interval(np.load("x.npy")))
         [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": root}
     )
     np.testing.assert_allclose(np.load("bounds.npy"), model.interval(new), rtol=1e-5)
+
+
+def test_a_loaded_ensemble_has_dropout_off_and_its_stored_statistics(tmp_path):
+    small.fit(*small.curve(), network=own.Normalised).save(tmp_path)
+    model = uq.load(tmp_path)
+    outputs = model.predict(X).outputs.read(slice(None))
+    other = model.predict(X[:5], key=jax.random.key(1)).outputs.read(slice(None))
+    alone = [member(model.predictor.standardised(X)) for member in model.networks()]
+    np.testing.assert_allclose(other, outputs[:, :5], atol=1e-5)
+    np.testing.assert_allclose(alone, outputs, atol=1e-5)
 
 
 def test_everything_survives_a_move(model, saved):

@@ -41,6 +41,17 @@ def test_one_member_has_an_sd_but_no_disagreement():
         _ = p.epistemic_std
 
 
+def test_the_spread_of_five_members_is_no_95_percent_interval():
+    means = np.random.default_rng(0).normal(size=(6, 2, 20_000))
+    (p, y), (new, truth) = (
+        (uq.RegressionPredictive.from_normals(m[:5], np.full((5, 20_000), 1e-3)), m[5])
+        for m in means.swapaxes(0, 1)
+    )
+    assert np.mean(np.abs(truth - new.mean) < 1.96 * new.std) == pytest.approx(0.815, abs=0.01)
+    lower, upper = uq.conformal.interval(new, p, y, coverage=0.95)
+    assert np.mean((lower < truth) & (truth < upper)) == pytest.approx(0.95, abs=0.01)
+
+
 def test_scores_and_quantiles_are_the_mixtures_own():
     p = members([-3, 3], [1, 1], rows=3)
     assert -p.log_prob([0, 3, 50]) == near([5.4189, 1.6121, 1106.1121])

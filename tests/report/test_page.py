@@ -109,7 +109,7 @@ def test_the_verdict_and_its_failures_come_before_the_scores():
         verdict=Verdict("fail", "Try --folds=5.", 100, checks, ()),
         metrics={"rows": 100, "targets": {"a": scores}},
     )
-    assert "Fail Try --folds=5 . b: Biased." in page.text.partition("RMSE")[0]
+    assert "Fail Try --folds=5 . 'b': Biased." in page.text.partition("RMSE")[0]
     assert "RMSE 0.312 ± 0.021 R² undefined" in page.text
     assert "90% interval covers 87.5% ± 3.3% mean width 2.50" in page.text
     assert "99% interval covers too few rows" in page.text

@@ -8,6 +8,7 @@ import uqflax as uq
 from tests.small import curve
 from tests.studies.linear import SETTINGS, Conjugate, X, Y
 from uqflax.diagnostics.convergence import check_chains
+from uqflax.methods import Draws
 from uqflax.reporting.terminal import print_results
 from uqflax.studies import convergence
 
@@ -90,3 +91,22 @@ def test_too_few_draws_or_chains_never_pass(shape):
 def test_a_fit_with_many_short_chains_is_not_taken_to_be_transposed():
     model = uq.fit(X, Y, method=uq.MCMC(chains=24, draws=2, warmup=200), **SETTINGS)
     assert model.metrics["convergence"]["summary"] == "Each chain has 2 draws, and needs 24."
+
+
+class Gibbs(Conjugate):
+    """Chains from a method that has no step size and no divergences to report."""
+
+    kind = "chains"
+
+    def _fit(self, data, place, task):
+        arrays = super()._fit(data, place, task).arrays
+        return Draws(
+            {"params": arrays["params"], "log_density": arrays["log_q"].reshape(4, -1)}, {}
+        )
+
+
+def test_chains_need_not_report_on_their_sampler(capsys):
+    model = uq.fit(X, Y, method=Gibbs(), **SETTINGS)
+    assert convergence(model, X, Y).step_size is None
+    print_results(model)
+    assert "Convergence: pass" in capsys.readouterr().out

@@ -37,6 +37,14 @@ def test_a_size_scores_as_its_groups_of_draws_do(method, of, most, size, groups)
         assert curve.table[name][most] == pytest.approx(model.metrics[name], rel=1e-4)
 
 
+def test_one_wild_row_sets_the_temperature_no_more_than_in_a_fit(model):
+    x, y = small.curve()
+    y[model.rows.calibration[0]] += 1000
+    settings = small.SETTINGS | {"method": uq.Ensemble(members=4)}
+    (curve,) = enough(x, y, of="members", most_members=4, **settings)
+    assert curve.table.nll[4] == pytest.approx(uq.fit(x, y, **settings).metrics["nll"], abs=1e-5)
+
+
 def test_more_rows_shrink_the_doubt_about_classes():
     x, y = small.curve()
     (curve,) = enough(x, small.labels(y), of="rows", recalibration="none", **small.SETTINGS)

@@ -97,3 +97,17 @@ def test_only_scores_of_the_same_rows_are_compared():
     assert list(table) == ["signal", "noise"]
     with pytest.raises(uq.InputError, match="different rows"):
         uq.diagnostics.compare({"one": without(0), "other": without(1)})
+
+
+def test_columns_that_are_left_out_unasked_are_named():
+    frame = pd.DataFrame({"x": X, "run--id": np.arange(ROWS), "spare": X, "site": GROUPS, "y": Y})
+    with pytest.warns(uq.UqflaxWarning) as warned:
+        kfold(frame, "y", groups="site", folds=3, columns=uq.Columns(drop="spare"), **EXACT)
+    assert [str(each.message) for each in warned] == ["Left out 'run--id': identifier."]
+    assert warned[0].filename == __file__
+
+
+@pytest.mark.parametrize("study", [kfold, uq.studies.enough])
+def test_the_hardware_reaches_the_engine(study):
+    with pytest.raises(uq.InputError, match="data_axis must divide"):
+        study(*small.curve(), hardware=uq.Hardware(data_axis=7), **small.SETTINGS)
