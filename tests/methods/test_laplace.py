@@ -149,6 +149,29 @@ def test_chunks_add_up_to_the_gauss_newton_matrix_of_a_classifier(diagonal, monk
     np.testing.assert_allclose(found, np.diag(expected) if diagonal else expected, atol=1e-4)
 
 
+class Mixed(Own):
+    def __call__(self, x):
+        return super().__call__(x).cumsum(axis=1)
+
+
+# Six outputs make each kernel square, so its shape does not tell which axis they are on.
+@pytest.mark.parametrize(("network", "axis"), [(uq.MLP(width=6), 0), (Own, -1), (Mixed, None)])
+def test_a_dense_last_layer_takes_a_short_cut_to_the_same_matrix(network, axis, monkeypatch):
+    data = small.dataset(X, np.column_stack([Y, X[:, 0] * Y, X[:, 1] + Y]))
+    task = prepare(data, small.config().replace(network=network), np.arange(31)).task
+    weights, paths = (
+        task.recipe.architecture.init(jax.random.key(0)),
+        curvature.last_layer(task.recipe),
+    )
+    fitted = task.recipe, weights, Resident.of(data.x, [task]), 0, 31
+    found = {each: curvature._by_output(fitted, paths, each) for each in (0, -1)}
+    assert [each for each in found if found[each] is not None] == [axis] * (axis is not None)
+    if axis is not None:
+        monkeypatch.setattr(curvature, "_by_output", lambda *_: None)
+        expected = curvature.gauss_newton(*fitted, paths, False)
+        np.testing.assert_allclose(found[axis], expected, atol=1e-6 * expected.max())
+
+
 def test_the_diagonal_never_holds_the_whole_jacobian(monkeypatch):
     data = small.dataset(*small.curve(2000))
     task = prepare(data, small.config().replace(network=uq.MLP()), np.arange(2000)).task

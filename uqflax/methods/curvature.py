@@ -63,19 +63,56 @@ def gauss_newton(
     information about the outputs.
     """
     architecture, size = recipe.architecture, count({p: weights.params[p] for p in paths})
+    fitted = recipe, weights, data, task, rows
+    for axis in () if diagonal else (0, -1):
+        if (total := _by_output(fitted, paths, axis)) is not None:
+            return total
     jacobian = size if diagonal else size * architecture.outputs
     values = architecture.profile.activations + jacobian + FISHER_SAMPLES * architecture.width
     total = np.zeros(size if diagonal else (size, size))
     for positions in row_chunks(data.rows.shape[1], values):
         if positions[0] < rows:
-            part = _of_chunk(recipe, weights, data, task, rows, positions, paths, diagonal)
+            part = _of_chunk(*fitted, positions, paths, "diagonal" if diagonal else "full")
             # Products in float32 would bury the weakest directions under the strongest's rounding.
             part = np.asarray(part, np.float64).reshape(-1, size)
             total += part.sum(axis=0) if diagonal else part.T @ part
     return total
 
 
-@functools.partial(jax.jit, static_argnames=("paths", "diagonal"))
+def _by_output(fitted: tuple, paths: tuple[str, ...], axis: int) -> np.ndarray | None:
+    """The full matrix if each weight moves only the output of its index on this axis; else None.
+
+    That holds for a dense last layer. A row then needs one gradient, and not one for each output.
+    """
+    recipe, weights, data, _, rows = fitted
+    architecture, chosen = recipe.architecture, {path: weights.params[path] for path in paths}
+    width, size = architecture.outputs, count(chosen)
+    if not all(array.ndim and array.shape[axis] == width for array in chosen.values()):
+        return None
+    places = unflatten(np.arange(size), chosen).values()
+    order = np.hstack([np.moveaxis(each, axis, 0).reshape(width, -1) for each in places])
+    values = architecture.profile.activations + size + FISHER_SAMPLES * architecture.width
+    total = np.zeros((*order.shape, size))
+    for positions in row_chunks(data.rows.shape[1], values):
+        if positions[0] < rows:
+            part = _of_chunk(*fitted, positions, paths, "parts")
+            slopes, probed, roots = (np.asarray(array, np.float64) for array in part)
+            slopes = slopes.take(order, axis=1)  # (rows, outputs, weights of one output)
+            if not np.allclose(probed[:, order], slopes * _probe(width)[:, None], 1e-5, 1e-30):
+                return None
+            for output, information in enumerate((roots @ roots.mT).swapaxes(0, 1)):
+                weighted = slopes * information[..., None]
+                total[output] += slopes[:, output].T @ weighted.reshape(-1, size)
+    back = order.argsort(axis=None)
+    return total.reshape(size, size)[np.ix_(back, back)]
+
+
+def _probe(width: int) -> np.ndarray:
+    """A direction that tells the outputs apart."""
+    return np.random.default_rng(0).uniform(1, 2, width).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("paths", "form"))
 def _of_chunk(
     recipe: Recipe,
     weights: Weights,
@@ -84,9 +121,10 @@ def _of_chunk(
     rows: Any,
     positions: jax.Array,
     paths: tuple[str, ...],
-    diagonal: bool,
-) -> jax.Array:
-    """(outputs, rows, weights) roots of JᵀFJ, or else (outputs, weights) sums of their squares."""
+    form: str,
+) -> Any:
+    """In the form "full", (outputs, rows, weights) roots of JᵀFJ. In "diagonal", (outputs, weights)
+    sums of their squares. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F."""
     chosen, width = {path: weights.params[path] for path in paths}, recipe.architecture.outputs
     batch = data.take(task, jnp.minimum(positions, rows - 1))
 
@@ -97,7 +135,7 @@ def _of_chunk(
     def of_direction(directions: jax.Array) -> jax.Array:
         roots = jax.vmap(jax.grad(along), (None, 0, 0))(flatten(chosen), batch.x, directions)
         roots = jnp.where(positions[:, None] < rows, roots, 0)
-        return (roots**2).sum(axis=0) if diagonal else roots
+        return (roots**2).sum(axis=0) if form == "diagonal" else roots
 
     with jax.default_matmul_precision("highest"):
         keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(0)))(positions)
@@ -105,6 +143,9 @@ def _of_chunk(
         information = jax.vmap(functools.partial(fisher, recipe))(outputs, batch, keys)
         spectrum, vectors = jnp.linalg.eigh(information[:, :width, :width])
         directions = vectors * jnp.sqrt(jnp.maximum(spectrum, 0))[:, None, :]
+        if form == "parts":
+            probes = jnp.stack([jnp.ones(width, jnp.float32), _probe(width)])[:, None]
+            return *jax.lax.map(of_direction, probes.repeat(len(positions), 1)), directions
         return jax.lax.map(of_direction, jnp.moveaxis(directions, -1, 0))
 
 
