@@ -184,3 +184,26 @@ def test_a_log_target_that_overflows_has_infinite_sds():
     logged = Units(np.zeros(1), np.ones(1), np.ones(1) > 0)
     p = dataclasses.replace(members([0, 0], [1, 100]), units=logged)
     assert np.isposinf([p.mean, p.std, p.epistemic_std, p.aleatoric_std]).all()
+
+
+def test_a_floor_widens_only_the_draws_below_it_after_the_temperature():
+    p = members([-1, 1], [0.01, 1]).tempered(2.0).floored(0.5)
+    density = (stats.norm.pdf(-2, -2, 0.5) + stats.norm.pdf(-2, 2, 2)) / 2
+    assert p.log_prob(-2) == near(np.log(density))
+    assert p.aleatoric_std**2 == near((0.25 + 4) / 2)
+    for bad in (-1, np.nan, [1, 1]):
+        with pytest.raises(uq.InputError, match="A floor is one sd"):
+            p.floored(bad)
+
+
+def test_a_floor_keeps_the_covariance_between_targets_and_the_tails_of_student_t():
+    p, *_ = random(1, 1, 2)
+    outputs = chunks.Outputs.of(np.array([[[0, 0, -5, 1, 0.7, 0]]]))
+    heavy = dataclasses.replace(p, likelihood=uq.StudentT(), outputs=outputs).floored(0.5)
+    nu = 2.1 + 97.9 / (1 + np.exp(3 - 3 * 0.7))
+    assert heavy.log_prob(1.0)[0, 0] == near(stats.t.logpdf(1, nu, 0, 0.5))
+    outputs = chunks.Outputs.of(np.array([[[0, 0, -5, 1, 0.7]]]))
+    joint = dataclasses.replace(p, likelihood=uq.FullCovariance(), outputs=outputs)
+    wanted = joint.covariance.copy()
+    wanted[0, 0, 0] = 0.25
+    assert joint.floored(0.5).covariance == near(wanted)

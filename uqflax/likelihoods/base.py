@@ -76,6 +76,10 @@ class Likelihood(Options):
             "Use the gaussian, mixture or full_covariance likelihood."
         )
 
+    def with_floor(self, p: Any, least: jax.Array) -> Any:
+        """The parameters with no scale below (targets,) `least`."""
+        raise InputError(f"{type(self).__name__} has no scale to put a floor under.")
+
     def exp_moments(self, p: Any, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The mean and covariance of `exp(rate * y)`, or of `y` itself where the rate is 0."""
         raise InputError(

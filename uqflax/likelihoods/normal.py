@@ -27,6 +27,12 @@ class Normals(NamedTuple):
     def covariances(self) -> jax.Array:
         return diagonal(self.scale**2) if self.factor is None else self.factor @ self.factor.mT
 
+    def widened(self, added: jax.Array) -> "Normals":
+        """With independent noise of (..., components, targets) variances added."""
+        scale, whole = jnp.sqrt(self.scale**2 + added), self.covariances + diagonal(added)
+        factor = None if self.factor is None else jnp.linalg.cholesky(whole)
+        return self._replace(scale=scale, factor=factor)
+
     def average(self, values: jax.Array) -> jax.Array:
         """The weighted mean over the components of (..., components, *more)."""
         axis = self.log_weight.ndim - 1
@@ -71,9 +77,10 @@ class NormalFamily(Likelihood):
         return jnp.take_along_axis(draws, component[..., None, None], axis=-2)[..., 0, :]
 
     def with_errors(self, p: Normals, errors: jax.Array) -> Normals:
-        added = errors[..., None, :] ** 2
-        factor = None if p.factor is None else jnp.linalg.cholesky(p.covariances + diagonal(added))
-        return p._replace(scale=jnp.sqrt(p.scale**2 + added), factor=factor)
+        return p.widened(errors[..., None, :] ** 2)
+
+    def with_floor(self, p: Normals, least: jax.Array) -> Normals:
+        return p.widened(jnp.maximum(least**2 - p.scale**2, 0))
 
     def exp_moments(self, p: Normals, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
         logged = rate != 0

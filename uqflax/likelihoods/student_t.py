@@ -48,3 +48,6 @@ class StudentT(Likelihood):
 
     def sample(self, p: Parameters, key: jax.Array) -> jax.Array:
         return p.mean + p.scale * jax.random.t(key, p.degrees, p.mean.shape, p.mean.dtype)
+
+    def with_floor(self, p: Parameters, least: jax.Array) -> Parameters:
+        return p._replace(scale=jnp.maximum(p.scale, least))

@@ -54,6 +54,7 @@ class Mixture(NamedTuple):
     temperature: Any  # (targets,)
     errors: Any = None  # (rows, targets) known sds of y, which no temperature scales
     included: Any = None  # (draws, rows)
+    floor: Any = None  # (targets,) the least scale of any draw's noise, in the target's units
 
     def moments(self) -> Moments:
         offset, factor, means, covariances = self._draw_moments(full=False)
@@ -139,7 +140,10 @@ class Mixture(NamedTuple):
     @property
     def learned(self) -> Any:
         """The likelihood's parameters."""
-        return self.likelihood.parameters(self.outputs, len(self.units.shift))
+        p = self.likelihood.parameters(self.outputs, len(self.units.shift))
+        if self.floor is None:
+            return p
+        return self.likelihood.with_floor(p, self.floor / (self.units.scale * self.temperature))
 
     @property
     def observed(self) -> Any:

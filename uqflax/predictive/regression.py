@@ -30,6 +30,7 @@ class RegressionPredictive(Predictive):
     names: tuple[str, ...] | None = None  # of the targets, by which a frame's columns are matched
     errors: np.ndarray | None = None  # (rows, targets) known measurement sds
     cdf_map: np.ndarray | None = None  # the weights of `Mapped`; it follows the temperature
+    floor: np.ndarray | None = None  # (targets,) see `floored`
 
     @classmethod
     def from_normals(cls, means: Any, stds: Any) -> Self:
@@ -146,6 +147,21 @@ class RegressionPredictive(Predictive):
             )
         return dataclasses.replace(self, errors=errors).mapped(self.cdf_map)
 
+    def floored(self, sd: Any) -> Self:
+        """This prediction with no draw's noise below one sd, or one for each target.
+
+        On rounded targets, a floor of half their spacing stops narrow peaks from winning the NLL.
+        """
+        floor = np.asarray(sd, float)
+        if (
+            floor.shape not in ((), (self.targets,))
+            or not (np.isfinite(floor) & (floor >= 0)).all()
+        ):
+            raise InputError(f"A floor is one sd of 0 or more, or one for each target, not {sd}.")
+        if self.units.logged is not None:
+            raise InputError("A log target's sd can have no floor. Take the logs yourself.")
+        return dataclasses.replace(self, floor=np.full(self.targets, floor))
+
     def as_matrix(self, y: Any, what: str = "y") -> np.ndarray:
         """(rows, targets) float64 from one number, or from one value for each row and target."""
         if self.names and isinstance(y, pd.DataFrame) and _goes_by_name(self.names, y):
@@ -161,9 +177,8 @@ class RegressionPredictive(Predictive):
 
     def mixture(self, outputs: Any, included: Any, chunk: Callable) -> Mixture | Mapped:
         temperature = np.full(self.targets, self.temperature, float)
-        base = Mixture(
-            self.likelihood, outputs, self.units, temperature, chunk(self.errors), included
-        )
+        rest = chunk(self.errors), included, self.floor
+        base = Mixture(self.likelihood, outputs, self.units, temperature, *rest)
         return base if self.cdf_map is None else Mapped(base, self.cdf_map)
 
     @cached_property
