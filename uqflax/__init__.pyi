@@ -8,6 +8,7 @@ from uqflax import studies as studies
 from uqflax.data.reading import Reading as Reading
 from uqflax.data.roles import Columns as Columns
 from uqflax.data.sources import example_path as example_path
+from uqflax.data.sources import load_images as load_images
 from uqflax.data.splits import Splits as Splits
 from uqflax.engine.compile_cache import use_compile_cache as use_compile_cache
 from uqflax.engine.devices import join_hosts as join_hosts

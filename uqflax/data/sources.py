@@ -56,6 +56,11 @@ class Source(Options):
         return np.stack([square(np.atleast_3d(image), size) for image in x]) if size else x
 
 
+def load_images(data: str, data_dir: str = "", image_size: int | None = None) -> tuple[Any, Any]:
+    """`(x, y)` for `fit`, from a TFDS set or an NPZ file that is named as for `--data`."""
+    return Source(data=data, data_dir=data_dir, image_size=image_size).open(Reading())
+
+
 def _mapped(directory: Path) -> tuple[np.ndarray, np.ndarray | None]:
     """x stays on disk, so it may be larger than memory."""
     try:
