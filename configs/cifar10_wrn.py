@@ -33,6 +33,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.crop = 4
     config.flip = True
     config.check_every = 100  # A stop waits for up to two such blocks.
-    config.checkpoint_every = 600.0  # Each is 1.8 GB.
+    config.checkpoint_every = 600.0  # Each is about 1.8 GB.
     config.seed = 0
     return config

@@ -2,7 +2,7 @@
 
 uqflax fit --config=configs/fashion_mnist.py --workdir=runs/fashion_mnist
 
-About 140 s on 2 cores. Test accuracy 92.3%, ECE 0.006.
+About 140 s on 2 cores. Test accuracy 92.3%, ECE 0.005.
 Prepare the data once, with scripts/prepare_fashion_mnist.py.
 """
 

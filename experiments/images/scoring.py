@@ -36,7 +36,8 @@ def _terms(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
     for _, both in frame[~frame.set.isin([CALIBRATION, UNSEEN])].groupby(PLACE, sort=False):
         plain, tempered = both[~both.is_tempered], both[both.is_tempered]
         labels = plain.label.to_numpy()
-        truth, of_sets = (np.arange(len(labels)), labels), {}
+        truth = np.arange(len(labels)), labels
+        of_sets: dict[str, np.ndarray] = {}
         for level in COVERAGES:
             sets = uq.conformal.prediction_set(_probs(plain), *ranked, level)
             of_sets |= {f"size {level}": sets.sum(axis=1), f"coverage {level}": sets[truth]}
