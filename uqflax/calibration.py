@@ -49,6 +49,7 @@ def fit_temperature(p: Predictive | list, y: Any, cap: float = np.inf) -> np.nda
 
 
 def is_at_bound(temperature: np.ndarray) -> bool:
+    """Whether any of these temperatures is at the end of the range searched."""
     return bool((np.abs(np.log(temperature)) > 0.999 * np.log(BOUND)).any())
 
 

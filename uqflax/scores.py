@@ -18,7 +18,7 @@ Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 
 def regression_scores(p: RegressionPredictive, y: Any) -> list[Scores]:
-    """One dict for each target."""
+    """RMSE, NLL, CRPS and the rest, as one dict for each target."""
     y = p.as_matrix(y)
     if not np.isfinite(y).all():
         raise InputError("A value of y is missing or infinite. Leave its row out of the scores.")
@@ -28,7 +28,7 @@ def regression_scores(p: RegressionPredictive, y: Any) -> list[Scores]:
 
 
 def class_scores(p: ClassPredictive, y: Any) -> Scores:
-    """The Brier score sums over classes. The ECE is top-label, with 15 bins of equal width."""
+    """Accuracy, NLL, the Brier score summed over classes, and top-label ECE in 15 even bins."""
     return of_classes(p.indices(y), p.probs, p.log_prob(y))
 
 
@@ -71,14 +71,14 @@ def expected_calibration_error(probs: Any, happened: Any, bins: int = ECE_BINS) 
 
 
 def interval_scores(lower: np.ndarray, upper: np.ndarray, y: np.ndarray) -> Scores:
-    """For (rows,) arrays. An empty interval, with crossed or NaN bounds, misses and has width 0."""
+    """Coverage and width, from (rows,) arrays. Crossed or NaN bounds miss, and have width 0."""
     if not lower.shape == upper.shape == y.shape:
         raise InputError(f"y has shape {y.shape}, but the bounds {lower.shape} and {upper.shape}.")
     return _estimates(interval_terms(lower, upper, y))
 
 
 def set_scores(sets: np.ndarray, indices: np.ndarray) -> Scores:
-    """For (rows, classes) sets and (rows,) true class indices."""
+    """Coverage and size, from (rows, classes) sets and (rows,) true class indices."""
     return _estimates(set_terms(sets, indices))
 
 

@@ -66,7 +66,7 @@ def help_text(name: str, command: ModuleType, full: bool) -> str:
             if full or field.name in command.COMMON:
                 flag, indent = f"  --{field.name} ".ljust(20), " " * 20
                 lines += textwrap.wrap(
-                    _describe(field), 100, initial_indent=flag, subsequent_indent=indent
+                    describe(field), 100, initial_indent=flag, subsequent_indent=indent
                 )
         lines += [""] if full else []
     lines += [] if full else ["", f"uqflax {name} --helpfull lists every flag."]
@@ -153,7 +153,7 @@ def _unknown(name: str, known: list[str], command: str) -> InputError:
     return InputError(f"{command} has no option {name}. {advice}")
 
 
-def _describe(field: dataclasses.Field) -> str:
+def describe(field: dataclasses.Field) -> str:
     text = field.metadata["help"]
     if choices := field.metadata["choices"]:
         text += f" One of {', '.join(choices)}."

@@ -24,7 +24,7 @@ MAX_HIGH_K = 0.01  # k-hat is noisy, so this share of points may lie from its th
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Convergence:
-    """Arrays are (quantities,), and None where chains were not assessed."""
+    """Whether draws can be believed. Arrays are (quantities,), or None if not assessed."""
 
     status: Status
     summary: str

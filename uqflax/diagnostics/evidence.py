@@ -54,7 +54,7 @@ class Evidence:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class RegressionEvidence(Evidence):
-    """Arrays are (rows, targets), in the target's units."""
+    """Predicted numbers beside the truth. Arrays are (rows, targets), in the target's units."""
 
     y: np.ndarray
     mean: np.ndarray
@@ -100,6 +100,8 @@ class RegressionEvidence(Evidence):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ClassEvidence(Evidence):
+    """Class probabilities beside the true classes."""
+
     classes: tuple
     y: np.ndarray  # (rows,) indices into `classes`
     probs: np.ndarray  # (rows, classes)

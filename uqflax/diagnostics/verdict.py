@@ -20,6 +20,8 @@ MORE_ROWS = Remedy("more held-out rows", ("--folds=5",))
 
 @dataclasses.dataclass(frozen=True)
 class Check:
+    """One test within a verdict."""
+
     name: str
     target: str | None
     failed: bool
@@ -29,6 +31,8 @@ class Check:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """Whether error bars can be believed, with the checks behind that, and advice."""
+
     status: Status
     sentence: str  # what is wrong and what to try
     rows: int

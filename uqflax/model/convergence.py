@@ -16,7 +16,7 @@ SAMPLER_FIGURES = "step_size", "divergences"  # by chain, in the report of a met
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ModelConvergence(Convergence):
-    """The quantities are the log density, and then predictions. What is not known is None."""
+    """The `Convergence` of a log density, and then of predictions. What is not known is None."""
 
     step_size: Any = None  # (chains,)
     divergences: Any = None  # (chains,)

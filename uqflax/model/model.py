@@ -60,6 +60,7 @@ class Model:
 
     @property
     def schema(self) -> Schema:
+        """The features, targets and classes, as the fit found them."""
         return self.predictor.schema
 
     @property
@@ -79,6 +80,7 @@ class Model:
 
     @property
     def calibration_rows(self) -> int:
+        """How many rows set the temperature and the conformal scores."""
         return sum(len(fold.x) for fold in self.folds)
 
     def predict(

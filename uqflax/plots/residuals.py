@@ -34,6 +34,7 @@ SCREENED_ROWS = 20_000  # enough to rank inputs and to find the range of leverag
 
 
 def residuals_vs_prediction(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
+    """z along the predicted mean."""
     t = column_of(evidence, target)
     return _along(ax, evidence.mean[:, t], z_of(evidence, t), f"Predicted {evidence.names[t]}")
 
@@ -41,11 +42,13 @@ def residuals_vs_prediction(ax: Axes, evidence: RegressionEvidence, target: Targ
 def residuals_vs_input(
     ax: Axes, evidence: RegressionEvidence, name: str, target: Target = 0
 ) -> str:
+    """z along one numeric input."""
     x, is_known, label = known_values(evidence, name)
     return _along(ax, x, z_of(evidence, target)[is_known], label)
 
 
 def residuals_vs_order(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
+    """z in the order of the file."""
     style.whole_numbers(ax)
     caption = _along(ax, evidence.lines, z_of(evidence, target), "Line in the file")
     return f"A trend shows drift over the file. {caption}"

@@ -35,6 +35,7 @@ class Predictive:
 
     @property
     def draws(self) -> int:
+        """How many members, passes or posterior draws are mixed."""
         return self.outputs.shape[0]
 
     def tempered(self, temperature: Any) -> Self:

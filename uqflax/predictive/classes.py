@@ -67,7 +67,7 @@ class ClassMixture(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class ClassPredictive(Predictive):
-    """`y` holds labels as the fit saw them, and columns follow the order of `classes`."""
+    """A `Predictive` of classes. `y` holds labels, and columns follow the order of `classes`."""
 
     classes: tuple
 

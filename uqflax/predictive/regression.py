@@ -22,7 +22,7 @@ from uqflax.predictive.mixture import Mixture, Moments, Units
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class RegressionPredictive(Predictive):
-    """Arrays are in the target's units and shaped like y: (rows,) or (rows, targets)."""
+    """A `Predictive` of numbers, in the target's units. Arrays are (rows,) or (rows, targets)."""
 
     likelihood: Likelihood
     units: Units
@@ -54,10 +54,12 @@ class RegressionPredictive(Predictive):
 
     @property
     def targets(self) -> int:
+        """How many there are."""
         return len(self.units.shift)
 
     @property
     def mean(self) -> np.ndarray:
+        """The mean of the draws' means."""
         return self._moments.mean
 
     @property
@@ -104,6 +106,7 @@ class RegressionPredictive(Predictive):
         return self.evaluate(_method("joint_log_prob"), self.as_matrix(y))
 
     def cdf(self, y: Any) -> np.ndarray:
+        """The probability of a value at or below `y`: its PIT."""
         return self._at(_method("cdf"), y)
 
     def crps(self, y: Any) -> np.ndarray:

@@ -44,6 +44,8 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Compared:
+    """What `compare` gives."""
+
     table: pd.DataFrame  # a row for each method and target, with the lowest NLL first
     scored: dict[str, Scored]  # in that order
     failures: dict[str, str]  # the other methods, each with the reason

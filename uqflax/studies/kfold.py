@@ -20,8 +20,11 @@ from uqflax.studies.folds import Folding, plans_for
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KFold(Elpd):
-    """`pointwise` has one value for each row scored. With groups it has their totals instead,
-    since standard errors take points to be independent, and the rows of a group are not."""
+    """The elpd that `kfold` gives.
+
+    `pointwise` has one value for each row scored. With groups it has their totals instead,
+    since standard errors take points to be independent, and the rows of a group are not.
+    """
 
     rows: np.ndarray  # (scored,) indices among the rows given, in their order
     log_prob: np.ndarray  # (scored,) under the calibrated model that never saw the row

@@ -46,6 +46,8 @@ class Cell(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Swept:
+    """What `sweep` gives."""
+
     model: Model  # the winner, fitted again to all the training rows
     best: Setting
     table: pd.DataFrame  # a row for each setting, with the lowest validation NLL first
