@@ -71,6 +71,11 @@ def test_a_share_of_none_or_all_is_not_certain():
         assert scores.interval_scores(-np.ones(19), np.ones(19), y)["coverage_se"] == 0.05
 
 
+def test_a_standard_error_uses_the_sample_sd():
+    found = scores.interval_scores(np.zeros(3), np.array([1.0, 2.0, 3.0]), np.zeros(3))
+    assert found["width_se"] == pytest.approx(stats.sem([1, 2, 3]))
+
+
 def assert_errors_match_a_bootstrap(score, *columns):
     rng, rows = np.random.default_rng(0), len(columns[0])
     resampled = [score(*(c[i] for c in columns)) for i in rng.integers(rows, size=(400, rows))]

@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from uqflax.data.splits import MIN_TRAINING_ROWS, Splits
 from uqflax.engine.training import Training
 from uqflax.errors import UqflaxWarning
-from uqflax.model import Scaling, fit
+from uqflax.model import Config, Scaling, fit
 from uqflax.model.calibrating import MIN_TEMPERATURE_ROWS
 
 CHECKS = {"dtype": float, "ensure_min_samples": MIN_TRAINING_ROWS}
@@ -21,15 +21,15 @@ CHECKS = {"dtype": float, "ensure_min_samples": MIN_TRAINING_ROWS}
 class _Estimator(BaseEstimator):
     def __init__(
         self,
-        method: Any = "ensemble",
+        method: Any = Config.method,
         *,
         network: Any = None,
         likelihood: Any = None,
         training: Training | None = None,
         splits: Splits | None = None,
         scaling: Scaling | None = None,
-        recalibration: str = "temperature",
-        random_state: Any = 0,
+        recalibration: str = Config.recalibration,
+        random_state: Any = Config.seed,
     ):
         self.method = method
         self.network = network

@@ -3,7 +3,8 @@ import dataclasses
 import numpy as np
 import pytest
 
-from uqflax.diagnostics import check_chains, check_loo, loo
+from uqflax.diagnostics import check_chains, check_loo, loo, rhat
+from uqflax.diagnostics.convergence import rhat_limit
 
 
 def draws(*shape):
@@ -53,3 +54,9 @@ def test_k_hat_allows_for_the_number_of_points():
     assert [status(), status(0.8), status(0.8, 0.8, 0.8), status(1.1)] == 2 * ["pass"] + 2 * [
         "fail"
     ]
+
+
+def test_independent_draws_exceed_the_rhat_limit_once_in_a_hundred():
+    rhats = rhat(np.random.default_rng(0).normal(size=(4, 100, 10_000)))
+    assert np.mean(rhats > rhat_limit(4, 100, quantities=1)) == pytest.approx(0.01, abs=0.003)
+    assert rhat_limit(4, 250, quantities=200) == pytest.approx(1.038, abs=5e-4)  # as in the docs

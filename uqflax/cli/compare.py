@@ -4,9 +4,6 @@ uqflax compare --data=runs.csv --target=a --methods=ensemble,dropout --folds=5 -
 uqflax compare --data=runs.csv --target=a --test_rows=splits.npz --seeds=3 --workdir=cmp
 """
 
-import re
-from typing import Any
-
 from uqflax import studies
 from uqflax.cli import choices
 from uqflax.cli.flags import Values, build, given
@@ -20,27 +17,15 @@ from uqflax.errors import InputError
 from uqflax.model.config import Config, Scaling
 from uqflax.options import Options, option
 from uqflax.reporting import comparison, terminal
-from uqflax.studies.compare import by_name
+from uqflax.studies.compare import Study
 from uqflax.studies.folds import Folding
 
 
-def _methods(given: Any) -> dict[str, Any]:
-    """Commas part methods, except within their brackets."""
-    if isinstance(given, str):
-        given = [each.strip() for each in re.split(r",(?![^()]*\))", given) if each.strip()]
-    return by_name(given)
-
-
-class Study(Options):
-    methods: Any = option(
-        "ensemble,dropout", "As in 'laplace,ensemble(members=5)'.", convert=_methods
-    )
-    seeds: int = option(1, "Fits of each method to each fold.")
-
-
 class Calibration(Options):
+    """The one flag of `Splits` that a comparison leaves open. `Splits` checks it."""
+
     calibration_fraction: float | None = option(
-        None, "Share of the known rows to calibrate on. Default: as in fit.", at_least=0, below=1
+        None, "Share of the known rows to calibrate on. Default: as in fit."
     )
 
 

@@ -24,11 +24,31 @@ from uqflax.methods import METHODS
 from uqflax.model import Config, Model
 from uqflax.model.batches import fit_all
 from uqflax.model.convergence import convergence
+from uqflax.options import Options, option
 from uqflax.studies.folds import Folding, Split, plans_for
 from uqflax.studies.paired import Repeats, terms_of
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
 BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
+
+
+def _by_name(methods: Any) -> dict[str, Any]:
+    if isinstance(methods, str):  # Commas part methods, except within their brackets.
+        methods = [each.strip() for each in re.split(r",(?![^()]*\))", methods) if each.strip()]
+    if not isinstance(methods, Mapping):
+        each = methods if isinstance(methods, list | tuple) else [methods]
+        described = (describe(Config(method=m).method, METHODS, brief=True) for m in each)
+        methods = {m if isinstance(m, str) else d: m for m, d in zip(each, described, strict=True)}
+    if not methods:
+        raise InputError(f"methods is empty. Choose from {', '.join(METHODS)}.")
+    return dict(methods)
+
+
+class Study(Options):
+    methods: Any = option(
+        "ensemble,dropout", "As in 'laplace,ensemble(members=5)'.", convert=_by_name
+    )
+    seeds: int = option(1, "Fits of each method to each fold.", at_least=1)
 
 
 class Scored(NamedTuple):
@@ -59,10 +79,10 @@ def compare(
     x: Any,
     y: Any = None,
     *,
-    methods: Any = ("ensemble", "dropout"),
+    methods: Any = Study.methods,
     folds: int | None = None,
     test_rows: Any = None,
-    seeds: int = 1,
+    seeds: int = Study.seeds,
     groups: Any = None,
     time_ordered: bool = False,
     task: str | None = None,
@@ -85,11 +105,9 @@ def compare(
     """
     if "method" in options or (base := Config(**options)).splits.test_fraction is not None:
         raise InputError("A comparison takes methods and folds, not method or test_fraction.")
-    if seeds < 1:
-        raise InputError(f"seeds must be at least 1, not {seeds}.")
     configs = {
         name: method if isinstance(method, Config) else base.replace(method=method)
-        for name, method in by_name(methods).items()
+        for name, method in Study(methods=methods, seeds=seeds).methods.items()
     }
     data = Dataset.of(x, y, task, errors, columns, reading, groups)
     folding = Folding(folds=folds, test_rows=test_rows, groups=groups, time_ordered=time_ordered)
@@ -121,16 +139,6 @@ def compare(
     failed = [{"method": name, "failure": why} for name, why in reasons.items()]
     table = pd.DataFrame([*_table_rows(scored, repeats), *failed])
     return Compared(table, scored, reasons, elpds, np.unique(rows), splits, seeds)
-
-
-def by_name(methods: Any) -> dict[str, Any]:
-    if not isinstance(methods, Mapping):
-        each = methods if isinstance(methods, list | tuple) else [methods]
-        described = (describe(Config(method=m).method, METHODS, brief=True) for m in each)
-        methods = {m if isinstance(m, str) else d: m for m, d in zip(each, described, strict=True)}
-    if not methods:
-        raise InputError(f"methods is empty. Choose from {', '.join(METHODS)}.")
-    return dict(methods)
 
 
 def _score(
