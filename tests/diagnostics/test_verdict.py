@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from experiments import verdict_rates
+from experiments.diagnostics import verdict_rates
 from uqflax.diagnostics import RegressionEvidence, check_gaussian, check_probs, judge
 
 
