@@ -11,7 +11,9 @@ import uqflax as uq
 from experiments.study import Study, with_error
 
 ROWS, NOISE_SD, OUTLIER_SDS, TABLES = 30, 0.3, (0, 4, 8), 5
-K_HAT_BANDS = {"Up to 0.5": 0.5, "0.5 to 0.7": 0.7, "0.7 to 1": 1, "Above 1": np.inf}
+K_HAT_BANDS = "Up to 0.5", "Higher, but not flagged", "Flagged"
+METHODS = {"Default": uq.MCMC(), "5× as long": uq.MCMC(thin=40)}
+QUICK = "Default", 12, 8, 0  # chains, rows, outlier and seed
 MODEL = {  # With no scaling and no temperature, a fold is the same model with one row less.
     "network": uq.MLP(width=8, depth=1),
     "likelihood": uq.Gaussian(noise_sd=NOISE_SD),
@@ -58,23 +60,24 @@ def estimates(rows: int, outlier_sds: float, seed: int, method: uq.MCMC) -> pd.D
 
 
 def run(study: Study) -> pd.DataFrame:
-    rows, outliers, count = (
-        (12, OUTLIER_SDS[-1:], 1) if study.is_quick else (ROWS, OUTLIER_SDS, TABLES)
-    )
-    cases = itertools.product([rows], outliers, range(count), [uq.MCMC()])
-    return pd.concat(
-        study.step("outlier", (case, MODEL), functools.partial(estimates, *case)) for case in cases
-    )
+    cases = itertools.product(METHODS, [ROWS], OUTLIER_SDS, range(TABLES))
+    parts = []
+    for length, *table in [QUICK] if study.is_quick else cases:
+        case = *table, METHODS[length]
+        rows = study.step("outlier", (case, MODEL), functools.partial(estimates, *case))
+        parts.append(rows.assign(length=length))
+    return pd.concat(parts, ignore_index=True)
 
 
 def by_outlier(rows: pd.DataFrame) -> pd.DataFrame:
-    def summary(sds: float, each: pd.DataFrame) -> dict:
+    def summary(length: str, sds: float, each: pd.DataFrame) -> dict:
         planted, others = each[each.row == 0], each[each.row != 0]
         totals = each.groupby("seed").sum(numeric_only=True)
         return {
-            "Outlier": f"{sds} sd" if sds else "None",
-            "Chains pass": f"{(planted.chains == 'pass').sum()} of {len(planted)}",
-            "Its row flagged": f"{planted.flagged.sum()} of {len(planted)}",
+            "Chains": length,
+            "Outlier": f"{sds} sd",
+            "Converged": f"{(planted.chains == 'pass').sum()} of {len(planted)}",
+            "Outlier flagged": f"{planted.flagged.sum()} of {len(planted)}",
             "Others flagged": f"{others.flagged.sum()} of {len(others)}",
             "elpd by refits": with_error(totals.refit, 1),
         } | {
@@ -82,25 +85,32 @@ def by_outlier(rows: pd.DataFrame) -> pd.DataFrame:
             for name in ("WAIC", "PSIS", "PSIS with refits")
         }
 
-    return pd.DataFrame(summary(sds, each) for sds, each in rows.groupby("outlier_sds"))
+    groups = rows.groupby(["length", "outlier_sds"], sort=False)
+    return pd.DataFrame(summary(*key, each) for key, each in groups)
 
 
 def by_k_hat(rows: pd.DataFrame) -> pd.DataFrame:
-    bands = pd.cut(rows.k_hat, [-np.inf, *K_HAT_BANDS.values()], labels=list(K_HAT_BANDS))
+    """A flagged row has two independent refits, whose gap shows the noise of the reference."""
+
+    def rms(errors: pd.Series) -> str:
+        return f"{errors.pow(2).mean() ** 0.5:.2f}" if len(errors) else ""
+
+    bands = pd.Categorical.from_codes(np.where(rows.flagged, 2, rows.k_hat > 0.5), K_HAT_BANDS)
+    lengths = pd.Categorical(rows.length, list(METHODS))
     return pd.DataFrame(
         {
+            "Chains": length,
             "k-hat": band,
-            "Rows": len(errors),
-            "RMS error of PSIS": f"{errors.pow(2).mean() ** 0.5:.2f}",
-            "Largest": f"{errors.abs().max():.2f}",
+            "Rows": len(each),
+            "RMS error of PSIS": rms(each.PSIS - each.refit),
+            "RMS gap between two refits": rms(
+                (each["PSIS with refits"] - each.refit)[each.flagged]
+            ),
         }
-        for band, errors in (rows.PSIS - rows.refit).groupby(bands, observed=True)
+        for (length, band), each in rows.groupby([lengths, bands], observed=True)
     )
 
 
 def tables(study: Study) -> dict[str, pd.DataFrame]:
-    rows = run(study).reset_index(drop=True)
-    return {
-        "PSIS-LOO against refits: whole tables": by_outlier(rows),
-        "Single rows": by_k_hat(rows),
-    }
+    rows = run(study)
+    return {"PSIS-LOO against refits": by_outlier(rows), "The same, row by row": by_k_hat(rows)}

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -11,8 +11,17 @@ import uqflax as uq
 from experiments.study import Study, with_error
 
 LOG_LIKELIHOOD = "log-likelihood"
+FLOOR = 0.1
 KNOWN, VARYING = uq.Gaussian(noise_sd=1), uq.Gaussian(noise="input")
-NUTS = uq.MCMC(sampler="nuts", chains=1, warmup=200, draws=100)  # The default costs 7 times this.
+NUTS = uq.MCMC(sampler="nuts", chains=1, warmup=200, draws=100)  # 1/7 of the default's steps
+
+
+class FlooredGaussian(uq.Gaussian):
+    """Rules out the nearly noiseless rows that the prior often gives, and changes nothing else."""
+
+    def parameters(self, outputs: Any, targets: int) -> Any:
+        p = super().parameters(outputs, targets)
+        return p._replace(scale=p.scale + FLOOR)
 
 
 class Case(NamedTuple):
@@ -32,6 +41,8 @@ VARYING_NOISE = {
     "Microcanonical Langevin": Case(uq.MCMC(), VARYING, 100),
     "The same, 10 times as long": Case(uq.MCMC(thin=80), VARYING, 100),
     "NUTS": Case(NUTS, VARYING, 100),
+    f"Microcanonical Langevin, {FLOOR} added to each sd": Case(uq.MCMC(), FlooredGaussian(), 500),
+    f"NUTS, {FLOOR} added to each sd": Case(NUTS, FlooredGaussian(), 500),
     "Microcanonical Langevin, prior_scale=0.5": Case(uq.MCMC(prior_scale=0.5), VARYING, 500),
 }
 QUICK = {"Laplace, last layer": KNOWN_NOISE["Laplace, last layer"]._replace(replicates=50)}

@@ -41,9 +41,9 @@ def tabulate(runs: pd.DataFrame, cell: Callable[[pd.DataFrame], str], unit: str)
 
 
 def percentages(*events: pd.Series) -> str:
-    """How often each happened. Rare ones keep a decimal."""
+    """How often each happened. One that seldom did, or seldom did not, keeps a decimal."""
     shares = [100 * event.mean() for event in events]
-    return " / ".join(f"{share:.1f}" if 0 < share < 10 else f"{share:.0f}" for share in shares)
+    return " / ".join(f"{s:.1f}" if 0 < min(s, 100 - s) < 10 else f"{s:.0f}" for s in shares)
 
 
 def correlated_normals(rng: Rng, shape: tuple[int, ...], correlation: float) -> np.ndarray:
