@@ -42,7 +42,6 @@ VARYING_NOISE = {
     "The same, 10 times as long": Case(uq.MCMC(thin=80), VARYING, 100),
     "NUTS": Case(NUTS, VARYING, 100),
     f"Microcanonical Langevin, {FLOOR} added to each sd": Case(uq.MCMC(), FlooredGaussian(), 500),
-    f"NUTS, {FLOOR} added to each sd": Case(NUTS, FlooredGaussian(), 500),
     "Microcanonical Langevin, prior_scale=0.5": Case(uq.MCMC(prior_scale=0.5), VARYING, 500),
 }
 QUICK = {"Laplace, last layer": KNOWN_NOISE["Laplace, last layer"]._replace(replicates=50)}
