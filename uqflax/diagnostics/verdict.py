@@ -1,6 +1,6 @@
 """Can these error bars be believed? Pass, fail, or too little data to say.
 
-docs/verdict.md gives the method, the tolerances and the measured error rates.
+docs/verdict.md gives the method and the tolerances, and docs/results.md the error rates.
 """
 
 import dataclasses
