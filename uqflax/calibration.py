@@ -67,9 +67,10 @@ def fit_cdf_map(p: RegressionPredictive | list, y: Any) -> np.ndarray:
 
     def weights_for(column: np.ndarray) -> np.ndarray:
         """By EM. One prior count for each weight keeps it positive, and leans to no change."""
-        basis, weights = bernstein(column, size - 1), np.full(size, 1 / size)
+        values, counts = np.unique(column.round(4), return_counts=True)  # which bounds the work
+        basis, weights = bernstein(values, size - 1), np.full(size, 1 / size)
         for _ in range(300):
-            weights = (weights * ((1 / (basis @ weights)) @ basis) + 1) / (len(column) + size)
+            weights = (weights * ((counts / (basis @ weights)) @ basis) + 1) / (len(column) + size)
         return weights
 
     return np.array([weights_for(column) for column in pit.clip(0, 1).T])

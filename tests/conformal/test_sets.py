@@ -124,3 +124,17 @@ def test_bad_input_is_refused():
     one, other = (uq.ClassPredictive.from_probs([probs], classes) for classes in ("ab", "ba"))
     with pytest.raises(uq.InputError, match="same order"):
         conformal.prediction_set(one, other, ["a"] * 9)
+
+
+@pytest.mark.parametrize("coverage", [0.1, 0.5, 0.8, 0.96])
+def test_cross_conformal_sets_count_the_scores_of_uneven_folds_with_ties(coverage):
+    rng, sizes = np.random.default_rng(0), (1, 7, 21)
+    new, held_out = (
+        rng.integers(11, size=(3, 500)) / 10,
+        [rng.integers(11, size=n) / 10 for n in sizes],
+    )
+    below = sum(
+        (own > probs[:, None]).sum(axis=1) for own, probs in zip(held_out, new, strict=True)
+    )
+    sets = conformal.cross_set(list(new), held_out, [[1] * n for n in sizes], coverage)
+    np.testing.assert_array_equal(sets[:, 1], below < np.ceil(30 * coverage - 1e-9))

@@ -105,10 +105,17 @@ class SetRule:
 
 def _conforms(candidates: list, scores: np.ndarray, fold_of: np.ndarray, k: int) -> Any:
     """Where fewer than k scores lie below a candidate's, each compared within its own fold."""
-    if len(candidates) == 1 and k <= len(scores):
+    if k > len(scores):
+        return True
+    if len(candidates) == 1:
         return candidates[0] <= np.partition(scores, k - 1)[k - 1]
-    below = (np.sort(scores[fold_of == f]).searchsorted(c) for f, c in enumerate(candidates))
-    return sum(below) < k
+    folds = [(np.sort(scores[fold_of == f]), candidates[f]) for f in np.unique(fold_of)]
+    # Most candidates lie on one side of every fold's share of k, and so need no search.
+    is_in = np.all([c <= own[(k - 1) * len(own) // len(scores)] for own, c in folds], axis=0)
+    is_out = np.all([c > own[(k * len(own) - 1) // len(scores)] for own, c in folds], axis=0)
+    is_open = ~(is_in | is_out)
+    is_in[is_open] = sum(own.searchsorted(c[is_open]) for own, c in folds) < k
+    return is_in
 
 
 def _probs(prediction: Any) -> np.ndarray:

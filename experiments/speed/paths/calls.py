@@ -51,7 +51,7 @@ def model(case: Case, folder: Path) -> Calls:
     if m.config.method.kind != "members":
         yield "convergence", lambda: uq.studies.convergence(m, x, y)
         yield "loo", lambda: uq.studies.loo(m, x, y, progress=False)
-    if case.method == "ensemble":  # Drawing the report does not depend on the method.
+    if case.method.startswith("ensemble"):  # Drawing the report does not depend on the method.
         yield "save", lambda: m.save(folder, overwrite=True)
         yield "load", lambda: uq.load(folder)
 
@@ -79,10 +79,14 @@ def arrays(case: Case, _: Path) -> Calls:
     yield "fit_temperature", lambda: uq.calibration.fit_temperature(numbers(), y)
     yield "fit_cdf_map", lambda: uq.calibration.fit_cdf_map(numbers(), y)
     yield "interval", lambda: uq.conformal.interval((mean, sd), (mean, sd), y)
-    folds = [(mean, sd)] * 5
-    yield "cv_plus", lambda: uq.conformal.cv_plus(folds, folds, [y] * 5)
+    parts = np.array_split(np.arange(rows), 5)  # Each fold's model differs a little.
+    bands = [(mean + rng.normal(0, 0.1, rows), sd) for _ in parts]
+    own = [(m[part], s[part]) for (m, s), part in zip(bands, parts, strict=True)]
+    yield "cv_plus", lambda: uq.conformal.cv_plus(bands, own, [y[part] for part in parts])
     yield "prediction_set", lambda: uq.conformal.prediction_set(probs, probs, labels)
-    yield "cross_set", lambda: uq.conformal.cross_set([probs] * 5, [probs] * 5, [labels] * 5)
+    new = [0.9 * probs + 0.1 * np.roll(probs, fold + 1, axis=0) for fold in range(5)]
+    held = [p[part] for p, part in zip(new, parts, strict=True)], [labels[part] for part in parts]
+    yield "cross_set", lambda: uq.conformal.cross_set(new, *held)
     draws = rng.normal(size=(4, 250, max(rows // 100, 2)))
     for check in (d.check_chains, d.mcse_mean, d.loo, d.waic):
         yield check.__name__, partial(check, draws)

@@ -1,6 +1,5 @@
 """What is timed on what."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,11 +57,15 @@ class Case(NamedTuple):
         return {"training": uq.Training(steps=STEPS), "task": self.task, "progress": False}
 
 
+# Each costs 10 s or more, mostly in compilation, so the other combinations are left to the flags.
 DEFAULT_CASES = [
-    *(Case("model", *pair) for pair in itertools.product(METHODS, (SMALL, MEDIUM, LARGE))),
-    *(Case("model", shape=shape) for shape in ("200_features", "30_targets", "1000_classes")),
-    Case("model", "ensemble(members=37)"),
-    Case("studies", rows=SMALL),
-    *(Case("arrays", rows=rows) for rows in (SMALL, MEDIUM, LARGE)),
+    *(Case("model", method) for method in METHODS),
+    *(Case("model", method, SMALL) for method in ("ensemble", "mcmc")),
+    *(Case("model", method, LARGE) for method in ("ensemble", "laplace", "mcmc")),
+    Case("model", "ensemble(members=37)", shape="200_features"),
+    Case("model", "ensemble(members=7)", shape="30_targets"),
+    Case("model", "ensemble(members=3)", shape="1000_classes"),
+    Case("studies", rows=1000),
+    *(Case("arrays", rows=rows) for rows in (MEDIUM, LARGE)),
     Case("commands"),
 ]

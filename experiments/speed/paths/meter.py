@@ -42,7 +42,7 @@ def run(case: Case, paths: list[str], too_slow: dict[str, float], limit: float) 
             if paths and path not in ("fit", *paths):
                 continue
             if path in too_slow:
-                rows.append({"path": path, "note": f"Not run: about {too_slow[path]:,.0f} s"})
+                rows.append({"path": path, "note": f"Not run: {too_slow[path]:,.0f} s, scaled"})
             else:
                 rows.append({"path": path} | _cold_and_warm(call, compiled, REPEAT_FACTOR * limit))
     figures = [p + n for p in ("", "warm_") for n in ("seconds", "cpu", "compilations", "MB")]
