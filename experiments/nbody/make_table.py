@@ -3,9 +3,11 @@
 python -m experiments.nbody.make_table --output=runs/nbody.csv
 """
 
+import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from absl import app, flags
 from rich.progress import track
@@ -19,20 +21,25 @@ MAX_ENERGY_ERROR = 1e-3
 
 def design(n_runs: int, seed: int) -> pd.DataFrame:
     """Inputs from a scrambled Halton sequence, whose first rows do not depend on `n_runs`."""
+    return inputs_at(qmc.Halton(len(INPUT_RANGES), seed=seed).random(n_runs))
+
+
+def inputs_at(points: np.ndarray) -> pd.DataFrame:
+    """From points (runs, 3) of the unit cube."""
     lows, highs = zip(*INPUT_RANGES.values(), strict=True)
-    points = qmc.scale(qmc.Halton(len(INPUT_RANGES), seed=seed).random(n_runs), lows, highs)
-    inputs = pd.DataFrame(points, columns=list(INPUT_RANGES))
+    inputs = pd.DataFrame(qmc.scale(points, lows, highs), columns=list(INPUT_RANGES))
     # Rounded before simulating, so that the table holds exactly the inputs that were run.
     decimals = {"n_stars": 0, "virial_ratio": 4, "scale_radius": 4}
     return inputs.round(decimals).astype({"n_stars": int})
 
 
-def simulate_design(n_runs: int, seed: int) -> pd.DataFrame:
-    """The inputs and the `Outcome` of each run. Row i draws its stars with seed (`seed`, i)."""
-    inputs = design(n_runs, seed)
+def simulate_rows(inputs: pd.DataFrame, *seed: int) -> pd.DataFrame:
+    """The inputs and the `Outcome` of each run. Row i draws its stars with seed (*`seed`, i)."""
+    inputs = inputs.reset_index(drop=True)
+    progress = {"total": len(inputs), "transient": True, "disable": not sys.stdout.isatty()}
     outcomes = [
-        simulate(run.n_stars, run.virial_ratio, run.scale_radius, seed=(seed, run.Index))
-        for run in track(inputs.itertuples(), "Simulating", total=n_runs)
+        simulate(run.n_stars, run.virial_ratio, run.scale_radius, seed=(*seed, run.Index))
+        for run in track(inputs.itertuples(), "Simulating", **progress)
     ]
     return inputs.join(pd.DataFrame(outcomes))
 
@@ -44,7 +51,7 @@ def write_table(output: Path, n_runs: int, seed: int, overwrite: bool = False) -
     output.parent.mkdir(parents=True, exist_ok=True)
 
     started = time.perf_counter()
-    table = simulate_design(n_runs, seed)
+    table = simulate_rows(design(n_runs, seed), seed)
     errors = table.pop("energy_error")
     failed = ~(errors <= MAX_ENERGY_ERROR)  # negated so that NaN fails too
     if failed.any():
