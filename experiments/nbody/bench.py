@@ -35,13 +35,13 @@ class Sizes(NamedTuple):
     repeats: int = 30
     large_clusters: int = 5
     star_counts: tuple[int, ...] = (1000, 1500, 2500, 5000)
-    campaigns: int = 6
+    campaigns: int = 5
     first_runs: int = 40
     rounds: int = 2
     runs_a_round: int = 20
     sampled_clusters: int = 20
     warmup: int = 300
-    draws: int = 500
+    draws: int = 1000
     grid_points: int = 2**18
 
 

@@ -18,6 +18,7 @@ def cross_validate(bench: Bench, method: str, options: dict) -> pd.DataFrame:
     )
     rows = pd.DataFrame({"nll": -compared.elpds[method].pointwise})
     rows.attrs["scores"] = compared.table.to_dict("list")
+    rows.attrs["faults"] = [c.sentence for c in compared.scored[method].verdict.checks if c.failed]
     return rows
 
 
@@ -61,6 +62,9 @@ def report(bench: Bench) -> dict[str, pd.DataFrame]:
             }
         )
     print_table(f"Methods. Lists follow {', '.join(LABELS)}", pd.DataFrame(lines))
+    for name, rows in results.items():
+        for fault in rows.attrs["faults"]:
+            print(f"\n{name}: {fault}")
 
     settings = bench.options, bench.sizes.fresh_runs
     fresh = bench.study.step("fresh", settings, lambda: on_fresh_runs(bench))

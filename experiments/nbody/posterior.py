@@ -15,6 +15,7 @@ from experiments.nbody.make_table import INPUT_RANGES
 LOW, HIGH = np.array(list(INPUT_RANGES.values())).T
 MEASUREMENT_SD = np.array([0.02, 0.02, 0.01])  # 2% on each radius
 CHAINS = 4
+START_TRIES = 256
 
 # From inputs (..., 3) to the mean (..., 3) and covariance (..., 3, 3) of a measurement.
 Moments = Callable[[jax.Array], tuple[jax.Array, jax.Array]]
@@ -47,7 +48,9 @@ def sampler(moments: Moments, warmup: int, draws: int) -> Callable:
         adaptation = blackjax.window_adaptation(
             blackjax.nuts, log_density, is_mass_matrix_diagonal=False, target_acceptance_rate=0.9
         )
-        start = jax.random.normal(start_key, LOW.shape)
+        # From one draw of the prior, a chain can end in a local mode that has next to no mass.
+        tries = jax.random.normal(start_key, (START_TRIES, len(LOW)))
+        start = tries[jax.vmap(log_density)(tries).argmax()]
         (state, tuned), _ = adaptation.run(warmup_key, start, warmup)
         _, (states, info) = blackjax.util.run_inference_algorithm(
             draw_key, blackjax.nuts(log_density, **tuned), draws, initial_state=state

@@ -1,0 +1,62 @@
+"""The star-cluster study, in its quick mode."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from experiments.nbody import extrapolation, methods, next_runs, posterior, recovery, scatter
+from experiments.nbody.bench import Bench
+from experiments.study import Study
+
+
+@pytest.fixture(scope="module")
+def bench(tmp_path_factory):
+    return Bench(Study(tmp_path_factory.mktemp("nbody"), is_quick=True))
+
+
+def test_every_row_is_scored_once(bench, capsys):
+    rows = methods.report(bench)["ensemble"]
+    assert len(rows) == len(bench.table)
+    assert rows.nll.mean() < -2
+    assert "| ensemble | −" in capsys.readouterr().out
+
+
+def test_repeats_are_set_beside_their_own_prediction(bench):
+    rows = scatter.report(bench)
+    assert (abs(rows.measured_mean - rows["mean"]) < 3 * rows.aleatoric_std).all()
+    assert (rows.measured_std > 0).any()
+
+
+def test_only_the_large_cluster_is_flagged(bench):
+    rows = extrapolation.report(bench)
+    assert (rows.flagged == (rows.n_stars > 1000)).all()
+    assert_allclose(rows["mean"][~rows.flagged], rows.truth[~rows.flagged], atol=0.4)
+
+
+def test_a_campaign_runs_its_picks_and_resumes(bench, monkeypatch):
+    (scores,) = next_runs.report(bench)
+    assert list(scores.index) == ["none", "random", "Halton", "suggest"]
+    assert not scores.duplicated().any()
+    assert len(scores.attrs["picks"]["n_stars"]) == bench.sizes.runs_a_round
+    monkeypatch.delattr(Bench, "fit")
+    assert next_runs.report(bench)[0].equals(scores)
+
+
+def test_nuts_agrees_with_the_grid_and_finds_the_truth(bench):
+    nuts, grid = recovery.report(bench)
+    assert (abs(nuts["mean"] - grid["mean"]) < 0.5 * grid["std"]).all()
+    assert_allclose(nuts["std"], grid["std"], rtol=0.3)
+    assert (abs(nuts["mean"] - nuts.truth) < 4 * nuts["std"]).all()
+    assert nuts["std"][1] < recovery.PRIOR_SD[1] / 2
+
+
+def test_the_grids_likelihood_is_the_multivariate_normal():
+    x, observed = np.array([[1.0, 2, 3], [0.5, -1, 2]]), np.array([0.3, 1, 2])
+
+    def moments(row):
+        return row, row[:, None] * row + np.eye(3)
+
+    expected = [stats.multivariate_normal.logpdf(observed, *moments(row)) for row in x]
+    found = posterior.log_likelihoods(moments, x)(observed)
+    assert_allclose(found - 1.5 * np.log(2 * np.pi), expected)
