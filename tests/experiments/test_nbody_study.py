@@ -4,15 +4,30 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
+from scipy.interpolate import RBFInterpolator
 
 from experiments.nbody import extrapolation, methods, next_runs, posterior, recovery, scatter
-from experiments.nbody.bench import Bench
+from experiments.nbody.bench import INPUTS, TARGETS, Bench
+from experiments.nbody.simulator import Outcome
 from experiments.study import Study
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
-    return Bench(Study(tmp_path_factory.mktemp("nbody"), is_quick=True))
+    """The table, smoothed, stands in for the simulator, which is very slow when not optimised."""
+    bench = Bench(Study(tmp_path_factory.mktemp("nbody"), is_quick=True))
+    x, y = bench.table[INPUTS] / posterior.HIGH, bench.table[TARGETS]
+    smooth, seeds = RBFInterpolator(x, y, smoothing=0.05), set()
+
+    def simulate(*inputs, seed):
+        assert seed[0] != 0 and seed not in seeds  # No two runs, nor the table's, share stars.
+        seeds.add(seed)
+        y = np.random.default_rng(seed).normal(smooth([inputs / posterior.HIGH])[0], 0.003)
+        return Outcome(*np.exp(y[:2]), y[2], energy_error=0.0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("experiments.nbody.make_table.simulate", simulate)
+        yield bench
 
 
 def test_every_row_is_scored_once(bench, capsys):
