@@ -1,5 +1,7 @@
 """The star-cluster study, in its quick mode."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -10,6 +12,8 @@ from experiments.nbody import extrapolation, methods, next_runs, posterior, reco
 from experiments.nbody.bench import INPUTS, TARGETS, Bench
 from experiments.nbody.simulator import Outcome
 from experiments.study import Study
+
+slow = pytest.mark.skipif(not os.getenv("UQFLAX_TEST_ALL"), reason="compiles fits of its own")
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +34,7 @@ def bench(tmp_path_factory):
         yield bench
 
 
+@slow
 def test_every_row_is_scored_once(bench, capsys):
     rows = methods.report(bench)["ensemble"]
     assert len(rows) == len(bench.table)
@@ -49,6 +54,7 @@ def test_only_the_large_cluster_is_flagged(bench):
     assert_allclose(rows["mean"][~rows.flagged], rows.truth[~rows.flagged], atol=0.4)
 
 
+@slow
 def test_a_campaign_runs_its_picks_and_resumes(bench, monkeypatch):
     (scores,) = next_runs.report(bench)
     assert list(scores.index) == ["none", "random", "Halton", "suggest"]
