@@ -16,7 +16,7 @@ WARMUP_ROUNDS = 20
 WINDOW_ENDS = (4, 8, 15)  # rounds after which the weights' scales are measured anew
 FIRST_STEP_SIZE = 0.02
 ENERGY_VARIANCE = 5e-4  # for each weight; sets the step size of MCLMC, and so its bias
-DIVERGENCE_RATIO = 1e3  # MCLMC undoes a step whose squared energy error is this many times that.
+DIVERGENCE_RATIO = 1e3  # MCLMC turns back if a step's squared energy error is this many times that.
 ACCEPTANCE = 0.85  # of NUTS
 MAX_DOUBLINGS = 10
 # A network's posterior has narrow parts that no warm-up has met, where a fixed step gets stuck.
@@ -71,15 +71,18 @@ class Move(NamedTuple):
 
 def mclmc(key: jax.Array, point: Any, log_density: Callable, tuning: Tuning) -> Move:
     """Microcanonical Langevin (Robnik et al. 2023). It has no accept step, so it has a bias."""
-    import blackjax
+    from blackjax.mcmc import integrators
 
-    kernel = blackjax.mcmc.mclmc.build_kernel(
-        desired_energy_var=ENERGY_VARIANCE, desired_energy_var_max_ratio=DIVERGENCE_RATIO
+    # BlackJAX's own kernel draws four normal vectors a step, which cost as much as a gradient.
+    momentum = integrators.partially_refresh_momentum(
+        point.momentum, key, tuning.step_size, tuning.length
     )
-    moved, info = kernel(key, point, log_density, tuning.metric, tuning.length, tuning.step_size)
-    # BlackJAX undoes a NaN or divergent step, and then reports no energy error.
-    diverged = (info.energy_change == 0) & (moved.position == point.position).all()
-    excess = info.energy_change**2 / (point.position.size * ENERGY_VARIANCE)
+    integrate = integrators.isokinetic_mclachlan(log_density, tuning.metric)
+    moved, kinetic_change = integrate(point._replace(momentum=momentum), tuning.step_size)
+    energy_change = kinetic_change - (moved.logdensity - point.logdensity)
+    excess = energy_change**2 / (point.position.size * ENERGY_VARIANCE)
+    diverged = ~((excess < DIVERGENCE_RATIO) & jnp.isfinite(moved.momentum).all())
+    moved = optax.tree.where(diverged, point._replace(momentum=-momentum), moved)
     return Move(moved, diverged, jnp.where(diverged, -10, jnp.maximum(1 - excess, -10)))
 
 
