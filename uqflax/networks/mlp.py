@@ -1,5 +1,6 @@
 """A multilayer perceptron."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -30,7 +31,12 @@ def _sigmoid(x: jax.Array) -> jax.Array:
     return (0.5 + 0.5 * jnp.tanh(0.5 * wide)).astype(x.dtype)
 
 
-ACTIVATIONS = {"silu": silu, "relu": jax.nn.relu, "gelu": jax.nn.gelu, "tanh": jnp.tanh}
+ACTIVATIONS: dict[str, Callable] = {
+    "silu": silu,
+    "relu": jax.nn.relu,
+    "gelu": jax.nn.gelu,
+    "tanh": jnp.tanh,
+}
 
 
 class MLP(Network):
@@ -66,7 +72,8 @@ class Perceptron(nnx.Module):
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
         x = x.reshape(len(x), -1)
-        x = self.embedding(x) if self.embedding else x
+        if self.embedding is not None:
+            x = self.embedding(x)
         for layer in self.hidden:
             x = self.dropout(ACTIVATIONS[self.activation](layer(x)), rngs=rngs)
         return self.head(x)
