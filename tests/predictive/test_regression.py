@@ -146,6 +146,11 @@ def test_draws_that_are_not_included_count_for_nothing():
         assert p.crps(y)[row] == near(scoringrules.crps_mixnorm(y[row], mean, std))
 
 
+@pytest.mark.parametrize(("rows", "size"), [(9, 32), (2049, 2048), (10_000, 2048), (40_000, 8192)])
+def test_many_rows_get_little_padding(rows, size):
+    assert set(chunks.in_chunks(lambda _, size: np.full(size, size), rows, most=10**6)) == {size}
+
+
 def test_a_member_that_is_not_finite_is_named(monkeypatch):
     with pytest.raises(uq.FitError, match="member 1 for row 0"):
         members([1, np.nan, 3], [1, 1, 1])

@@ -9,6 +9,7 @@ import numpy as np
 from uqflax.errors import FitError
 
 HELD_VALUES = 1 << 26  # Larger outputs are computed again for each use.
+MAX_PADDED = 2048
 
 
 class Outputs(NamedTuple):
@@ -39,10 +40,11 @@ def check_finite(outputs: np.ndarray, first_row: int = 0) -> np.ndarray:
 def in_chunks(function: Callable[[slice, int], Any], rows: int, most: int, axis: int = 0) -> Any:
     """Join the pytrees that `function(slice of rows, padded size)` gives along their row axis.
 
-    Sizes are 8, 32, 128, ..., and none is above `most` unless that is below 8.
+    Sizes are 8, 32, 128, ..., and none is above `most` unless that is below 8. A size above
+    `MAX_PADDED` is used only where the rows fill it four times, since padding costs as rows do.
     """
     size = 8
-    while size < rows and 4 * size <= most:
+    while size < rows and 4 * size <= min(most, max(MAX_PADDED, rows // 4)):
         size *= 4
     joined: list[np.ndarray] = []
     for start in range(0, rows, size):

@@ -29,7 +29,7 @@ CHOSEN = [
 ]
 PATHS = flags.DEFINE_list("paths", [], "Time only these, and fit.")
 LIMIT = flags.DEFINE_float(
-    "limit", 5, f"Seconds. What would take longer, as scaled from {MEDIUM:,} rows, is not run."
+    "limit", 10, f"Seconds. What would take longer, as scaled from {MEDIUM:,} rows, is not run."
 )
 
 

@@ -60,7 +60,7 @@ class Case(NamedTuple):
 # Each costs 10 s or more, mostly in compilation, so the other combinations are left to the flags.
 DEFAULT_CASES = [
     *(Case("model", method) for method in METHODS),
-    *(Case("model", method, SMALL) for method in ("ensemble", "mcmc")),
+    Case("model", rows=SMALL),
     *(Case("model", method, LARGE) for method in ("ensemble", "laplace", "mcmc")),
     Case("model", "ensemble(members=37)", shape="200_features"),
     Case("model", "ensemble(members=7)", shape="30_targets"),

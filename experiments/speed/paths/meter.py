@@ -20,7 +20,7 @@ from experiments.speed.paths.calls import GROUPS
 from experiments.speed.paths.cases import Case
 
 SAMPLE_SECONDS = 0.01
-REPEAT_FACTOR = 3  # A call that took this many times the limit is not repeated.
+REPEAT_FACTOR = 1.5  # A call that took this many times the limit is not repeated.
 
 
 def run(case: Case, paths: list[str], too_slow: dict[str, float], limit: float) -> pd.DataFrame:
