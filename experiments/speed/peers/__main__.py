@@ -12,29 +12,29 @@ import functools
 import math
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pandas as pd
 from absl import app, flags
 
-from experiments.speed.peers import search, tables
+from experiments.speed.peers import tables
 from experiments.speed.peers.job import CORES, Job
 from experiments.speed.peers.process import Contender, Process
-from experiments.speed.peers.search import Contest
+from experiments.speed.peers.search import Contest, Score, Search
 from experiments.study import Study, print_table
 
 CONTESTS = {
     f"{contest.method}-{contest.table}": contest
     for contest in (
         Contest("ensemble", "concrete", 200, 1600, (32, 128, 512)),
-        Contest("ensemble", "power", 200, 3200, (64, 256, 1024)),
-        Contest("ensemble", "synthetic", 200, 6400, (64, 256, 1024)),
-        Contest("mcmc", "concrete", 800, 6400),
-        Contest("mcmc", "power", 200, 1600),
+        Contest("ensemble", "power", 200, 3200, (128, 512)),
+        Contest("ensemble", "synthetic", 200, 3200, (128, 512)),
+        Contest("mcmc", "concrete", 800, 3200),
+        Contest("mcmc", "power", 200, 800),
     )
 }
-QUICK_CONTESTS = {"ensemble-synthetic": Contest("ensemble", "synthetic", 100, 100, (64,))}
+QUICK_CONTESTS = {"ensemble-synthetic": Contest("ensemble", "synthetic", 100, 100, (32,))}
 DATA = flags.DEFINE_string("data", "uci", "Holds concrete and power, as .csv and .splits.npz.")
 TORCH = flags.DEFINE_string("torch", sys.executable, "A Python that has PyTorch.")
 PACKAGED = flags.DEFINE_string("torch_uncertainty", sys.executable, "One that has that package.")
@@ -57,7 +57,7 @@ def contenders(method: str) -> list[Contender]:
 
 
 @contextlib.contextmanager
-def searcher(study: Study, contender: Contender, table: Path) -> Iterator[search.Fit]:
+def fitter(study: Study, contender: Contender, table: Path) -> Iterator[Callable[[Job], Score]]:
     """Each fit is a step of the study, and the process starts only if one is missing."""
     with contextlib.ExitStack() as stack:
 
@@ -66,7 +66,8 @@ def searcher(study: Study, contender: Contender, table: Path) -> Iterator[search
             # One thread, since a second would count its waiting as CPU time.
             return stack.enter_context(contextlib.closing(Process(contender, study.directory, 1)))
 
-        def fit(job: Job) -> search.Score:
+        @functools.cache
+        def fit(job: Job) -> Score:
             def compute() -> pd.DataFrame:
                 return pd.DataFrame([job._asdict() | process().fit(table, job)])
 
@@ -110,9 +111,9 @@ def run(study: Study, contest: Contest) -> Iterator[dict[str, object]]:
     tables.write(contest.table, Path(DATA.value), table)
     each, ours = contenders(contest.method), {}
     with contextlib.ExitStack() as stack:
-        fits = [stack.enter_context(searcher(study, contender, table)) for contender in each]
-        target = search.target_of(contest, fits[1])
-        jobs = [search.winning_rung(contest, fit, target) for fit in fits]
+        fits = [stack.enter_context(fitter(study, contender, table)) for contender in each]
+        target = Search(contest, fits[1]).target()
+        jobs = [Search(contest, fit).winner(target) for fit in fits]
         reached = [fit(job)["test"] for fit, job in zip(fits, jobs, strict=True)]
     for contender, job, nll in zip(each, jobs, reached, strict=True):
         cells = {}
