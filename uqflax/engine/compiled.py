@@ -71,7 +71,8 @@ def compiled(program: Program, mesh: Mesh) -> Compiled:
             function, mesh=mesh, in_specs=specs, out_specs=split, axis_names={AXIS}, check_vma=False
         )
         out = NamedSharding(mesh, split)
-        return jax.jit(mapped, out_shardings=out, compiler_options=compiler_options(), **options)
+        settings = compiler_options(runs_once=function is start)
+        return jax.jit(mapped, out_shardings=out, compiler_options=settings, **options)
 
     return Compiled(
         on_mesh(start, whole, split),

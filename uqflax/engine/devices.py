@@ -63,9 +63,13 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
-def compiler_options() -> dict[str, Any]:
+def compiler_options(runs_once: bool = False) -> dict[str, Any]:
+    if not on_cpu():
+        return {}
     # Where the CPU has them, 512-bit vectors make a training step about a tenth faster.
-    return {"xla_cpu_prefer_vector_width": 512} if on_cpu() else {}
+    # Less optimisation halves the time to compile a program that only draws the first weights.
+    effort = {"xla_backend_optimization_level": 1} if runs_once else {}
+    return {"xla_cpu_prefer_vector_width": 512, **effort}
 
 
 def host_memory() -> int:
