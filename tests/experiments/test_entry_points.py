@@ -13,7 +13,7 @@ from uqflax.data.schema import Columns
 from uqflax.data.sources import Source
 
 ROOT = Path(__file__).parents[2]
-NEED_TORCH = {"batched_torch", "training"}
+NEED_PEERS = {"batched_torch", "training", "with_bde", "with_torch", "with_torch_uncertainty"}
 # In a process of their own, since they define global flags. Two may give one flag's name.
 IMPORT_EACH = """
 import importlib, sys
@@ -26,7 +26,7 @@ for module in sys.argv[1:]:
 
 
 def test_the_experiments_import():
-    files = [file for file in ROOT.glob("experiments/**/*.py") if file.stem not in NEED_TORCH]
+    files = [file for file in ROOT.glob("experiments/**/*.py") if file.stem not in NEED_PEERS]
     modules = [".".join(file.relative_to(ROOT).with_suffix("").parts) for file in files]
     assert "experiments.known_noise" in modules
     command = [sys.executable, "-c", IMPORT_EACH, *modules]
