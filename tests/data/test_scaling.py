@@ -25,12 +25,12 @@ def test_only_the_training_rows_count():
     assert Scaler.fit(column, np.arange(2)).apply(column).ravel().tolist() == [-1, 1, 99]
 
 
-@pytest.mark.parametrize("value", [5, 0.1])
-def test_a_constant_column_is_ignored_and_measured_at_scale_one(value):
-    column, scaler = fitted([value] * 3)
-    assert not scaler.apply(column).any() and not scaler.finite.apply(column).any()
-    assert scaler.apply(value + 1) == 0
-    assert scaler.finite.apply(value + 1) == pytest.approx(1)
+@pytest.mark.parametrize(("value", "other"), [(5, 6), (0.1, 1e9), (1.7e-27, 3e-25), (0, 1e-9)])
+def test_a_constant_column_is_ignored_but_any_other_value_is_far(value, other):
+    _, scaler = fitted([value] * 3)
+    new = np.array([[value], [np.float32(value)], [other]])
+    assert not scaler.apply(new).any()
+    assert scaler.for_distances(new).ravel().tolist() == [0, 0, 1]
 
 
 def test_merged_values_are_found():

@@ -43,16 +43,11 @@ class Scaler(NamedTuple):
             return cls(shift, scale)
         return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale))
 
-    @property
-    def finite(self) -> "Scaler":
-        """With scale 1 for the ignored columns, to measure how far a row is from the others."""
-        return Scaler(self.shift, np.where(np.isinf(self.scale), 1.0, self.scale))
-
     def apply(self, values: Any) -> Any:
         return (values - self.shift) / self.scale
 
     def undo(self, standard: Any) -> Any:
-        return standard * self.finite.scale + self.shift
+        return standard * np.where(np.isinf(self.scale), 0.0, self.scale) + self.shift
 
     def to_float32(self, values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Standardise in float64, then cast, a chunk of rows at a time. NaN stays NaN."""
@@ -61,6 +56,14 @@ class Scaler(NamedTuple):
             # Far beyond any real input, and low enough that a network's sums stay finite.
             out[part] = np.clip(self.apply(values[part]), -1e15, 1e15)
         return out
+
+    def for_distances(self, values: np.ndarray) -> np.ndarray:
+        """As `to_float32`, but an ignored column is 1 where it has changed, whatever its units."""
+        standard, ignored = self.to_float32(values), np.isinf(self.scale)
+        usual = self.shift[ignored]
+        rounding = np.finfo(np.float32).eps * np.abs(usual)
+        standard[..., ignored] = np.abs(values[..., ignored] - usual) > rounding
+        return standard
 
     def after(self, first: "Scaler") -> "Scaler":
         """The scaler that has this one's effect on values that `first` has already scaled."""

@@ -73,7 +73,7 @@ class Predictor:
 
     def standardised(self, x: np.ndarray) -> np.ndarray:
         """(rows, values) flat inputs on the standard scale, even those that the network ignores."""
-        return np.nan_to_num(self.x_scaler.finite.to_float32(x)).reshape(len(x), -1)
+        return np.nan_to_num(self.x_scaler.for_distances(x)).reshape(len(x), -1)
 
     def with_passes(self, passes: int) -> "Predictor":
         recipe = self.recipe.replace(method=self.recipe.method.with_passes(passes))

@@ -61,11 +61,11 @@ def parse_bounds(texts: Sequence[str]) -> dict[str, list[str]]:
 
 def _training_ranges(model: Model) -> dict[str, tuple]:
     """Each numeric feature's least and greatest value; as ints if all its values are whole."""
-    scaler, territory = model.predictor.x_scaler.finite, model.territory
+    scaler, territory = model.predictor.x_scaler, model.territory
     standard = np.vstack([territory.low, territory.high, territory.reference])
     values = scaler.undo(standard)
     # The model keeps float32, so ask whether rounding would change that.
-    is_whole = (scaler.to_float32(values.round()) == standard) & (np.abs(values) < 2**53)
+    is_whole = (scaler.for_distances(values.round()) == standard) & (np.abs(values) < 2**53)
     is_whole[2:] |= territory.reference == 0  # which is how a gap is kept
     return {
         name: tuple(round(end) if is_whole[:, i].all() else float(end) for end in values[:2, i])
