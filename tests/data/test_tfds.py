@@ -18,6 +18,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.schema import Columns
 from uqflax.data.sources import Source
 from uqflax.data.table import Reading
+from uqflax.engine import compile_cache
 from uqflax.errors import InputError, UqflaxWarning
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 4, 5, 3), np.uint8)
@@ -149,6 +150,11 @@ def test_the_second_read_comes_from_the_cache(toy, cache, monkeypatch):
     monkeypatch.delattr(reader, "_decode")
     np.testing.assert_array_equal(read(toy)[0], IMAGES)
     assert [file.suffix for file in cache.iterdir()] == [".npz"]
+
+
+def test_the_cache_leaves_its_directory_fit_for_compiled_programs(toy, cache):
+    read(toy)
+    assert compile_cache._private_directory() == cache
 
 
 def test_the_cache_tells_versions_directories_and_preparations_apart(toy, tmp_path):

@@ -169,7 +169,7 @@ def _cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:
         return saved["x"], saved["codes"]
     x, codes = compute()  # It is absent, or fails its checksum.
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)  # as the compile cache needs it
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as directory:
             np.savez(aside := Path(directory, path.name), x=x, codes=codes)
             aside.replace(path)
