@@ -155,6 +155,13 @@ def test_thousands_are_never_guessed(read):
         numbers(read("a,y\n955,1\n1.046,2\n987,3\n1.174,4\n"))
 
 
+@pytest.mark.parametrize("gap", " \u00a0\u202f'’")
+@pytest.mark.parametrize("mark", ".,")
+def test_thousands_parted_by_spaces_or_apostrophes_are_read(read, gap, mark):
+    text = "a;y\n1_943.3;1.5\n-12_345_678;2\n5;3\n".replace("_", gap).replace(".", mark)
+    assert numbers(read(text)) == [[1943.3, 1.5], [-12345678, 2], [5, 3]]
+
+
 def test_cells_are_kept_as_written(read):
     table = read("id,big,y\n007,1234567890123456789,-200\n008,,1.50\n", missing=("-200",))
     assert table.frame.to_csv(index=False, lineterminator="\n") == (

@@ -15,6 +15,9 @@ from uqflax.data.names import tidy
 MISSING_LABELS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "?"})
 MISSING_NUMBERS = frozenset(map(str.lower, MISSING_LABELS)) | {"", "none", "-", "--", "."}
 NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+# Spaces and apostrophes are no decimal marks, so 1 234,5 and 1'234.5 are not ambiguous.
+GAP = "[ \u00a0\u2009\u202f'’]"
+SPACED = rf"^[-+]?[1-9]\d{{0,2}}({GAP}\d{{3}})+(\.\d*)?$"
 # What a person would take for a number, though it may not be readable: 1,234.5, <0.1, (3), 12 kg.
 NUMBER_LIKE = re.compile(
     r"[<>≤≥~$€£(]? ?[-+−]?(\d{1,3}([.,\s'’]\d{3})+([.,]\d+)?|\d+[.,]?\d*|[.,]\d+)"
@@ -87,6 +90,8 @@ class Notation:
         except pa.ArrowInvalid:  # Not every cell is a plain number, so look at each.
             plain = pc.replace_substring(plain, "−", "-")
             plain = pc.replace_substring_regex(plain, r"[dD]([-+]\d+)$", r"e\1")  # Fortran
+            if pc.any(is_spaced := pc.match_substring_regex(plain, SPACED)).as_py():
+                plain = pc.if_else(is_spaced, pc.replace_substring_regex(plain, GAP, ""), plain)
             is_number = pc.match_substring_regex(plain, NUMBER)
             values = pc.if_else(is_number, plain, None).cast(pa.float64())
             markers = [*MISSING_NUMBERS, *map(str.lower, self.missing)]
