@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 
 from uqflax.cli.help import COMMANDS, derived
+from uqflax.cli.main import main
+from uqflax.errors import UqflaxWarning
 
 FIT = "fit --data=runs.csv --target=energy --workdir=out"
 
@@ -39,6 +42,8 @@ def test_help_imports_nothing_slow(line):
         (f"{FIT} --overwrite=maybe", "overwrite"),
         (f"{FIT} --seed", "seed"),
         (f"{FIT} --member=3", "Did you mean --members?"),
+        (f"{FIT} --epochs=3", "Did you mean --steps?"),
+        (f"{FIT} --task=classification", "looks like a measurement"),
         (f"{FIT} --members=three", "--members must be a whole number, not 'three'"),
         (f"{FIT} --members=0", "members must be at least 1"),
         (f"{FIT} --learning_rate=nan", "a finite number"),
@@ -77,3 +82,14 @@ def test_the_real_program(uqflax, workdir):
 
 def test_help_sets_each_command_apart(uqflax):
     assert "  recalibrate  Calibrate" in uqflax("--help").out
+
+
+def test_a_warning_that_recurs_is_shown_once(monkeypatch, capsys):
+    def repeat(_):
+        for _ in range(2):
+            with warnings.catch_warnings():
+                warnings.warn("Again.", UqflaxWarning, stacklevel=1)
+
+    monkeypatch.setattr("uqflax.cli.main._dispatch", repeat)
+    assert main(["fit"]) == 0
+    assert capsys.readouterr().err == "Warning: Again.\n"

@@ -27,5 +27,5 @@ def test_a_lost_host_is_one_line_with_the_remedy(monkeypatch):
 def test_asking_for_all_cores_too_late_says_when_to_ask(monkeypatch):
     count = jax.device_count()
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(count + 1), raising=False)
-    with pytest.raises(InputError, match="right after the imports"):
+    with pytest.raises(InputError, match=r"import blackjax.*right after importing uqflax"):
         use_all_cores()

@@ -27,6 +27,7 @@ from uqflax.options import value_type
 
 T = TypeVar("T")
 Values = dict[str, Any]  # only those that the user has set
+OTHER_NAMES = {"--epochs": "--steps", "--lr": "--learning_rate", "--out": "--output"}
 
 
 def parse(name: str, arguments: Sequence[str], command: ModuleType) -> Values:
@@ -148,7 +149,7 @@ def _read_config(path: str) -> Values:
 
 
 def _unknown(name: str, known: list[str], command: str) -> InputError:
-    near = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+    near = difflib.get_close_matches(OTHER_NAMES.get(name, name), known, n=1, cutoff=0.7)
     advice = f"Did you mean {near[0]}?" if near else f"See uqflax {command} --helpfull."
     return InputError(f"{command} has no option {name}. {advice}")
 

@@ -2,6 +2,7 @@
 
 import atexit
 import difflib
+import functools
 import gc
 import importlib
 import logging
@@ -14,7 +15,7 @@ from uqflax.cli import help, status
 from uqflax.cli.help import COMMANDS
 from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning
 
-HELP = {"--help", "-h"}
+HELP = {"--help", "-help", "-h"}
 
 
 def run() -> NoReturn:
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     """Run one command line, less the program's name, and give its exit status."""
     with warnings.catch_warnings():
         warnings.simplefilter("default", UqflaxWarning)
-        warnings.showwarning = _show_warning
+        warnings.showwarning = functools.partial(_show_warning, set())
         try:
             return _dispatch(arguments) or status.DONE
         except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
@@ -74,5 +75,8 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
     return command.main(parse(name, rest, command))
 
 
-def _show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
+def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
+    """Each once: Python forgets what it has shown whenever a library touches the filters."""
+    if (text := str(message)) not in shown:
+        shown.add(text)
+        print(f"Warning: {text}", file=sys.stderr)

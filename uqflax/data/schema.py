@@ -247,9 +247,15 @@ def _classes(table: Table, columns: Columns) -> tuple | None:
         raise InputError(f"{name!r} holds classes, so it must be the only --target.")
     if columns.errors:
         raise InputError(f"{name!r} holds classes, which have no sd. Leave out --errors.")
-    if columns.task is None and name not in columns.categorical and seldom_repeats(table, name):
-        problem = "it is neither a number nor a class that repeats. Correct it, or pass --task."
-        raise table.cell_error(name, table.labels(name).codes >= 0, problem)
+    if name not in columns.categorical and seldom_repeats(table, name):
+        if columns.task is None:
+            problem = "it is neither a number nor a class that repeats. Correct it, or pass --task."
+            raise table.cell_error(name, table.labels(name).codes >= 0, problem)
+        if not labelled and (encode_numbers(table, [name]) % 1 > 0).any():
+            raise InputError(
+                f"{name!r} looks like a measurement, and nearly every value would be a class of "
+                "its own. Use --task=regression, or name it in --categorical."
+            )
     labels = categories_of(table, name, verbatim=name in columns.categorical)
     if len(labels) < 2:
         raise InputError(

@@ -20,14 +20,16 @@ AXIS, DATA_AXIS = "replica", "data"
 def use_all_cores() -> None:
     """Make each CPU core a JAX device, so that members train side by side.
 
-    Call it before JAX makes its first array. It has no effect on GPUs or TPUs.
+    Call it before JAX makes its first array, which importing BlackJAX does. It has no effect on
+    GPUs or TPUs.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         jax.config.update("jax_num_cpu_devices", cores)
     except RuntimeError:
         raise InputError(
-            "JAX has already set up its devices. Call use_all_cores() right after the imports."
+            "JAX has already made an array, as `import blackjax` does, so its devices are set. "
+            "Call use_all_cores() right after importing uqflax, before any such import."
         ) from None
 
 

@@ -18,7 +18,12 @@ PRIOR = "prior:"  # marks the prior network's weights within a member's state
 class Ensemble(Method):
     """Members that differ in their first weights, batch order and early-stopping rows."""
 
-    members: int = option(8, "Networks in the ensemble.", at_least=1, at_most=MAX_REPLICAS)
+    members: int = option(
+        8,
+        "Networks in the ensemble; 1 for dropout, unless given.",
+        at_least=1,
+        at_most=MAX_REPLICAS,
+    )
     prior_function: float | None = option(
         None,
         "Add to each member a fixed random network times this, such as 3, "
