@@ -9,6 +9,7 @@ import pytest
 from scipy import special, stats
 
 import uqflax as uq
+from uqflax.likelihoods.student_t import Parameters
 from uqflax.predictive.chunks import Outputs
 from uqflax.predictive.mixture import Units
 
@@ -166,3 +167,12 @@ def test_samples(case):
             assert stats.kstest(pit, "uniform").pvalue > 1e-3
         gap = np.cov(samples[:, row].T)[0, 1] - reference.covariance()
         assert abs(gap) < 0.06 * p.std[row].prod()
+
+
+def test_the_student_t_cdf_is_exact_far_into_the_tails():
+    z, degrees = np.meshgrid(
+        np.r_[-np.inf, -np.geomspace(1e3, 1e-3, 60), 0, -3, 3, np.inf], np.geomspace(2.1, 100, 9)
+    )
+    with jax.enable_x64(True):
+        found = jax.jit(uq.StudentT().cdf)(Parameters(0.0, 1.0, degrees), z)
+    np.testing.assert_allclose(found, stats.t.cdf(z, degrees), rtol=1e-9)

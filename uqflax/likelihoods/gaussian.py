@@ -8,6 +8,7 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from uqflax.likelihoods.base import check_shape, positive
+from uqflax.likelihoods.floors import Floored
 from uqflax.likelihoods.normal import NormalFamily, Normals
 from uqflax.options import option, traced
 
@@ -15,7 +16,7 @@ from uqflax.options import option, traced
 LEVEL_GAIN = 5.0
 
 
-class Gaussian(NormalFamily):
+class Gaussian(NormalFamily, Floored):
     """A mean and an sd for each target."""
 
     noise: str = option(
@@ -40,14 +41,17 @@ class Gaussian(NormalFamily):
         return targets if self.noise == "constant" and self.noise_sd is None else 0
 
     def adapted(self, y: np.ndarray, scale: np.ndarray) -> Self:
-        known = self.noise_sd
-        return self if known is None else self.replace(levels=tuple((known / scale).tolist()))
+        if self.noise_sd is None:
+            return super().adapted(y, scale)
+        return self.replace(levels=tuple((self.noise_sd / scale).tolist()))
 
     def parameters(self, outputs: jax.Array, targets: int) -> Normals:
         mean, raw = outputs[..., :targets], outputs[..., targets:]
         if self.noise_sd is not None:
             return Normals.single(mean, jnp.zeros_like(mean) + jnp.array(self.levels, mean.dtype))
-        return Normals.single(mean, positive(LEVEL_GAIN * raw if self.shared(targets) else raw))
+        is_one_level = self.shared(targets)  # which cannot narrow on a few rows alone
+        sd = positive(LEVEL_GAIN * raw) if is_one_level else self.scale_from(raw)
+        return Normals.single(mean, sd)
 
     def loss(self, p: Normals, y: jax.Array) -> jax.Array:
         mean, scale = p.mean[..., 0, :], p.scale[..., 0, :]

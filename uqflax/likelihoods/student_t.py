@@ -4,12 +4,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy import special, stats
+import numpy as np
+from jax.scipy import stats
 
-from uqflax.likelihoods.base import Likelihood, positive
+from uqflax.likelihoods.floors import Floored
 
 MIN_DEGREES = 2.1  # The variance exists only above 2.
 MAX_DEGREES = 100.0  # as good as Gaussian, and float32 still resolves the density
+
+TAIL_START = 3.0
+LEGENDRE, LAGUERRE = np.polynomial.legendre.leggauss(18), np.polynomial.laguerre.laggauss(24)
 
 
 class Parameters(NamedTuple):
@@ -18,7 +22,7 @@ class Parameters(NamedTuple):
     degrees: jax.Array
 
 
-class StudentT(Likelihood):
+class StudentT(Floored):
     """A mean and a scale for each row and target, and one learned ν for each target."""
 
     def outputs(self, targets: int) -> int:
@@ -30,14 +34,15 @@ class StudentT(Likelihood):
     def parameters(self, outputs: jax.Array, targets: int) -> Parameters:
         mean, scale, degrees = jnp.split(outputs, 3, axis=-1)
         share = jax.nn.sigmoid(3 * degrees - 3)  # ν starts near 7
-        return Parameters(mean, positive(scale), MIN_DEGREES + (MAX_DEGREES - MIN_DEGREES) * share)
+        degrees = MIN_DEGREES + (MAX_DEGREES - MIN_DEGREES) * share
+        return Parameters(mean, self.scale_from(scale), degrees)
 
     def log_prob(self, p: Parameters, y: jax.Array) -> jax.Array:
         return stats.t.logpdf(y, p.degrees, p.mean, p.scale)
 
     def cdf(self, p: Parameters, y: jax.Array) -> jax.Array:
         z = (y - p.mean) / p.scale
-        tail = special.betainc(p.degrees / 2, 0.5, p.degrees / (p.degrees + z**2)) / 2
+        tail = _beyond(jnp.abs(z), p.degrees)
         return jnp.where(z < 0, tail, 1 - tail)
 
     def mean(self, p: Parameters) -> jax.Array:
@@ -51,3 +56,22 @@ class StudentT(Likelihood):
 
     def with_floor(self, p: Parameters, least: jax.Array) -> Parameters:
         return p._replace(scale=jnp.maximum(p.scale, least))
+
+
+def _beyond(z: jax.Array, degrees: jax.Array) -> jax.Array:
+    """P(T > z) for z ≥ 0, by Gauss's quadrature. JAX's incomplete beta function is far slower."""
+    peak = stats.t.pdf(0, degrees)
+    near, far = jnp.minimum(z, TAIL_START), jnp.maximum(z, TAIL_START)
+    # From 0 to z, the density itself is smooth.
+    middle = sum(
+        float(weight) * (1 + (near * float(1 + node) / 2) ** 2 / degrees) ** (-(degrees + 1) / 2)
+        for node, weight in zip(*LEGENDRE, strict=True)
+    )
+    # In the tail, the variable is ν/2 times the rise of log(1 + t²/ν).
+    x = degrees / (degrees + far**2)
+    tail = sum(
+        float(weight) * jax.lax.rsqrt(1 - x * jnp.exp(-2 * float(node) / degrees))
+        for node, weight in zip(*LAGUERRE, strict=True)
+    )
+    tail *= x ** (degrees / 2) / jnp.sqrt(degrees)
+    return jnp.where(z < TAIL_START, 0.5 - peak * middle * near / 2, peak * tail)
