@@ -12,6 +12,7 @@ from uqflax.data.schema import Schema
 from uqflax.data.splits import Rows
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.errors import InputError
+from uqflax.likelihoods.floors import Floored
 from uqflax.model.calibrating import Fold
 from uqflax.model.config import Config
 from uqflax.model.predictor import Predictor
@@ -55,6 +56,10 @@ def from_run(run: Run, source: str, **given: Any) -> dict[str, Any]:
     config, schema = _config(description["config"], given), Schema.from_json(description["schema"])
     recipe = recipe_for(config, schema)
     recipe.architecture.check(description["weights"], source)
+    if isinstance(recipe.likelihood, Floored):  # One given to `load` needs room for the saved ones.
+        recipe = recipe.replace(
+            likelihood=recipe.likelihood.replace(floors=(0.0,) * recipe.targets)
+        )
 
     def predictor_from(saved: dict[str, Any]) -> Predictor:
         floats, structure = saved["likelihood"].tolist(), jax.tree.structure(recipe.likelihood)
