@@ -11,6 +11,7 @@ from uqflax.errors import InputError
 from uqflax.predictive import ClassPredictive
 
 SCORES = ("lac", "aps", "raps")
+CHUNK_VALUES = 1 << 14  # scored at once, which keeps the temporaries in cache
 
 
 def prediction_set(
@@ -93,13 +94,17 @@ class SetRule:
         """(rows, classes) how badly each class fits."""
         if self.score == "lac":
             return 1 - probs
-        order = np.argsort(-probs, axis=-1, kind="stable")
-        ranked = np.take_along_axis(probs, order, axis=-1)
-        by_rank = ranked.cumsum(axis=-1) - ranked * (1 if noise is None else noise)
-        if self.score == "raps":
-            by_rank += self.penalty * np.maximum(np.arange(probs.shape[1]) + 1 - self.free_ranks, 0)
-        scores = np.empty_like(probs)
-        np.put_along_axis(scores, order, by_rank, axis=-1)
+        scores, (count, classes) = np.empty(probs.shape), probs.shape
+        late = np.maximum(np.arange(classes) + 1 - self.free_ranks, 0)
+        step = max(CHUNK_VALUES // classes, 1)
+        for rows in (slice(first, first + step) for first in range(0, count, step)):
+            order = np.argsort(-probs[rows], axis=-1, kind="stable")
+            order += classes * np.arange(len(order))[:, None]  # Flat indices are the fastest.
+            ranked = probs[rows].take(order)
+            by_rank = ranked.cumsum(axis=-1) - ranked * (1 if noise is None else noise[rows])
+            if self.score == "raps":
+                by_rank += self.penalty * late
+            scores[rows].ravel()[order] = by_rank
         return scores
 
 
