@@ -38,10 +38,9 @@ def recipes_for(rows: int) -> dict[str, Recipe]:
     }
     if rows > 2000:
         return always
-    student_t = {"mcmc-student-t": MCMC | {"likelihood": uq.StudentT()}}
     # Where there are few rows, chains three times as long cost little.
     longer = {"mcmc-long": ALL_ROWS | {"method": uq.MCMC(thin=72)}} if rows < 500 else {}
-    return DEFAULTS | always | student_t | longer
+    return DEFAULTS | always | longer
 
 
 def shrunk(recipe: Recipe) -> Recipe:
