@@ -2,7 +2,7 @@
 
 uqflax fit --config=configs/nbody.py --workdir=runs/nbody
 
-About 10 s on 2 cores. Joint test NLL -3.4, and the verdict is pass.
+About 8 s on 2 cores. Joint test NLL -3.4, and the verdict is pass.
 """
 
 import ml_collections
