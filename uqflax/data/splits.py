@@ -43,6 +43,9 @@ class Splits(Options):
         at_least=0,
         at_most=100,
     )
+    independent: bool = option(
+        False, "Take rows as independent: split at random, and look for no repeats or order."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

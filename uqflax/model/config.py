@@ -22,6 +22,7 @@ class Scaling(Options):
 
     log_targets: tuple[str, ...] = option((), "Positive targets to model on a log scale.")
     standardise: bool = option(True, "Scale inputs and targets by their training mean and sd.")
+    robust: bool = option(True, "Keep a few wild values of an input from setting its scale.")
 
 
 class Config(Options):
@@ -47,6 +48,11 @@ class Config(Options):
         "temperature",
         "A temperature, or for numbers a smooth map of the CDF on top of it.",
         choices=("temperature", "cdf", "none"),
+    )
+    sets: str = option(
+        "per_class",
+        "Whether prediction sets cover each class that has enough rows, or only all rows together.",
+        choices=("per_class", "marginal"),
     )
     seed: int = option(0, "Sets the split, the weights and all else.", at_least=0, below=2**32)
     training: Training = dataclasses.field(default_factory=Training)

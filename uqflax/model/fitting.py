@@ -52,6 +52,7 @@ def fit(
     splits: Splits | None = None,
     scaling: Scaling | None = None,
     recalibration: str = Config.recalibration,
+    sets: str = Config.sets,
     seed: int = Config.seed,
     task: str | None = None,
     errors: Any = None,
@@ -75,6 +76,7 @@ def fit(
         method, network, likelihood: Each an object such as `Ensemble(members=20)`, or its name.
             A network may be any factory `(inputs, outputs, rngs) -> nnx.Module`.
         recalibration: "temperature", "cdf" for a map of the CDF on top of that, or "none".
+        sets: "per_class" covers each class that has enough rows, and "marginal" all rows together.
         task: "classification" takes integer targets as classes.
         errors: Known measurement sds, shaped like `y`, or names of columns of `x`.
         test: A table, `(x, y)` or `(x, y, errors)` to score on, in place of a test split.
@@ -91,6 +93,7 @@ def fit(
         network=network,
         likelihood=likelihood,
         recalibration=recalibration,
+        sets=sets,
         seed=seed,
         **given,
     )
