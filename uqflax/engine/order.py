@@ -28,8 +28,8 @@ class Order(NamedTuple):
         """(steps, size) positions. Each epoch visits every training row once, in a new order."""
         count = self.rows - self.window_size
         epoch, batch = jnp.divmod(steps, -(-count // size))
-        # An epoch's last batch is filled up from its first.
-        places = _wrap(batch[:, None] * size + jnp.arange(size, dtype=jnp.int32), count)
+        # An epoch's last batch is filled up from its first, more than once if rows are very few.
+        places = _wrap(batch[:, None] * size + jnp.arange(size, dtype=jnp.int32) % count, count)
         return self.training(permute(places, count, self.key, epoch[:, None]))
 
     def training(self, places: jax.Array) -> jax.Array:

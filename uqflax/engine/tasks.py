@@ -42,6 +42,26 @@ class Task:
     seed: int = 0
     stream: int = 0  # Tasks with one seed and one stream make the same random choices.
     start: Weights | None = None  # stacked on a leading axis; replicas take them in turn
+    groups: np.ndarray | None = None  # (rows,) equal for rows that stay together, and are adjacent
+
+    def validation_windows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """(count,) starts and sizes among `rows`: where each member stops early.
+
+        Each window follows the last one's, may wrap around the end, and cuts no group.
+        """
+        rows = len(self.rows)
+        size = self.recipe.training.validation_rows(rows)
+        starts, sizes = np.arange(count) * size % rows, np.full(count, size)
+        if self.groups is not None and size and self.groups[0] != self.groups[-1]:
+            edges = np.flatnonzero(np.diff(self.groups, prepend=-1))
+            twice = np.concatenate([edges, edges + rows, [2 * rows]])
+            first = edges.searchsorted(starts, side="right") - 1
+            starts = edges[first]
+            last = np.minimum(twice.searchsorted(starts + size), first + len(edges) - 1)
+            sizes = twice[last] - starts
+            # A group that is most of the rows would leave too little to train on.
+            sizes = np.where(2 * sizes > rows + size, size, sizes)
+        return starts.astype(np.int32), sizes.astype(np.int32)
 
 
 class Examples(NamedTuple):
