@@ -1,11 +1,16 @@
 """Scores of predictions against true values, in the target's units.
 
 Each is a mean over rows, or a function of such means. `<name>_se` is its standard error.
+`units` are (rows,) labels, equal for rows that depend on each other, such as repeats of one
+setting. Standard errors then count units and not rows.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from uqflax.errors import InputError
 from uqflax.predictive import ClassPredictive, RegressionPredictive
@@ -17,47 +22,50 @@ Scores = dict[str, float]
 Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 
-def regression_scores(p: RegressionPredictive, y: Any) -> list[Scores]:
+def regression_scores(p: RegressionPredictive, y: Any, units: Any = None) -> list[Scores]:
     """RMSE, NLL, CRPS and the rest, as one dict for each target."""
     y = p.as_matrix(y)
     if not np.isfinite(y).all():
         raise InputError("A value of y is missing or infinite. Leave its row out of the scores.")
     arrays = y, p.mean, p.std, p.log_prob(y), p.crps(y), p.cdf(y)
     by_target = zip(*(array.reshape(y.shape).T for array in arrays), strict=True)
-    return [of_numbers(*columns) for columns in by_target]
+    return [of_numbers(*columns, units=units) for columns in by_target]
 
 
-def class_scores(p: ClassPredictive, y: Any) -> Scores:
+def class_scores(p: ClassPredictive, y: Any, units: Any = None) -> Scores:
     """Accuracy, NLL, the Brier score summed over classes, and top-label ECE in 15 even bins."""
-    return of_classes(p.indices(y), p.probs, p.log_prob(y))
+    return of_classes(p.indices(y), p.probs, p.log_prob(y), units)
 
 
-def of_numbers(*columns: np.ndarray) -> Scores:
+def of_numbers(*columns: np.ndarray, units: Any = None) -> Scores:
     """From (rows,) y, mean, sd, log density, CRPS and PIT. R² is NaN where `y` does not vary."""
     y, mean, std, log_prob, crps, pit = columns
+    estimate = partial(_estimate, units=_numbered(units, len(y)))
     with np.errstate(divide="ignore", invalid="ignore"):
         squared, z = (y - mean) ** 2, (y - mean) / std
         rmse, variance = np.sqrt(squared.mean()), y.var() if np.ptp(y) > 0 else np.nan
         z_std = z.std(ddof=1) if len(z) > 1 else np.nan
         unexplained = (squared - rmse**2 * (y - y.mean()) ** 2 / variance) / variance
         return {
-            **_estimate("rmse", squared / (2 * rmse), rmse),
-            **_estimate("mae", np.abs(y - mean)),
-            **_estimate("r2", unexplained, 1 - rmse**2 / variance),
-            **_estimate("nll", -log_prob),
-            **_estimate("crps", crps),
-            **_estimate("calibration_error", coverage_gaps(pit)),
-            **_estimate("z_mean", z),
-            **_estimate("z_std", (z - z.mean()) ** 2 / (2 * z_std), z_std),
-            **_estimate("sigma_mean", std),
+            **estimate("rmse", squared / (2 * rmse), rmse),
+            **estimate("mae", np.abs(y - mean)),
+            **estimate("r2", unexplained, 1 - rmse**2 / variance),
+            **estimate("nll", -log_prob),
+            **estimate("crps", crps),
+            **estimate("calibration_error", coverage_gaps(pit)),
+            **estimate("z_mean", z),
+            **estimate("z_std", (z - z.mean()) ** 2 / (2 * z_std), z_std),
+            **estimate("sigma_mean", std),
             "sigma_min": float(std.min()),
             "sigma_max": float(std.max()),
         }
 
 
-def of_classes(indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray) -> Scores:
+def of_classes(
+    indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray, units: Any = None
+) -> Scores:
     """From (rows,) true class indices, (rows, classes) probabilities, and the truth's log one."""
-    return _estimates(class_terms(indices, probs, log_prob))
+    return _estimates(class_terms(indices, probs, log_prob), units)
 
 
 def calibration_error(pit: np.ndarray) -> float:
@@ -70,16 +78,31 @@ def expected_calibration_error(probs: Any, happened: Any, bins: int = ECE_BINS) 
     return float(bin_gaps(np.asarray(probs, float), np.asarray(happened), bins).mean())
 
 
-def interval_scores(lower: np.ndarray, upper: np.ndarray, y: np.ndarray) -> Scores:
+def interval_scores(
+    lower: np.ndarray, upper: np.ndarray, y: np.ndarray, units: Any = None
+) -> Scores:
     """Coverage and width, from (rows,) arrays. Crossed or NaN bounds miss, and have width 0."""
     if not lower.shape == upper.shape == y.shape:
         raise InputError(f"y has shape {y.shape}, but the bounds {lower.shape} and {upper.shape}.")
-    return _estimates(interval_terms(lower, upper, y))
+    return _estimates(interval_terms(lower, upper, y), units)
 
 
-def set_scores(sets: np.ndarray, indices: np.ndarray) -> Scores:
+def set_scores(sets: np.ndarray, indices: np.ndarray, units: Any = None) -> Scores:
     """Coverage and size, from (rows, classes) sets and (rows,) true class indices."""
-    return _estimates(set_terms(sets, indices))
+    return _estimates(set_terms(sets, indices), units)
+
+
+def worst_class(
+    sets: np.ndarray, indices: np.ndarray, classes: Sequence, units: Any = None
+) -> dict[str, Any]:
+    """The class that the sets cover least, with its coverage and rows. Of equals, the largest."""
+    covered, rows = set_terms(sets, indices)["coverage"], np.bincount(indices)
+    with np.errstate(invalid="ignore"):  # A class with no rows is NaN, which sorts last.
+        worst = np.lexsort((-rows, np.bincount(indices, covered) / rows))[0]
+    own = indices == worst
+    units = None if units is None else np.asarray(units)[own]
+    found = _estimates({"worst_class_coverage": covered[own]}, units)
+    return {"worst_class": classes[worst], **found, "worst_class_rows": int(rows[worst])}
 
 
 def class_terms(indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray) -> Terms:
@@ -104,17 +127,39 @@ def set_terms(sets: np.ndarray, indices: np.ndarray) -> Terms:
     return {"coverage": sets[np.arange(len(sets)), indices], "size": sets.sum(axis=-1)}
 
 
-def _estimates(terms: Terms) -> Scores:
-    return {key: value for pair in terms.items() for key, value in _estimate(*pair).items()}
+def by_unit(terms: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """(units,) values with the mean of the terms, whose plain standard error is the clustered one.
+
+    `units` count from 0, with no gaps. Where they are equally large, each is its own terms' mean.
+    """
+    totals = np.bincount(units, terms - terms.mean())
+    return terms.mean() + totals * len(totals) / len(terms)
 
 
-def _estimate(name: str, terms: np.ndarray, value: float | None = None) -> Scores:
+def _numbered(units: Any, rows: int) -> np.ndarray | None:
+    if units is None:
+        return None
+    if np.shape(units) != (rows,) or (numbers := pd.factorize(np.asarray(units))[0]).min() < 0:
+        raise InputError(f"units must hold a label for each of {rows:,} rows.")
+    return numbers
+
+
+def _estimates(terms: Terms, units: Any) -> Scores:
+    units = _numbered(units, len(next(iter(terms.values()))))
+    each = (_estimate(name, values, units=units) for name, values in terms.items())
+    return {key: value for pair in each for key, value in pair.items()}
+
+
+def _estimate(
+    name: str, terms: np.ndarray, value: float | None = None, *, units: np.ndarray | None
+) -> Scores:
     """The mean of (rows,) terms; or a value whose first-order dependence on each row they are."""
     with np.errstate(invalid="ignore"):
-        error = terms.std(ddof=1) / len(terms) ** 0.5 if len(terms) > 1 else np.nan
+        sample = terms if units is None else by_unit(terms, units)
+        error = sample.std(ddof=1) / len(sample) ** 0.5 if len(sample) > 1 else np.nan
     if terms.dtype == bool and error == 0:
         # A share of 0 or 1 is not certain. This is the reach of Wilson's interval at one sd.
-        error = 1 / (len(terms) + 1)
+        error = 1 / (len(sample) + 1)
     return {name: float(terms.mean() if value is None else value), f"{name}_se": float(error)}
 
 

@@ -28,9 +28,21 @@ class Evidence:
     groups: Columns = dataclasses.field(default_factory=dict)  # text labels
     distance: np.ndarray | None = None  # from the training rows, in units of the flag's threshold
     temperature_rows: int | None = None  # how many other rows a temperature was fitted on
+    units: np.ndarray | None = None  # integers, equal for rows that depend on each other
+    times: np.ndarray | None = None  # each row's place in time
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    def at(self, rows: np.ndarray) -> Self:
+        """The evidence of some rows, by index."""
+
+        def taken(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: taken(item) for key, item in value.items()}
+            return value[rows] if isinstance(value, np.ndarray) else value
+
+        return type(self)(**taken(vars(self)))
 
     def lines_not_finite(self) -> np.ndarray:
         """Those whose prediction is no finite number."""
@@ -108,6 +120,8 @@ class ClassEvidence(Evidence):
     probs_before: np.ndarray | None = None  # before calibration
     mutual_information: np.ndarray | None = None
     sets: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)  # by coverage
+    # By coverage, the classes with too few calibration rows for sets to cover each on its own.
+    thin_classes: dict[float, tuple] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_probs(
@@ -166,7 +180,8 @@ def _with_defaults(fields: dict[str, Any], rows: int, targets: int) -> dict[str,
     lines = np.asarray(fields.get("lines", np.arange(1, rows + 1)))
     inputs = {name: np.asarray(x, float) for name, x in dict(fields.get("inputs", {})).items()}
     groups = {name: np.asarray(x, str) for name, x in dict(fields.get("groups", {})).items()}
-    for name, column in [("lines", lines), *inputs.items(), *groups.items()]:
+    given = {n: np.asarray(fields[n]) for n in ("units", "times") if fields.get(n) is not None}
+    for name, column in [("lines", lines), *given.items(), *inputs.items(), *groups.items()]:
         if column.shape != (rows,):
             raise InputError(f"{name!r} has shape {column.shape}. Make it ({rows},), as y is.")
-    return fields | {"names": names, "lines": lines, "inputs": inputs, "groups": groups}
+    return fields | given | {"names": names, "lines": lines, "inputs": inputs, "groups": groups}

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import special
 
 from uqflax import scores
-from uqflax.diagnostics.evidence import ClassEvidence
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence
 
 COVERAGE = 0.9
 
@@ -20,10 +20,14 @@ class Repeats(NamedTuple):
     seed: np.ndarray  # (predictions,) counted from 0
 
     def pointwise(self, terms: np.ndarray) -> np.ndarray:
-        """(points,) values with the mean of the terms, whose plain standard error is the clustered
-        one. Where all points recur equally often, each is the mean of its own terms."""
-        totals = np.bincount(self.point, terms - terms.mean())
-        return terms.mean() + totals * len(totals) / len(terms)
+        return scores.by_unit(terms, self.point)
+
+    def terms_of(self, evidence: Evidence, target: int) -> scores.Terms:
+        """Each seed is scored alone: pooled, their errors of calibration would partly cancel."""
+        rows = [np.flatnonzero(self.seed == seed) for seed in np.unique(self.seed)]
+        each = [terms_of(evidence.at(own), target) for own in rows]
+        order = np.argsort(np.concatenate(rows))
+        return {name: np.concatenate([terms[name] for terms in each])[order] for name in each[0]}
 
     def estimate(self, name: str, terms: np.ndarray) -> dict[str, float]:
         """The mean, with an error that adds the scatter of the seeds to that of the points."""
