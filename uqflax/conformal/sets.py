@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from uqflax.conformal.thresholds import by_group, pool, rank
-from uqflax.errors import InputError
+from uqflax.conformal.thresholds import by_group, needed_rank, pool, rank
+from uqflax.data.names import few
+from uqflax.data.rare_classes import least_misses, least_rows
+from uqflax.errors import InputError, warn
 from uqflax.predictive import ClassPredictive
 
 SCORES = ("lac", "aps", "raps")
@@ -42,7 +44,18 @@ def cross_set(
         p.indices(truth) if isinstance(p, ClassPredictive) else _indices(truth, *probs.shape)
         for p, probs, truth in zip(held_out, own, y, strict=True)
     ]
-    return SetRule(**options).sets([_probs(p) for p in new], own, labels, coverage)
+    rule = SetRule(**options)
+    sets = rule.sets([_probs(p) for p in new], own, labels, coverage)
+    classes = getattr(held_out[0], "classes", range(sets.shape[1]))
+    warn(thin_note(rule.thin_classes(labels, classes, coverage), coverage))
+    return sets
+
+
+def thin_note(classes: Sequence, coverage: float) -> list[str]:
+    """A sentence on `SetRule.thin_classes`, if there are any."""
+    names = few([repr(str(label)) for label in classes])
+    words = f"{100 * coverage:g}% sets cover all rows together, but not each class"
+    return [f"{words}: there are too few calibration rows of {names}."] if classes else []
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,10 +66,13 @@ class SetRule:
     (Romano, Sesia and Candès 2020). "raps" adds `penalty` for each rank past `free_ranks`
     (Angelopoulos et al. 2021). With a `seed`, those two are randomised, which makes their coverage
     exact; without one, they always hold the top class.
+
+    `per_class=True` covers each true class on its own, so one with too few rows is in every set.
+    "auto" covers those that have enough rows, and all rows together.
     """
 
     score: str = "lac"
-    per_class: bool = False  # cover each true class on its own
+    per_class: bool | str = False
     groups: tuple[Any, Any] | None = None  # as in `interval`
     never_empty: bool = False  # add the top class to an empty set
     seed: int | None = None
@@ -66,9 +82,17 @@ class SetRule:
     def __post_init__(self) -> None:
         if self.score not in SCORES:
             raise InputError(f"score must be one of {', '.join(SCORES)}, not {self.score!r}.")
+        if self.per_class not in (True, False, "auto"):
+            raise InputError(f"per_class must be True, False or 'auto', not {self.per_class!r}.")
 
-    def sets(self, new: list, held_out: list, labels: list, coverage: float) -> np.ndarray:
-        """From each fold's probabilities for the new rows and its own, and its class indices."""
+    def sets(
+        self, new: list, held_out: list, labels: list, coverage: float, is_extra: Any = False
+    ) -> np.ndarray:
+        """From each fold's probabilities for the new rows and its own, and its class indices.
+
+        `is_extra` marks the rows that were chosen for their class. They are no sample of all rows,
+        so they count for that class's threshold alone.
+        """
         shapes = {p.shape for p in new} | {(len(new[0]), p.shape[1]) for p in held_out}
         if len(shapes) > 1:
             raise InputError("The predictions must all have the same classes and new rows.")
@@ -78,17 +102,42 @@ class SetRule:
         scores = scores[np.arange(len(truth)), truth]
         noise = rng and rng.random((len(new[0]), 1))
         candidates = [self._scores(probs, noise) for probs in new]
-        sets = np.empty(new[0].shape, bool)
+        sets, is_extra = np.zeros(new[0].shape, bool), np.broadcast_to(is_extra, truth.shape)
         for words, own, rows in by_group(self.groups, len(truth), len(sets)):
-            for c in range(sets.shape[1]) if self.per_class else [slice(None)]:
-                peers = np.arange(len(truth))[own]
-                peers = peers[truth[peers] == c] if self.per_class else peers
-                k = rank(len(peers), coverage, f" of class {c}{words}" if self.per_class else words)
-                each = [candidate[rows, c] for candidate in candidates]
-                sets[rows, c] = _conforms(each, scores[peers], fold_of[peers], k)
+            own = np.arange(len(truth))[own]
+            counts = np.bincount(truth[own], minlength=sets.shape[1])
+            ranks, is_overall = self._class_ranks(counts, coverage, words)
+            if is_overall:
+                peers, each = own[~is_extra[own]], [candidate[rows] for candidate in candidates]
+                k = rank(len(peers), coverage, words)
+                sets[rows] = _conforms(each, scores[peers], fold_of[peers], k)
+            for c in np.flatnonzero(ranks):
+                peers, each = own[truth[own] == c], [candidate[rows, c] for candidate in candidates]
+                sets[rows, c] |= _conforms(each, scores[peers], fold_of[peers], ranks[c])
         if self.never_empty:
             sets[np.arange(len(sets)), np.sum(new, axis=0).argmax(axis=-1)] |= ~sets.any(axis=-1)
         return sets
+
+    def thin_classes(self, labels: list, classes: Sequence, coverage: float) -> tuple:
+        """Those that "auto" cannot cover on their own, given each fold's class indices."""
+        if self.per_class != "auto":
+            return ()
+        counts = np.bincount(np.concatenate(labels), minlength=len(classes))
+        is_thin = _affordable_ranks(counts, coverage) < needed_rank(counts, coverage)
+        return tuple(classes[c] for c in np.flatnonzero(is_thin))
+
+    def _class_ranks(self, counts: np.ndarray, coverage: float, words: str) -> tuple[Any, bool]:
+        """Each class's k, or 0; and whether the sets must also hold those of one overall threshold.
+
+        A thin class takes that threshold, so the guarantee needs all to take it. Counts are judged
+        one row short: the choice then holds whichever row is the new one, as exchangeability asks.
+        """
+        if not self.per_class:
+            return np.zeros_like(counts), True
+        if self.per_class != "auto":
+            return [rank(n, coverage, f" of class {c}{words}") for c, n in enumerate(counts)], False
+        is_thin = _affordable_ranks(counts - 1, coverage) < needed_rank(counts - 1, coverage)
+        return _affordable_ranks(counts, coverage), is_thin.any()
 
     def _scores(self, probs: np.ndarray, noise: Any) -> np.ndarray:
         """(rows, classes) how badly each class fits."""
@@ -106,6 +155,15 @@ class SetRule:
                 by_rank += self.penalty * late
             scores[rows].ravel()[order] = by_rank
         return scores
+
+
+def _affordable_ranks(counts: np.ndarray, coverage: float) -> np.ndarray:
+    """(classes,) k as near to the needed one as each class's rows allow, or 0 for too few rows.
+
+    Too few are the same at every coverage, so a higher coverage never takes a class out of a set.
+    """
+    ranks = np.minimum(needed_rank(counts, coverage), counts + 1 - least_misses(len(counts)))
+    return np.where(counts >= least_rows(len(counts)), ranks, 0)
 
 
 def _conforms(candidates: list, scores: np.ndarray, fold_of: np.ndarray, k: int) -> Any:

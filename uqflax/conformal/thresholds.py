@@ -51,10 +51,15 @@ def weighted_threshold(scores: Any, weights: Any, new_weights: Any, coverage: fl
 
 def rank(rows: int, coverage: float, of: str = "") -> int:
     """k for this many scores. It warns if there are too few, and names whose they are."""
-    k = max(math.ceil((rows + 1) * _level(coverage)), 1)
+    k = int(needed_rank(rows, coverage))
     if k > rows:
         _warn(shortfall(rows, coverage, of))
     return k
+
+
+def needed_rank(rows: Any, coverage: float) -> Any:
+    """k for each number of scores, even where it exceeds that number."""
+    return np.maximum(np.ceil((rows + 1) * _level(coverage)), 1).astype(int)
 
 
 def each_target(coverage: float, targets: int) -> float:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 
 from uqflax.likelihoods.base import Likelihood, check_shape
 
+LOG_ZERO = -1e30  # finite, so that a temperature can divide it
+
 
 class Categorical(Likelihood):
     """A softmax over the outputs. `targets` counts the classes; `y` is (..., 1) class indices."""
@@ -15,6 +17,12 @@ class Categorical(Likelihood):
     def parameters(self, outputs: jax.Array, targets: int) -> jax.Array:
         """(..., classes) log probabilities."""
         return jax.nn.log_softmax(outputs)
+
+    def logits(self, outputs: jax.Array, targets: int) -> jax.Array:
+        """(..., classes) finite values whose softmax is the distribution of `parameters`."""
+        if type(self).parameters is Categorical.parameters:
+            return outputs  # Normalising them in float32 would only lose digits.
+        return jnp.maximum(self.parameters(outputs, targets), LOG_ZERO)
 
     def log_prob(self, p: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(y == jnp.arange(p.shape[-1]), p, 0).sum(axis=-1, keepdims=True)

@@ -10,12 +10,12 @@ import pandas as pd
 from uqflax.calibration import AT_BOUND, fit_cdf_map, fit_temperature, is_at_bound
 from uqflax.conformal.bands import Band, Bounds
 from uqflax.conformal.intervals import widen
-from uqflax.conformal.sets import SetRule
+from uqflax.conformal.sets import SetRule, thin_note
 from uqflax.conformal.thresholds import each_target
 from uqflax.data.dataset import Dataset
 from uqflax.data.names import find_columns
 from uqflax.data.schema import Schema
-from uqflax.errors import InputError
+from uqflax.errors import InputError, warn
 from uqflax.model.predictor import Predictor
 from uqflax.predictive import Predictive
 
@@ -43,17 +43,31 @@ class Fold(NamedTuple):
     errors: np.ndarray | None
     hashes: np.ndarray
     summary: np.ndarray  # scaled scores, or probabilities: all that the usual request needs
+    is_extra: np.ndarray | None = None  # (rows,) chosen for being of a rare class, not at random
 
     @classmethod
-    def of(cls, predictor: Predictor, data: Dataset, rows: np.ndarray) -> tuple[Self, Any]:
-        """The fold, and its prediction for its own rows."""
+    def of(
+        cls, predictor: Predictor, data: Dataset, rows: np.ndarray, extra: Any = ()
+    ) -> tuple[Self, Any]:
+        """The fold, and its prediction for its own rows. `extra` are some of those rows."""
         x, y, errors = data.x[rows], data.y[rows], data.errors_of(rows)
         p, classes = predictor.predict(x, errors) if len(rows) else None, data.schema.classes
         if p is None:
             summary = np.empty((0, len(classes or data.schema.targets)))
         else:
             summary = p.probs if classes else Band.of(p, "scaled").scores(y)
-        return cls(predictor, x, y, errors, data.row_hashes[rows], summary), p
+        is_extra = np.isin(rows, extra) if len(extra) else None
+        return cls(predictor, x, y, errors, data.row_hashes[rows], summary, is_extra), p
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(rows,) class indices."""
+        return self.y[:, 0].astype(int)
+
+    @property
+    def is_random(self) -> np.ndarray:
+        """(rows,) True for those that are a sample of the data, with its mix of classes."""
+        return np.ones(len(self.x), bool) if self.is_extra is None else ~self.is_extra
 
     def scores(self, score: str, coverage: float) -> np.ndarray:
         if score == "scaled" or not len(self.x):
@@ -65,14 +79,20 @@ def recalibrated(
     predictor: Predictor, kind: str, held_out: Sequence[tuple[Fold, Any]]
 ) -> tuple[Predictor, str | None]:
     """The predictor with a recalibration fitted on these folds if they allow one, and a note."""
-    schema, rows = predictor.schema, sum(len(fold.x) for fold, _ in held_out)
+    schema, rows = predictor.schema, sum(fold.is_random.sum() for fold, _ in held_out)
     if kind == "none" or not rows:
         return predictor, None
     if rows < MIN_TEMPERATURE_ROWS:
         return predictor, f"{NO_TEMPERATURE}: that takes {MIN_TEMPERATURE_ROWS} rows."
-    predictions, truths = [p for _, p in held_out], [schema.truth(f.y) for f, _ in held_out]
+    predictions = [
+        p if fold.is_extra is None else fold.predictor.predict(fold.x[fold.is_random])
+        for fold, p in held_out
+    ]
+    truths = [schema.truth(fold.y[fold.is_random]) for fold, _ in held_out]
     if schema.classes:
-        mistakes = sum((fold.summary.argmax(axis=1) != fold.y[:, 0]).sum() for fold, _ in held_out)
+        mistakes = sum(
+            (f.summary.argmax(axis=1) != f.labels)[f.is_random].sum() for f, _ in held_out
+        )
         if mistakes < MIN_MISTAKES:
             why = f"that takes {MIN_MISTAKES} misclassified rows, and there are {mistakes}"
             return predictor, f"{NO_TEMPERATURE}: {why}."
@@ -95,15 +115,31 @@ class Conformal:
     folds: Sequence[Fold]
     x: np.ndarray  # the new rows, as in `Dataset`
     predictions: Sequence[Any]  # for them, from each fold's predictor
+    kind: str = "marginal"  # of the default sets, as `Config.sets`
 
     @classmethod
     def of(
-        cls, folds: Sequence[Fold], x: np.ndarray, errors: Any = None, p: Predictive | None = None
+        cls,
+        folds: Sequence[Fold],
+        x: np.ndarray,
+        errors: Any = None,
+        p: Predictive | None = None,
+        kind: str = "marginal",
     ) -> Self:
         """`p` may give the model's own prediction for `x`, which a split then need not repeat."""
         if p is not None and len(folds) == 1:
-            return cls(folds, x, [p.uncalibrated()])
-        return cls(folds, x, [fold.predictor.predict(x, errors) for fold in folds])
+            return cls(folds, x, [p.uncalibrated()], kind)
+        return cls(folds, x, [fold.predictor.predict(x, errors) for fold in folds], kind)
+
+    @classmethod
+    def within_fold(cls, own: Fold, p: Predictive, others: Sequence[Fold], kind: str) -> Self:
+        """Sets for a fold's own rows, which only its own predictor may judge.
+
+        Folds can differ vastly in confidence, so the overall threshold is this fold's alone. A
+        class's own threshold takes its rows from all folds, as the model's sets do.
+        """
+        lent = [fold._replace(is_extra=np.ones(len(fold.x), bool)) for fold in others]
+        return cls([own, *lent], own.x, [p] * (1 + len(lent)), kind)
 
     @property
     def schema(self) -> Schema:
@@ -127,9 +163,23 @@ class Conformal:
     def sets(self, coverage: float, groups: ByRow | None = None, **options: Any) -> np.ndarray:
         if not self.schema.classes:
             raise InputError("Numbers have no prediction sets. Use interval.")
-        rule = SetRule(groups=self._by_row(groups), **options)
-        own, labels = [f.summary for f in self.folds], [f.y[:, 0].astype(int) for f in self.folds]
-        return rule.sets([p.probs for p in self.predictions], own, labels, coverage)
+        rule = self._rule(groups=self._by_row(groups), **options)
+        own, labels = [f.summary for f in self.folds], [f.labels for f in self.folds]
+        is_extra = ~np.concatenate([fold.is_random for fold in self.folds])
+        return rule.sets([p.probs for p in self.predictions], own, labels, coverage, is_extra)
+
+    def thin_classes(self, coverage: float, **options: Any) -> tuple:
+        """The classes with too few rows for those sets to cover each on its own."""
+        labels, classes = [fold.labels for fold in self.folds], self.schema.classes or ()
+        return self._rule(**options).thin_classes(labels, classes, coverage)
+
+    def sets_with_warning(self, coverage: float, **options: Any) -> np.ndarray:
+        sets = self.sets(coverage, **options)
+        warn(thin_note(self.thin_classes(coverage, **options), coverage), stacklevel=3)
+        return sets
+
+    def _rule(self, **options: Any) -> SetRule:
+        return SetRule(**{"per_class": "auto" if self.kind == "per_class" else False} | options)
 
     def _by_row(self, given: ByRow | None) -> tuple[Any, Any] | None:
         """Its values for the calibration rows, and for the new rows."""

@@ -14,6 +14,7 @@ from uqflax.data.schema import Schema
 from uqflax.engine.devices import AXIS, compiler_options, on_cpu, share
 from uqflax.engine.tasks import Recipe, fill_missing
 from uqflax.errors import InputError
+from uqflax.likelihoods import Categorical
 from uqflax.predictive import ClassPredictive, RegressionPredictive
 from uqflax.predictive.chunks import Outputs, in_chunks, padded
 from uqflax.predictive.mixture import Units
@@ -35,10 +36,30 @@ class Predictor:
     seed: int
     temperature: Any = 1.0
     cdf_map: np.ndarray | None = None
+    logit_offsets: np.ndarray | None = None  # (classes,) see `allowing_for`
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Devices cannot be pickled, so the copies on them are left out."""
+        return {field.name: vars(self)[field.name] for field in dataclasses.fields(self)}
+
+    def allowing_for(self, trained: np.ndarray, withheld: np.ndarray) -> "Predictor":
+        """This predictor for the data's own mix of classes, by Bayes' rule.
+
+        The arguments are the class indices of the training rows, and of rows that were taken
+        from them for their class.
+        """
+        if not len(withheld):
+            return self
+        kept, taken = (
+            np.bincount(y.ravel().astype(int), minlength=self.recipe.targets)
+            for y in (trained, withheld)
+        )
+        offsets = np.log1p(taken / np.maximum(kept, 1), dtype=np.float32)
+        return dataclasses.replace(self, logit_offsets=offsets)
 
     def outputs(self, x: jax.Array, key: jax.Array) -> jax.Array:
-        """Standardised (rows, *input_shape) -> (draws, rows, width), in pure JAX."""
-        return _outputs(self.recipe, self.arrays, x, key)
+        """Standardised (rows, *input_shape) -> (draws, rows, width) or logits, in pure JAX."""
+        return self._offset(_outputs(self.recipe, self.arrays, x, key))
 
     @property
     def default_key(self) -> jax.Array:
@@ -93,9 +114,12 @@ class Predictor:
 
             # A reader may be in a float64 scope on the CPU, and the network must not follow it.
             with jax.enable_x64(False), jax.default_device(None):
-                return in_chunks(one_chunk, len(standard[rows]), most, axis=1)
+                return self._offset(in_chunks(one_chunk, len(standard[rows]), most, axis=1))
 
         return Outputs.computed((draws, len(x), width), read)
+
+    def _offset(self, outputs: Any) -> Any:
+        return outputs if self.logit_offsets is None else outputs + self.logit_offsets
 
     @functools.cached_property
     def _on_devices(self) -> tuple:
@@ -110,7 +134,10 @@ class Predictor:
 @jax.jit
 def _outputs(recipe: Recipe, arrays: dict, x: jax.Array, key: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
-        return recipe.method.outputs(recipe, arrays, fill_missing(x), key)
+        outputs = recipe.method.outputs(recipe, arrays, fill_missing(x), key)
+        if isinstance(recipe.likelihood, Categorical):
+            return recipe.likelihood.logits(outputs, recipe.targets)
+        return outputs
 
 
 @jax.jit

@@ -18,6 +18,10 @@ class Outputs(NamedTuple):
     shape: tuple[int, int, int]
     read: Callable[[slice], np.ndarray]
 
+    def __reduce__(self) -> tuple:
+        """A pickle holds the values, since the function that computes them may not pickle."""
+        return Outputs.of, (self.read(slice(0, None)),)
+
     @classmethod
     def of(cls, array: np.ndarray) -> Self:
         check_finite(array)

@@ -13,12 +13,10 @@ from jax.scipy.special import entr
 from uqflax.data.encoding import encode_labels
 from uqflax.data.table import as_table
 from uqflax.errors import InputError
-from uqflax.likelihoods import Categorical
+from uqflax.likelihoods.categorical import LOG_ZERO, Categorical
 from uqflax.predictive.base import Predictive
 from uqflax.predictive.chunks import Outputs
 from uqflax.predictive.pooling import average, log_average, pick_draw
-
-LOG_ZERO = -1e30  # finite, so that a temperature can divide it
 
 
 class ClassSummary(NamedTuple):
