@@ -55,7 +55,7 @@ class Notation:
             values = column.to_numpy(np.float64, na_value=np.nan)
             stray = np.zeros(len(column), bool)
         else:
-            values, stray = self._parse(pc.utf8_trim_whitespace(_as_text(column)))
+            values, stray = self._parse(pc.utf8_trim_whitespace(as_text(column)))
         if sentinels := self.sentinels:
             if str(column.dtype).lower().startswith("float32"):  # -999.9 was rounded when stored
                 sentinels = np.array(sentinels, np.float32).tolist()
@@ -64,7 +64,7 @@ class Notation:
 
     def labels(self, column: pd.Series) -> Labels:
         """Read a column as labels. Equal numbers, such as 1 and 1.0, are one label."""
-        spelling_index, spellings = pd.factorize(_as_text(column).to_pandas())
+        spelling_index, spellings = pd.factorize(as_text(column).to_pandas())
         labels = pd.Series([self._label(spelling) for spelling in spellings.tolist()], dtype=object)
         index, levels = pd.factorize(labels)
         return Labels(levels.tolist(), index[spelling_index])
@@ -109,5 +109,5 @@ class Notation:
         return text
 
 
-def _as_text(column: pd.Series) -> pa.Array:
+def as_text(column: pd.Series) -> pa.Array:
     return pc.fill_null(pa.array(column.astype("string[pyarrow]")), "")

@@ -21,7 +21,8 @@ COUNTER_NAME = re.compile(rf"{_THING}|{_ORDINAL}|rownames|level 0")
 CODE = re.compile(r"0\d+|\d{16,19}")  # zero-padded, or a 64-bit catalogue number
 FREE_TEXT_NAME = re.compile(r"(.* )?(comment|note|remark|description)s?")
 SENTENCE = re.compile(r"(\S+ ){2,}\S+[.!?]|(\S+ ){9,}\S+")
-_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH = rf"({'|'.join(MONTHS)})[a-z]*\.?"
 DATE = re.compile(
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/]\d\d?[-/]\d{2,4}|\d\d?\.\d\d?\.\d{4}"
     rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ T].*)?",
@@ -52,9 +53,18 @@ def holds_dates(table: Table, name: str) -> bool:
     return not _all_numbers(table, name) and _mostly(DATE, _sample(table, name))
 
 
+def holds_day_numbers(table: Table, name: str) -> bool:
+    """Whether a column called a date has a spreadsheet's day numbers, or those like 20240131."""
+    if "date" not in _words(name).split() or not holds_numbers(table, name):
+        return False
+    values = table.numbers(name).values
+    present = values[~np.isnan(values)]
+    return bool(present.size and present.min() > 20_000 and (present == present.round()).all())
+
+
 def why_left_out(table: Table, name: str) -> str | None:
     """Why a column should not be a feature unless the user asks for it; None if it should."""
-    words = re.sub(r"[\s_.-]+", " ", fold(re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).strip()
+    words = _words(name)
     if re.fullmatch(r"unnamed: \d+", words):
         return "no name (row numbers)" if name == table.names[0] else "no name"
     if holds_dates(table, name):
@@ -102,6 +112,11 @@ def categories_of(table: Table, name: str, *, verbatim: bool) -> tuple[str, ...]
     return tuple(sorted(by_key.values(), key=fold))
 
 
+def _words(name: str) -> str:
+    """A name such as galaxyID or run_no as lower-case words."""
+    return re.sub(r"[\s_.-]+", " ", fold(re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).strip()
+
+
 def _why_not_numbers(table: Table, name: str, words: str) -> str | None:
     values, stray = table.numbers(name)
     present = values[~np.isnan(values)]
@@ -111,8 +126,8 @@ def _why_not_numbers(table: Table, name: str, words: str) -> str | None:
         return "constant"
     if not present.size or (present != present.round()).any():
         return None
-    if "date" in words.split() and present.min() > 20_000:
-        return "dates"  # as a spreadsheet's day numbers, or as 20240131
+    if holds_day_numbers(table, name):
+        return "dates"
     if IDENTIFIER_NAME.fullmatch(words):
         return "identifier"
     if len(pd.unique(present)) < len(present):
