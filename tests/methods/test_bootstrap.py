@@ -1,8 +1,12 @@
+import dataclasses
+
+import jax
 import numpy as np
 import pytest
 
 import uqflax as uq
 from tests import small
+from uqflax.engine.descent import members_of
 from uqflax.model.batches import fit_tasks
 from uqflax.model.preparation import prepare
 
@@ -58,3 +62,16 @@ def test_the_spread_is_that_of_the_mean_and_not_the_noise():
     ).predict([0.0])
     assert p.epistemic_std == pytest.approx(0.1, rel=0.25)
     assert p.std == pytest.approx(1, rel=0.1)
+
+
+def test_a_row_is_out_of_bag_only_if_its_whole_group_is():
+    data = small.dataset(*small.curve())
+    groups = np.repeat(np.arange(80), [1, 1, 2, 3] * 20)
+    task = prepare(data, small.config(method=uq.Bootstrap(members=9)), np.arange(140)).task
+    task = dataclasses.replace(task, groups=groups)
+    members, unseen = members_of([task], 9), task.recipe.method._out_of_bag(task)
+    assert len(set(members.window_size)) > 1 and unseen.any()
+    for m, (start, size) in enumerate(zip(*task.validation_windows(9), strict=True)):
+        order = jax.tree.map(lambda a, m=m: a[m], members).order(resample=True)
+        seen = np.append(order.training(np.arange(140 - size)), (start + np.arange(size)) % 140)
+        assert (unseen[m] == ~np.isin(groups, groups[seen])).all()

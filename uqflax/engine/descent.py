@@ -60,10 +60,8 @@ class Trained(NamedTuple):
 
 def members_of(tasks: Sequence[Task], count: int) -> Member:
     """`count` members of each task, stacked, each with its validation window."""
-    replicas = replicate(tasks, count)
-    sizes = np.repeat([t.recipe.training.validation_rows(len(t.rows)) for t in tasks], count)
-    starts = replicas.index * sizes % replicas.rows
-    return Member(replicas, starts.astype(np.int32), sizes.astype(np.int32))
+    windows = np.hstack([task.validation_windows(count) for task in tasks])
+    return Member(replicate(tasks, count), *windows)
 
 
 def train(

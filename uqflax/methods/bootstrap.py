@@ -29,18 +29,22 @@ class Bootstrap(Ensemble):
         ]
 
     def _out_of_bag(self, task: Task) -> np.ndarray:
-        """(members, rows) True where a member neither trained nor stopped on a task's row."""
-        rows = len(task.rows)
-        window = task.recipe.training.validation_rows(rows)
-        return np.asarray(_unseen(members_of([task], self.members), rows, window))
+        """(members, rows) True where a member neither trained nor stopped on a row's group."""
+        unseen = np.asarray(_unseen(members_of([task], self.members), len(task.rows)))
+        if task.groups is None:
+            return unseen
+        is_first = np.append(True, task.groups[1:] != task.groups[:-1])
+        by_group = np.logical_and.reduceat(unseen, np.flatnonzero(is_first), axis=1)
+        return by_group[:, is_first.cumsum() - 1]
 
 
-@functools.partial(jax.jit, static_argnames=("rows", "window"))
-def _unseen(members: Member, rows: int, window: int) -> jax.Array:
+@functools.partial(jax.jit, static_argnames="rows")
+def _unseen(members: Member, rows: int) -> jax.Array:
     def of_one(member: Member) -> jax.Array:
         order = member.order(resample=True)
-        drawn = order.training(jnp.arange(rows - window, dtype=jnp.int32))
-        seen = jnp.concatenate([drawn, order.validation(window)[0]])
-        return jnp.ones(rows, bool).at[seen].set(False)
+        # Windows differ in size, so the places past a member's last one repeat its first ones.
+        drawn = order.training(jnp.arange(rows, dtype=jnp.int32) % (rows - member.window_size))
+        positions, in_window = order.validation(rows)
+        return jnp.ones(rows, bool).at[positions].set(~in_window).at[drawn].set(False)
 
     return jax.lax.map(of_one, members)
