@@ -66,7 +66,7 @@ def test_the_spread_is_that_of_the_mean_and_not_the_noise():
 
 def test_a_row_is_out_of_bag_only_if_its_whole_group_is():
     data = small.dataset(*small.curve())
-    groups = np.repeat(np.arange(80), [1, 1, 2, 3] * 20)
+    groups = np.repeat(np.arange(56), [1, 2, 3, 4] * 14)
     task = prepare(data, small.config(method=uq.Bootstrap(members=9)), np.arange(140)).task
     task = dataclasses.replace(task, groups=groups)
     members, unseen = members_of([task], 9), task.recipe.method._out_of_bag(task)
