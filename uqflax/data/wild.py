@@ -1,0 +1,145 @@
+"""Find the few cells, such as a stray -9999, that lie far from all the others in their column.
+
+A long tail is not wild: the gap must be far wider than the column's own tail would leave.
+"""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from uqflax.data.scaling import CHUNK_VALUES, row_chunks
+
+HANDFUL, SHARE = 10, 0.01  # The greater of these may be wild at each end of a column...
+MOST = 0.05  # ...but never a greater share than this.
+LEAST_SDS = 10  # from the median, in sds of the other values
+LEAST_STEPS = 10  # past the last level of a column of levels
+TAIL_LENGTHS = 7  # in typical gaps between the two furthest values, on a log scale
+TAIL_ROWS = 5, 30  # the least and the most that measure a tail
+TAIL_PART = 6  # They are this part of the rows on their side.
+SAMPLE_ROWS = 4096
+
+
+class Wild(NamedTuple):
+    """The wild cells of an array whose last axis holds the columns."""
+
+    ordinary: np.ndarray  # (2, columns) the least and the greatest of the other values...
+    has_wild: np.ndarray  # (2, columns) ...and whether any cell lies past each of those
+    rows: np.ndarray  # (cells,) in order; a row of images or sequences has one a column and end
+    columns: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def find(cls, values: np.ndarray) -> Self | None:
+        """None if no cell of (rows, ..., columns) is wild. NaN is never wild."""
+        few = int(min(max(HANDFUL, SHARE * len(values)), MOST * len(values)))
+        if not few or values.dtype.itemsize == 1:  # Pixels have no room to be wild.
+            return None
+        lows, highs = (_by_row(values, ufunc) for ufunc in (np.minimum, np.maximum))
+        ordinary = np.tile([[-np.inf], [np.inf]], values.shape[-1])
+        has_wild = np.zeros(ordinary.shape, bool)
+        for column, low, high in _suspects(lows, highs, few):
+            counts = low.count_wild(high, few), high.count_wild(low, few)
+            ordinary[:, column] = -low.top[counts[0]], high.top[counts[1]]
+            has_wild[:, column] = counts
+        if not has_wild.any():
+            return None
+        cells = [
+            (part.start + rows, columns, ends[part][rows, columns])
+            for ends, is_past, edge in zip(
+                (lows, highs), (np.less, np.greater), ordinary, strict=True
+            )
+            for part in row_chunks(len(ends), ends.shape[1])
+            for rows, columns in [np.nonzero(is_past(ends[part], edge))]
+        ]
+        rows, columns, found = map(np.concatenate, zip(*cells, strict=True))
+        order = np.lexsort([columns, rows])
+        return cls(ordinary, has_wild, rows[order], columns[order], found[order])
+
+    def bounds(self, margin: float = 0.0) -> np.ndarray:
+        """(2, columns) the ordinary range, widened by this share; infinite where none is wild."""
+        reach = margin * np.where(self.has_wild, np.diff(self.ordinary, axis=0), 0)
+        return np.where(self.has_wild, self.ordinary + [[-1], [1]] * reach, [[-np.inf], [np.inf]])
+
+
+class _End(NamedTuple):
+    """One end of a column. The lower end is negated, so that both point up."""
+
+    top: np.ndarray  # the furthest values, from the furthest on
+    sample: np.ndarray  # sorted
+    rows: float  # how many have a value
+
+    def count_wild(self, other: "_End", few: int) -> int:
+        top, sample, rows = self
+        far_side, median = sample[[len(sample) // 10, len(sample) // 2]]
+        # The zeros of a sparse column do not make its other values few.
+        few = int(min(few, rows * min(MOST, 2 * MOST * np.mean(sample != median))))
+        spans = top[1 : few + 1] + other.top[few]
+        gaps = top[:few] - top[1 : few + 1]
+        for count in np.flatnonzero((gaps > spans) & (spans > 0))[::-1] + 1:
+            nearest, edge = top[count - 1 : count + 1]
+            rest = sample[(sample <= edge) & (sample >= -other.top[few])]
+            if len(rest) < 2 or rest[0] == edge:
+                continue
+            step = edge - rest[rest < edge][-1] if top[count + 1] == edge else 0
+            span = edge - rest[0]
+            sd = span * np.std((rest - edge) / span)  # whose squares cannot overflow
+            if (
+                nearest - median > LEAST_SDS * sd
+                and nearest - edge > LEAST_STEPS * step
+                and _is_past_tail(nearest - far_side, top[count:] - far_side)
+            ):
+                return int(count)
+        return 0
+
+
+def _is_past_tail(distance: float, others: np.ndarray) -> bool:
+    """Hill's (1975) estimate is the typical gap between the logs of the two furthest values."""
+    logs = np.log(others[others > 0])
+    if not len(logs):
+        return True
+    rows = int(np.clip(len(logs) // TAIL_PART, *TAIL_ROWS))
+    if len(logs) <= rows:
+        return False
+    return bool(np.log(distance) - logs[0] > TAIL_LENGTHS * (logs[:rows].mean() - logs[rows]))
+
+
+def _by_row(values: np.ndarray, ufunc: np.ufunc) -> np.ndarray:
+    """(rows, columns) each row's extreme, over the pixels or steps that it may have."""
+    if values.ndim == 2:
+        return values
+    parts = (values[part] for part in row_chunks(len(values), values[0].size))
+    # NumPy reduces a contiguous last axis many times faster.
+    flat = (part.reshape(len(part), -1, values.shape[-1]).swapaxes(1, 2).copy() for part in parts)
+    return np.concatenate([ufunc.reduce(part, axis=-1) for part in flat])
+
+
+def _suspects(lows: np.ndarray, highs: np.ndarray, few: int) -> list[tuple[int, _End, _End]]:
+    """The columns that reach far past their middle nine tenths, each with its two ends."""
+    rows, width = lows.shape
+    chosen = np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), replace=False))
+    below, above = (np.sort(ends.T.astype(float)) for ends in (-1.0 * lows[chosen], highs[chosen]))
+    known = np.count_nonzero(~np.isnan(above), axis=1)  # NaN is sorted last.
+    inner = np.arange(width), np.maximum(known - 1 - (MOST * known).astype(int), 0)
+    low, high = -below[inner], above[inner]
+    least, greatest = np.fmin.reduce(lows), np.fmax.reduce(highs)
+    is_far = (greatest - high > high - low) | (low - least > high - low)
+    columns = np.flatnonzero(is_far & (MOST * known >= 1))
+    if not len(columns):
+        return []
+    count = few + TAIL_PART * TAIL_ROWS[1]
+    bottoms, tops = _greatest(lows, columns, -1, count), _greatest(highs, columns, 1, count)
+
+    def end(column: int, top: np.ndarray, samples: np.ndarray) -> _End:
+        return _End(top, samples[column, : known[column]], rows * known[column] / len(chosen))
+
+    ends = zip(columns, bottoms, tops, strict=True)
+    return [(c, end(c, bottom, below), end(c, top, above)) for c, bottom, top in ends]
+
+
+def _greatest(values: np.ndarray, columns: np.ndarray, sign: int, count: int) -> np.ndarray:
+    """(columns, up to count) the greatest of `sign * values`, in falling order; then any NaN."""
+    kept, size = np.empty((len(columns), 0)), max(4 * count, CHUNK_VALUES // len(columns))
+    for start in range(0, len(values), size):
+        kept = np.hstack([kept, -sign * values[start : start + size, columns].T.astype(float)])
+        kept = np.partition(kept, min(count, kept.shape[1]) - 1)[:, :count]
+    return -np.sort(kept)
