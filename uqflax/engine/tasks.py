@@ -100,7 +100,7 @@ class Resident(NamedTuple):
         def pick(array: jax.Array, *index: jax.Array) -> jax.Array:
             return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-        scaler = Scaler(self.scaler.shift[task], self.scaler.scale[task])
+        scaler = jax.tree.map(lambda array: array[task], self.scaler)
         if self.rows is None:
             held = jax.lax.dynamic_slice_in_dim(self.x, offset, len(positions))
         else:
@@ -182,7 +182,7 @@ def held_form(dtype: Any, tasks: Sequence[Task]) -> tuple[Callable, list[Scaler]
 
 def _finest(scalers: Sequence[Scaler]) -> Scaler:
     """Each column's narrowest scaling, so that one task's outlier merges no other task's values."""
-    shifts, scales = np.stack(scalers, axis=1)
+    shifts, scales = np.stack([scaler[:2] for scaler in scalers], axis=1)
     finest = scales.argmin(axis=0), np.arange(scales.shape[1])
     return Scaler(shifts[finest], scales[finest])
 
