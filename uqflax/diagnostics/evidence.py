@@ -77,6 +77,7 @@ class RegressionEvidence(Evidence):
     pit_before: np.ndarray | None = None  # before calibration
     epistemic_std: np.ndarray | None = None
     aleatoric_std: np.ndarray | None = None
+    median: np.ndarray | None = None  # given where a log target can put it far below the mean
     # Conformal bounds by coverage, for the levels that the calibration rows support.
     upper: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
     lower: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)

@@ -94,7 +94,7 @@ def _check_resolution(predictor: Predictor) -> None:
     x_names = (
         [f"channel {i}" for i in range(schema.shape[-1])] if schema.shape else schema.input_names
     )
-    for names, (shift, scale) in (
+    for names, (shift, scale, *_) in (
         (x_names, predictor.x_scaler),
         (schema.targets, _sizes(predictor)),
     ):
