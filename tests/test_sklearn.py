@@ -1,6 +1,8 @@
 import os
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -46,3 +48,21 @@ def test_a_few_rows_are_fitted_with_a_warning():
     with pytest.warns(uq.UqflaxWarning, match="12 rows are too few to calibrate"):
         regressor.fit(*small.curve(12))
     assert len(regressor.model_.rows.train) == 12
+
+
+def test_names_masks_and_indexes_are_heeded():
+    x, y = small.table()[["mass", "radius"]], small.table().energy
+    regressor = Regressor(**small.SETTINGS).fit(x.to_records(index=False), y)
+    np.testing.assert_array_equal(regressor.predict(x.to_dict("records")), regressor.predict(x))
+    swapped = x[["radius", "mass"]]
+    for given in (pa.table(swapped), list(swapped.itertuples(index=False))):
+        with pytest.raises(ValueError, match="same order"):
+            regressor.predict(given)
+    for method in (regressor.score, regressor.fit):
+        with pytest.raises(ValueError, match="indexes"):
+            method(x, y[::-1])
+        with pytest.raises(ValueError, match="NaN"):
+            method(x, np.ma.masked_greater(y, 55))
+    numbered = pd.DataFrame(x.to_numpy())
+    with pytest.raises(ValueError, match="in that order"):
+        regressor.fit(numbered, y).predict(numbered[[1, 0]])

@@ -177,7 +177,7 @@ def test_new_tables_are_held_to_the_fit():
         (["1", "2", "oops", "4"], r"'b', row 3, has 'oops'.*--missing='oops'"),
         (["1", "n.d.", "n.d.", "4"], "has 'n.d.' .and 1 more"),
         (["1 kg", "2 kg", "1 kg", "2 kg"], "no units"),
-        (["(1.5)", "(2)", "(3)", "4"], "brackets"),
+        (["(1.5)", "(2)", "(3)", "-4"], "brackets"),
         ([1, -np.inf, 3, 4], r"row 2.*infinite.*--missing=-inf"),
         ([1j, 2, 3, 4], "cannot be read as a number"),
     ],

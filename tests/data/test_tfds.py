@@ -122,7 +122,7 @@ def test_feature_vectors_are_a_table(tmp_path):
     vectors = np.random.default_rng(0).normal(size=(20, 2)).astype(np.float32)
     prepare(tmp_path, vectors, tfds.features.Tensor(shape=(2,), dtype=np.float32))
     data = Dataset.infer(*read(tmp_path), Columns(), Reading())
-    assert (data.schema.input_names, data.schema.classes) == (("x_0", "x_1"), ("ant", "cat", "owl"))
+    assert (data.schema.input_names, data.schema.classes) == (("x_0", "x_1"), tuple(NAMES))
     np.testing.assert_array_equal(data.x, vectors)
 
 

@@ -209,6 +209,19 @@ def table_shaped(array: Any, name: str) -> Any:
     return array
 
 
+def decoded(column: pd.Series) -> pd.Series:
+    """The column itself, or its text if it holds bytes."""
+    if column.dtype.kind not in "OS" or pd.api.types.infer_dtype(column) != "bytes":
+        return column
+    try:
+        return column.astype(object).str.decode("utf-8")
+    except UnicodeDecodeError as error:
+        raise InputError(
+            f"{column.name!r} holds bytes that are not UTF-8, such as {error.object[:60]!r}. "
+            "Decode them first, as with np.char.decode(labels, 'latin-1')."
+        ) from None
+
+
 def _unmasked(values: Any, name: str) -> np.ndarray:
     if hasattr(values, "toarray"):
         raise InputError(f"{name} is a sparse matrix. Pass {name}.toarray().")

@@ -14,13 +14,15 @@ from uqflax.data.names import tidy
 # Among labels only these exact spellings mean missing: "None" is a treatment, "Na" is sodium.
 MISSING_LABELS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "?"})
 MISSING_NUMBERS = frozenset(map(str.lower, MISSING_LABELS)) | {"", "none", "-", "--", "."}
-NUMBER = r"(?i)^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+BITS = {"false": "0", "true": "1"}
+NUMBER = r"(?i)^[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 # Spaces and apostrophes are no decimal marks, so 1 234,5 and 1'234.5 are not ambiguous.
 GAP = "[ \u00a0\u2009\u202f'’]"
 SPACED = rf"^[-+]?[1-9]\d{{0,2}}({GAP}\d{{3}})+(\.\d*)?$"
-# What a person would take for a number, though it may not be readable: 1,234.5, <0.1, (3), 12 kg.
+BRACKETED = r"^\(([.,]?\d[^()]*)\)$"  # a negative, as accountants write it
+# What a person would take for a number, though it may not be readable: 1,234.5, <0.1, 12 kg.
 NUMBER_LIKE = re.compile(
-    r"[<>≤≥~$€£(]? ?[-+−]?(\d{1,3}([.,\s'’]\d{3})+([.,]\d+)?|\d+[.,]?\d*|[.,]\d+)"
+    r"[<>≤≥~$€£(]? ?[-+−]?(\d{1,3}([.,\s'’]\d{3})+([.,]\d+)?|\d+([.,]\d*)?|[.,]\d+)"
     r"([eEdD][-+]?\d+)?( ?[-%€°)]| [^\d\s]{1,5})?|[-+]?(?i:inf|infinity)"
 )
 
@@ -84,7 +86,7 @@ class Notation:
         return str(int(number)) if number.is_integer() else repr(number)
 
     def _parse(self, text: pa.Array) -> Numbers:
-        plain = self._with_decimal_point(text)
+        plain = self._with_decimal_point(_with_minus(text))
         try:
             return Numbers(np.asarray(plain.cast(pa.float64())), np.zeros(len(text), bool))
         except pa.ArrowInvalid:  # Not every cell is a plain number, so look at each.
@@ -107,6 +109,14 @@ class Notation:
         if self.decimal == ",":  # A point must then spoil its cell: 1.234 may be a thousand.
             text = pc.replace_substring(pc.replace_substring(text, ".", "?"), ",", ".")
         return text
+
+
+def _with_minus(text: pa.Array) -> pa.Array:
+    """(1.5) is -1.5, unless the column has minus signs too: brackets then mean something else."""
+    if not pc.any(pc.starts_with(text, "(")).as_py():
+        return text
+    has_signs = pc.any(pc.match_substring_regex(text, r"^[-−][.,]?\d")).as_py()
+    return text if has_signs else pc.replace_substring_regex(text, BRACKETED, r"-\1")
 
 
 def as_text(column: pd.Series) -> pa.Array:

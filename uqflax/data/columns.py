@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
-from uqflax.data.cells import MISSING_LABELS, MISSING_NUMBERS, NUMBER_LIKE
-from uqflax.data.names import fold
+from uqflax.data.cells import BITS, MISSING_LABELS, MISSING_NUMBERS, NUMBER_LIKE
+from uqflax.data.names import fold, words_of
 from uqflax.data.table import Table
 from uqflax.errors import InputError
 
@@ -14,10 +14,21 @@ MAX_CATEGORIES = 1000
 MAX_UNASKED_CATEGORIES = 100
 SAMPLE_ROWS = 2000
 
-_THING = "(sample|run|row|case|record|serial|sim|simulation|obs|observation|trial|subject|job)"
+_THING = (
+    "(sample|run|row|case|record|serial|sim|simulation|obs|observation|trial|subject|job"
+    "|patient|participant|customer|specimen|object|catalog|catalogue|accession|invoice)"
+)
 _ORDINAL = "(number|num|no|nr|index|idx|id|#)"
-IDENTIFIER_NAME = re.compile(rf"(.* )?(id|uuid|seed)|id .*|{_THING} ?{_ORDINAL}")
+IDENTIFIER_NAME = re.compile(
+    rf"(.* )?(id|uuid|guid|identifier|barcode|seed)|id .*|{_THING} ?{_ORDINAL}"
+)
 COUNTER_NAME = re.compile(rf"{_THING}|{_ORDINAL}|rownames|level 0")
+# These may be a measurement's too, so the values must agree: kepid, source_id_dr3, KIC.
+CATALOGUE_NAME = re.compile(r"(.* )?(\w*id\d*|kic|epic)|.* id .*")
+WORD_IN_ID = re.compile(
+    r"(acid|lipid|fluid|liquid|solid|grid|[a-z]{2}oid|paid|\bb?aid|\b[bmt]id|humid|pyramid|valid"
+    r"|rapid|hybrid|covid|resid|turbid|oxid|chlorid|sulfid|cepheid)\d*$"
+)
 CODE = re.compile(r"0\d+|\d{16,19}")  # zero-padded, or a 64-bit catalogue number
 FREE_TEXT_NAME = re.compile(r"(.* )?(comment|note|remark|description)s?")
 SENTENCE = re.compile(r"(\S+ ){2,}\S+[.!?]|(\S+ ){9,}\S+")
@@ -55,7 +66,7 @@ def holds_dates(table: Table, name: str) -> bool:
 
 def holds_day_numbers(table: Table, name: str) -> bool:
     """Whether a column called a date has a spreadsheet's day numbers, or those like 20240131."""
-    if "date" not in _words(name).split() or not holds_numbers(table, name):
+    if "date" not in words_of(name).split() or not holds_numbers(table, name):
         return False
     values = table.numbers(name).values
     present = values[~np.isnan(values)]
@@ -64,7 +75,7 @@ def holds_day_numbers(table: Table, name: str) -> bool:
 
 def why_left_out(table: Table, name: str) -> str | None:
     """Why a column should not be a feature unless the user asks for it; None if it should."""
-    words = _words(name)
+    words = words_of(name)
     if re.fullmatch(r"unnamed: \d+", words):
         return "no name (row numbers)" if name == table.names[0] else "no name"
     if holds_dates(table, name):
@@ -101,7 +112,8 @@ def categories_of(table: Table, name: str, *, verbatim: bool) -> tuple[str, ...]
     for position, label in enumerate(levels):
         if label in MISSING_LABELS:
             continue
-        twin = by_key.setdefault(fold(label).rstrip("."), label)
+        key = fold(label).rstrip(".")
+        twin = by_key.setdefault(BITS.get(key, key), label)
         if twin != label:
             raise table.cell_error(
                 name,
@@ -110,11 +122,6 @@ def categories_of(table: Table, name: str, *, verbatim: bool) -> tuple[str, ...]
                 "Spell them alike, or name the column in --categorical to keep them apart.",
             )
     return tuple(sorted(by_key.values(), key=fold))
-
-
-def _words(name: str) -> str:
-    """A name such as galaxyID or run_no as lower-case words."""
-    return re.sub(r"[\s_.-]+", " ", fold(re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).strip()
 
 
 def _why_not_numbers(table: Table, name: str, words: str) -> str | None:
@@ -130,7 +137,12 @@ def _why_not_numbers(table: Table, name: str, words: str) -> str | None:
         return "dates"
     if IDENTIFIER_NAME.fullmatch(words):
         return "identifier"
-    if len(pd.unique(present)) < len(present):
+    distinct = len(pd.unique(present))
+    is_catalogue = CATALOGUE_NAME.fullmatch(words) and not WORD_IN_ID.search(words)
+    # Several rows may share a long number, as a star's planets do. Short ones must all differ.
+    if is_catalogue and (np.median(present) >= 10_000 or distinct == len(present) >= 20):
+        return "identifier"
+    if distinct < len(present):
         return None
     if COUNTER_NAME.fullmatch(words):
         return "row numbers"
@@ -145,6 +157,8 @@ def _why_not_categories(table: Table, name: str, words: str) -> str | None:
     if seldom_repeats(table, name):
         return "identifier or free text (its values seldom repeat)"
     levels, index = table.labels(name)
+    if MISSING_LABELS.issuperset(levels):
+        return "empty"
     if len(levels) > MAX_UNASKED_CATEGORIES:
         return f"more than {MAX_UNASKED_CATEGORIES} categories"
     return "constant" if len(levels) == 1 and index.min() == 0 else None

@@ -2,19 +2,22 @@
 
 import dataclasses
 import hashlib
-import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from uqflax.data.names import few, listing
+from uqflax.data.arrays import as_array, column_names, require_same_rows, row_labels
+from uqflax.data.encoding import encode_numbers
+from uqflax.data.measurement import sd_table, sds_of
+from uqflax.data.names import few, find_columns, listing, match
 from uqflax.data.reading import Reading
 from uqflax.data.roles import ASKED, GROUPED, Columns
 from uqflax.data.scaling import row_chunks
 from uqflax.data.schema import Schema
 from uqflax.data.sentinels import find_sentinels
-from uqflax.data.table import Table, as_table, join
+from uqflax.data.table import Table, as_row, as_table, join
 from uqflax.errors import InputError, warn
 
 
@@ -65,11 +68,15 @@ class Dataset:
         groups: Any = None,
     ) -> Self:
         """Read data to fit. `y`, `errors` and `groups` are arrays, or names of columns of `x`."""
-        if is_column := isinstance(groups, str) and groups not in columns.drop:
-            columns = columns.replace(drop=(*columns.drop, groups))
-        table, tensor, columns = _gather(x, y, errors, columns, reading)
+        table, tensor, columns = _gather(x, y, errors, groups, columns, reading)
+        if is_column := isinstance(groups, str):
+            (groups,) = find_columns([groups], table.names)
+            if groups not in find_columns(columns.drop, table.names):
+                columns = columns.replace(drop=(*columns.drop, groups))
+        else:
+            require_same_rows(x=table.index, groups=row_labels(groups))
         schema = Schema.infer(table, columns)
-        if not reading.missing and (found := find_sentinels(table, _numeric(schema, table))):
+        if not reading.missing and (found := find_sentinels(table, _written(schema, table))):
             reading = reading.replace(missing=tuple(found))
             notes = tuple(
                 f"Took {value} to mean missing, as in {listing(names, 3)}. "
@@ -95,22 +102,27 @@ class Dataset:
             return x
         if schema.shape and y is None:
             raise InputError("Give the targets as y.")
-        x = x if schema.shape else as_table(x, reading)
+        x = x if schema.shape else schema.rows_of(as_table(x, reading))
         if y is not None and not schema.shape and _are_names(y, x):
             if set(np.atleast_1d(y)) != set(schema.targets):
                 raise InputError(f"y must name {listing(schema.targets)}, or hold the values.")
             y = None
-        table = x if y is None else as_table(y, reading, prefix="y")
+        table = x if y is None else as_row(as_table(y, reading, prefix="y"), schema.targets)
         if len(x) != len(table):
             raise InputError(
                 f"x has {len(x)} rows but y has {len(table)}. Give one target per row."
             )
         if y is not None and not schema.shape:
-            others = x.frame.drop(columns=list(table.names), errors="ignore")
-            table = join(dataclasses.replace(x, frame=others), table)
+            table = _overlay(x, table)
         if errors is not None:
-            table = join(table, _error_table(errors, schema.errors))
+            errors = _named_errors(errors, table)
+            table = _overlay(table, sd_table(errors, table.index, schema.targets, schema.errors))
         return cls._encode(schema, reading, table, x, len(schema.targets) == 1)
+
+    def in_order_of(self, classes: Sequence[Any]) -> Self:
+        """The same data with the same classes in another order, as a saved run may have them."""
+        schema = dataclasses.replace(self.schema, classes=tuple(classes), numbered=False)
+        return dataclasses.replace(self, schema=schema, y=schema.target_values(self.table))
 
     @classmethod
     def _encode(cls, schema: Schema, reading: Reading, table: Table, x: Any, flat: bool) -> Self:
@@ -144,9 +156,14 @@ class Dataset:
         return None if self.errors is None else self.errors[rows]
 
     @cached_property
+    def input_hashes(self) -> np.ndarray:
+        """(rows,) uint64, equal for rows with equal inputs."""
+        return hash_rows(self.x)
+
+    @cached_property
     def row_hashes(self) -> np.ndarray:
         """(rows,) uint64, equal for rows with equal inputs and targets."""
-        return _hash_rows(self.x) ^ _hash_rows(self.y) * np.uint64(3)
+        return self.input_hashes ^ hash_rows(self.y) * np.uint64(3)
 
     @property
     def fingerprint(self) -> str:
@@ -159,11 +176,38 @@ def inputs(schema: Schema, x: Any) -> np.ndarray:
     """A `Table`, or an array of images or sequences, as the network's unscaled inputs."""
     if not schema.shape:
         return schema.expand(schema.codes(x))
-    tensor = _as_tensor(np.asarray(x))
+    if column_names(x, "x"):
+        raise InputError("The model's inputs have no names. Pass an array, in the fit's order.")
+    tensor = _as_tensor(as_array(x, "x"))
     if tensor.shape[1:] != schema.shape:
         wanted = ", ".join(map(str, schema.shape))
         raise InputError(f"x has shape {np.shape(x)}, but the model takes (rows, {wanted}).")
     return tensor
+
+
+def inputs_with_errors(
+    schema: Schema, reading: Reading, x: Any, errors: Any
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """`x` in any form as the network's unscaled inputs, and the known sds that go with it."""
+    table = None if schema.shape else schema.rows_of(as_table(x, reading))
+    if errors is not None:
+        index = None if table is None else table.index
+        errors = sds_of(_named_errors(errors, table), index, schema.targets, schema.errors)
+    return inputs(schema, x if table is None else table), errors
+
+
+def _named_errors(errors: Any, table: Table | None) -> Any:
+    """`errors` itself, or the columns of the table that it names, one for each target in turn."""
+    if table is None or not _are_names(errors) or not errors:
+        return errors
+    names = [errors] if isinstance(errors, str) else errors
+    return encode_numbers(table, find_columns(names, table.names))
+
+
+def _overlay(x: Table, y: Table) -> Table:
+    """Side by side, with the columns of `y` in place of any that `x` also has."""
+    others = x.frame.drop(columns=list(y.names), errors="ignore")
+    return join(dataclasses.replace(x, frame=others), y)
 
 
 def _is_tensor(x: Any) -> bool:
@@ -183,47 +227,40 @@ def _as_tensor(x: np.ndarray) -> np.ndarray:
     return x[..., None] if x.ndim == 3 and x.dtype == np.uint8 else x
 
 
-def _gather(x: Any, y: Any, errors: Any, columns: Columns, reading: Reading) -> tuple:
+def _gather(x: Any, y: Any, errors: Any, groups: Any, columns: Columns, reading: Reading) -> tuple:
     """One table with all the columns; x apart, if it is a tensor; and the columns' roles."""
-    tensor = _as_tensor(np.asarray(x)) if _is_tensor(x) else None
+    tensor = _as_tensor(as_array(x, "x")) if _is_tensor(x) else None
     table = as_table(x if tensor is None else np.zeros(len(tensor)), reading)
     if _are_names(y, table):
         columns = columns.replace(target=y or columns.target)
     else:
         targets = as_table(y, reading, prefix="y")
-        table, columns = (
-            join(table, targets),
-            columns.replace(target=columns.target or targets.names),
-        )
+        grouping = match(groups, targets.names) if isinstance(groups, str) else None
+        names = tuple(name for name in targets.names if name != grouping)
+        table, columns = join(table, targets), columns.replace(target=columns.target or names)
     if not _are_names(errors, table):
         names = tuple(f"{name} sd" for name in columns.target)
-        table, errors = join(table, _error_table(errors, names)), names
+        table, errors = join(table, sd_table(errors, table.index, columns.target, names)), names
     return table, tensor, columns.replace(errors=errors or columns.errors)
 
 
 def _are_names(given: Any, table: Table | None = None) -> bool:
     """Whether this is None, a name or a list of names; a list with one for each row is labels."""
-    if isinstance(given, list | tuple) and (table is None or len(given) != len(table)):
+    if type(given) in (list, tuple) and (table is None or len(given) != len(table)):
         return all(isinstance(item, str) for item in given)
     return given is None or isinstance(given, str)
 
 
-def _error_table(errors: Any, names: tuple[str, ...]) -> Table:
-    errors = np.asarray(errors, float)
-    if errors.ndim == 0 or math.prod(errors.shape[1:]) != len(names):
-        raise InputError(
-            f"errors has shape {errors.shape}, but the fit takes {len(names)} for each row."
-        )
-    return as_table(dict(zip(names, errors.reshape(len(errors), -1).T, strict=True)))
-
-
-def _numeric(schema: Schema, table: Table) -> list[str]:
+def _written(schema: Schema, table: Table) -> list[str]:
+    """The numeric columns that were text. Typed data can say NaN, and is taken as it is."""
     names = [feature.name for feature in schema.features if feature.categories is None]
     names += schema.targets if schema.classes is None else ()
-    return [name for name in names if name not in table.unnamed]
+    written = set(table.written)
+    return [name for name in names if name in written]
 
 
-def _hash_rows(values: np.ndarray) -> np.ndarray:
+def hash_rows(values: np.ndarray) -> np.ndarray:
+    """(rows,) uint64, equal for equal rows."""
     width = values[0].size
     odd = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
     hashes = np.empty(len(values), np.uint64)

@@ -1,8 +1,8 @@
 """Split a delimited text file into cells, keeping each cell's text and each row's line."""
 
 import csv
-import io
 import itertools
+import math
 import re
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
+from uqflax.data.cells import NUMBER_LIKE
 from uqflax.data.layout import COMMENT, Layout, Record, find_layout
 from uqflax.data.reading import Reading
 from uqflax.errors import InputError
@@ -30,12 +31,40 @@ class Delimited(NamedTuple):
     notes: list[str]
     delimiter: str
     decimal: str
-    encoding: str
 
 
-def read_delimited(raw: bytes, reading: Reading) -> Delimited:
-    """Read the bytes of a CSV, TSV or whitespace-separated file."""
-    text, encoding = _decode(raw, reading.encoding)
+def decode(raw: bytes | bytearray, encoding: str | None) -> tuple[str, str]:
+    """The text, and the name of its encoding."""
+    if encoding is not None:
+        try:
+            return raw.decode(encoding), encoding
+        except (LookupError, UnicodeError) as error:
+            raise InputError(f"Cannot read it as {encoding} ({error}). Check --encoding.") from None
+    # A table is no prose, so these settings leave only the test of whether all bytes are valid.
+    best = charset_normalizer.from_bytes(
+        raw,
+        steps=1,
+        chunk_size=1,
+        threshold=math.inf,
+        cp_isolation=ENCODINGS,
+        preemptive_behaviour=False,
+    ).best()
+    if best is None:
+        raise InputError(
+            "This is not text in a common encoding. Save it as UTF-8 CSV, or pass --encoding."
+        )
+    return str(best), best.encoding.replace("_", "-")
+
+
+def read_delimited(text: str, reading: Reading) -> Delimited:
+    """Read the text of a CSV, TSV or whitespace-separated file."""
+    text = text.removeprefix("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
+    if (place := text.find("\0")) >= 0:
+        line = text.count("\n", 0, place) + 1
+        raise InputError(
+            f"Line {line} has a NUL character, which is not text. Remove it, or name the "
+            "encoding, as in --encoding=utf-16-le."
+        )
     if not text or text.isspace():
         raise InputError("The file is empty. Export it again.")
     sample_lines = SAMPLE_LINES + (reading.header_row or 0)
@@ -48,26 +77,7 @@ def read_delimited(raw: bytes, reading: Reading) -> Delimited:
     columns, lines, comments = _read_cells(text, delimiter, layout)
     frame, lines, skipped = _without_empty_rows(columns, lines, comments)
     frame, notes = frame.set_axis(layout.names, axis=1), [*layout.notes, *skipped]
-    return Delimited(frame, lines, notes, delimiter, decimal, encoding)
-
-
-def _decode(raw: bytes, encoding: str | None) -> tuple[str, str]:
-    if encoding is None:
-        guesses = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=1.0)
-        # The library ranks by likeness to prose, which symbols such as M☉ defeat.
-        guess = min(guesses, key=lambda match: match.encoding != "utf_8", default=None)
-        if guess is None:
-            raise InputError(
-                "This is not text in a common encoding. Save it as UTF-8 CSV, or pass --encoding."
-            )
-        encoding = guess.encoding
-    try:
-        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()  # Also unifies line ends.
-    except (LookupError, UnicodeError) as error:
-        raise InputError(f"Cannot read it as {encoding} ({error}). Check --encoding.") from None
-    if "\0" in text[:2]:
-        raise InputError(f"This is not {encoding} text. Try --encoding=utf-16-le or utf-16-be.")
-    return text.removeprefix("\ufeff").removesuffix("\x1a"), encoding.replace("_", "-")
+    return Delimited(frame, lines, notes + _bracket_notes(data), delimiter, decimal)
 
 
 def _choose_delimiter(lines: list[str], reading: Reading) -> str:
@@ -80,8 +90,8 @@ def _choose_delimiter(lines: list[str], reading: Reading) -> str:
         return declared[1]
     lines = lines[max((reading.header_row or 0) - 1, 0) :]
     rows = [line.strip(" ") for line in lines if line.strip() and not COMMENT.match(line)]
-    sample = "\n".join(rows[:SNIFF_LINES])[:SNIFF_CHARACTERS].replace("\0", "")
-    sample = re.sub(" +", " ", re.sub(" *([,;|\t]) *", r"\1", sample))  # Padding is no delimiter.
+    sample = "\n".join(rows[:SNIFF_LINES])[:SNIFF_CHARACTERS]
+    sample = re.sub(" ?([,;|\t]) ?", r"\1", re.sub(" +", " ", sample))  # Padding is no delimiter.
     dialect = clevercsv.Sniffer().sniff(sample or ",", delimiters=[",", ";", "\t", "|", " "])
     if dialect is None:
         raise InputError("Cannot tell what separates the cells. Pass --delimiter.")
@@ -106,18 +116,23 @@ def _records(lines: list[str], delimiter: str) -> list[Record]:
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]):
-                records.append(Record(line, reader.line_num, cells))
+                records.append(Record(line, reader.line_num, cells, lines[line - 1][:1] == '"'))
             line = reader.line_num + 1
-    except csv.Error:  # One cell ran on for 128 KB.
-        raise _open_quote(line) from None
+    except csv.Error:  # One cell ran on past the module's limit.
+        if reader.line_num > line:
+            raise _open_quote(line) from None
+        limit = csv.field_size_limit()
+        raise InputError(
+            f"Line {line} has a cell of more than {limit:,} characters. Shorten or remove it."
+        ) from None
     return records
 
 
 def _guess_decimal(records: list[Record], delimiter: str) -> str:
     """The mark that most decimals use. Cells such as 1,234 and 1.234 prove nothing."""
     cells = itertools.chain.from_iterable(record.cells for record in records)
-    marked = [m for c in cells if (m := re.fullmatch(r"[-+−]?\d*([.,])\d+([eE][-+]?\d+)?", c))]
-    proven = [m[1] for m in marked if not re.fullmatch(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}", m[0])]
+    marked = [m for c in cells if (m := re.fullmatch(r"[-+−(]?\d*([.,])\d+([eE][-+]?\d+)?\)?", c))]
+    proven = [m[1] for m in marked if not re.fullmatch(r"[-+−(]?[1-9]\d{0,2}[.,]\d{3}\)?", m[0])]
     if marked and not proven and delimiter == ";":
         line = next(record.line for record in records if marked[0][0] in record.cells)
         raise InputError(
@@ -125,6 +140,15 @@ def _guess_decimal(records: list[Record], delimiter: str) -> str:
             "Name the decimal mark with --decimal=. or --decimal=,"
         )
     return "," if proven.count(",") > proven.count(".") else "."
+
+
+def _bracket_notes(records: list[Record]) -> list[str]:
+    cells = ((r.line, cell) for r in records for cell in r.cells if cell.startswith("("))
+    found = (pair for pair in cells if NUMBER_LIKE.fullmatch(pair[1]))
+    return [
+        f"Numbers in brackets, such as {cell[:60]!r} on line {line}, are taken as negative."
+        for line, cell in itertools.islice(found, 1)
+    ]
 
 
 def _read_cells(

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from uqflax.data.cells import MISSING_LABELS, NUMBER_LIKE
-from uqflax.data.names import match, suggest
+from uqflax.data.cells import BITS, MISSING_LABELS, NUMBER_LIKE
+from uqflax.data.names import fold, match, suggest
 from uqflax.data.table import Table
 
 NAME_THE_MARK = "Write all numbers alike, and name the decimal mark: --decimal=. or --decimal=,"
@@ -28,10 +28,19 @@ def encode_numbers(table: Table, names: Sequence[str]) -> np.ndarray:
     return values
 
 
-def encode_labels(table: Table, name: str, categories: Sequence[str]) -> np.ndarray:
-    """A column as (rows,) positions in `categories`, NaN where missing."""
+def encode_labels(
+    table: Table, name: str, categories: Sequence[str], numbered: bool = False
+) -> np.ndarray:
+    """A column as (rows,) positions in `categories`, NaN where missing.
+
+    If the categories are `numbered`, a column may hold those positions in place of labels.
+    """
     levels, index = table.labels(name)
     positions = {category: i for i, category in enumerate(categories)}
+    if unknown := set(levels) - positions.keys() - MISSING_LABELS:
+        ids = {str(i): i for i in range(len(categories))} if numbered else {}
+        are_ids = unknown <= ids.keys() and positions.keys().isdisjoint(levels)
+        positions = ids if are_ids else _other_bits(positions) | positions
     codes = np.full(len(levels) + 1, np.nan)  # The last entry serves the index -1.
     for level, label in enumerate(levels):
         if label in MISSING_LABELS and label not in positions:
@@ -43,10 +52,19 @@ def encode_labels(table: Table, name: str, categories: Sequence[str]) -> np.ndar
     return codes[index]
 
 
+def _other_bits(positions: dict[str, int]) -> dict[str, int]:
+    """0 and 1 for the categories False and True, and the other way round."""
+    others = BITS | {bit: word for word, bit in BITS.items()}
+    if not all(fold(category) in others for category in positions):
+        return {}
+    known = set(map(fold, positions))
+    return {o: i for label, i in positions.items() if (o := others[fold(label)]) not in known}
+
+
 def _checked_numbers(table: Table, name: str) -> np.ndarray:
     values, stray = table.numbers(name)
     if stray.any():
-        cell = str(table.frame[name].iloc[int(stray.argmax())]).strip()
+        cell = str(table.frame[name].iloc[int(stray.argmax())]).strip()[:60]
         raise table.cell_error(name, stray, f"it cannot be read as a number. {_remedy(cell)}")
     if table.delimiter and not table.notation.grouped:
         _refuse_thousands(table, name)
@@ -58,7 +76,7 @@ def _remedy(cell: str) -> str:
         return NAME_THE_MARK
     if NUMBER_LIKE.fullmatch(cell):
         return "Write plain numbers, with no units, spaces or brackets, or fit with --categorical."
-    return f"Correct it, pass --missing={cell[:60]!r}, or fit with --categorical or --drop."
+    return f"Correct it, pass --missing={cell!r}, or fit with --categorical or --drop."
 
 
 def _refuse_thousands(table: Table, name: str) -> None:

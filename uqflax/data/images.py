@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from PIL import Image, ImageOps
 
+from uqflax.data.arrays import decoded
 from uqflax.data.names import listing
 from uqflax.data.npz import arrays_in
 from uqflax.errors import InputError
@@ -77,7 +78,7 @@ def _separate(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.n
 
 def _as_frame(columns: dict[str, np.ndarray], class_names: np.ndarray | None) -> pd.DataFrame:
     """Whole numbers beside images are nearly always classes, so they become categories."""
-    frame = pd.DataFrame({name: _as_text(column) for name, column in columns.items()})
+    frame = pd.DataFrame({n: decoded(pd.Series(column, name=n)) for n, column in columns.items()})
     whole = [name for name, column in columns.items() if column.dtype.kind in "iu"]
     frame = frame.astype(dict.fromkeys(whole, "category"))
     if class_names is None:
@@ -89,8 +90,7 @@ def _as_frame(columns: dict[str, np.ndarray], class_names: np.ndarray | None) ->
         raise InputError(
             f"{whole[0]!r} must count through {CLASS_NAMES}, from 0 to {len(class_names) - 1}."
         )
-    return frame.assign(**{whole[0]: pd.Categorical(_as_text(class_names)[codes])})
-
-
-def _as_text(array: np.ndarray) -> np.ndarray:
-    return np.char.decode(array, "utf-8", "replace") if array.dtype.kind == "S" else array
+    names = decoded(pd.Series(class_names, name=CLASS_NAMES))
+    if (repeats := names.duplicated()).any():
+        raise InputError(f"{CLASS_NAMES} repeats {names[repeats].iloc[0]!r}. Name each apart.")
+    return frame.assign(**{whole[0]: pd.Categorical.from_codes(codes, names, ordered=True)})

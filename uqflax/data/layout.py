@@ -17,6 +17,7 @@ class Record(NamedTuple):
     line: int  # where it starts, from 1
     last_line: int  # later than `line` if a quoted cell holds a line break
     cells: list[str]
+    is_quoted: bool  # its first cell
 
     @property
     def commented(self) -> bool:
@@ -56,12 +57,27 @@ def find_layout(records: list[Record], delimiter: str, header_row: int | None) -
     notes = [] if header is records[0] else [f"Skipped the lines above line {header.line}."]
     first_line = header.last_line + 1
     below = [row for row in rows if row.line >= first_line]
-    if below and _is_units(below[0], body, numeric):
-        notes.append(f"Skipped line {below[0].line} as units: {listing(below[0].cells, 6)}.")
-        first_line = below[0].last_line + 1
-    # R's write.table numbers the rows under no name. With commas, 1,5 and 2,5 may be decimals.
-    is_numbered = delimiter != "," and all(r.cells[0] == str(i) for i, r in enumerate(below, 1))
-    return Layout(_fit_names(header, body, is_numbered), first_line, notes)
+    for is_skipped in (lambda row: _is_units(row, body, numeric), _counts_columns):
+        if below and is_skipped(below[0]):
+            notes.append(f"Skipped line {below[0].line} as units: {listing(below[0].cells, 6)}.")
+            first_line = below.pop(0).last_line + 1
+    names = _fit_names(header, body)
+    if len(names) == width - 1 and below and _has_row_names(below, numeric, delimiter):
+        names = ["", *names]
+        notes.append("The header is one name short, so the first column is taken as row names.")
+    return Layout(names, first_line, notes)
+
+
+def _has_row_names(rows: list[Record], numeric: list[int], delimiter: str) -> bool:
+    """Whether the first column is the one that lacks a name, as R's write.table leaves it."""
+    has_points = any("." in cell for row in rows for cell in row.cells[1:])
+    if delimiter == "," and not (has_points or rows[0].is_quoted):
+        return False  # The extra comma may be a decimal mark.
+    first = [row.cells[0] for row in rows]
+    is_distinct = len(set(first)) == len(first)
+    if 0 in numeric:
+        return is_distinct and all(map(str.isdigit, first))
+    return is_distinct or len(numeric) == len(rows[0].cells) - 1
 
 
 def _guess_header(records: list[Record], width: int, numeric: list[int]) -> Record | None:
@@ -108,16 +124,18 @@ def _is_units(record: Record, body: list[list[str]], numeric: list[int]) -> bool
     return is_marked and not recurs and not any(map(_is_number, cells))
 
 
-def _fit_names(header: Record, body: list[list[str]], is_numbered: bool) -> list[str]:
+def _counts_columns(record: Record) -> bool:
+    """Journals put (1), (2), (3), ... under the names. These are no negative numbers."""
+    return len(record.cells) > 1 and all(c == f"({i})" for i, c in enumerate(record.cells, 1))
+
+
+def _fit_names(header: Record, body: list[list[str]]) -> list[str]:
     """The header's names, lined up with the cells of a data row."""
     width = len(body[0])
     # A lone # heads a column only if that column counts.
     names = _uncomment(header, width if all(cells[0].isdigit() for cells in body) else 0)
-    if len(names) == width - 1:
-        if not any(cells[-1] for cells in body):  # Data rows end with a delimiter.
-            return [*names, ""]
-        if is_numbered:
-            return ["", *names]
+    if len(names) == width - 1 and not any(cells[-1] for cells in body):
+        return [*names, ""]  # Data rows end with a delimiter.
     return names[:width] if not any(names[width:]) else names
 
 

@@ -2,11 +2,14 @@
 
 import difflib
 import itertools
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from uqflax.errors import InputError
+
+COMPARED = 100  # characters of a long name, since likeness takes more than linear time
 
 
 def tidy(text: str) -> str:
@@ -17,6 +20,11 @@ def tidy(text: str) -> str:
 def fold(text: str) -> str:
     """A key that also ignores letter case and variants such as full-width letters."""
     return tidy(unicodedata.normalize("NFKC", text)).casefold()
+
+
+def words_of(name: str) -> str:
+    """A name such as galaxyID or run_no as lower-case words."""
+    return re.sub(r"[\s_.-]+", " ", fold(re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).strip()
 
 
 def match(text: str, choices: Collection[str]) -> str | None:
@@ -45,9 +53,9 @@ def find_columns(
 
 def suggest(text: str, choices: Collection[str]) -> str:
     """A sentence that offers the nearest choice, or else lists the first few."""
-    by_key = {fold(choice): choice for choice in choices}
-    near = difflib.get_close_matches(fold(text), by_key, n=1)
-    near = near or [key for key in by_key if key.startswith(fold(text))]
+    text, by_key = fold(text)[:COMPARED], {fold(choice)[:COMPARED]: choice for choice in choices}
+    near = difflib.get_close_matches(text, by_key, n=1)
+    near = near or [key for key in by_key if key.startswith(text)]
     if near:
         return f"Did you mean {by_key[near[0]]!r}?"
     return f"There are only {listing(choices)}."

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from uqflax.data.limits import require_memory
 from uqflax.errors import InputError
 
 UNREADABLE = OSError, EOFError, zlib.error, zipfile.BadZipFile
@@ -14,10 +15,16 @@ UNREADABLE = OSError, EOFError, zlib.error, zipfile.BadZipFile
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with Path(path).expanduser().open("rb") as file:
+        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+        require_memory(sum(member.file_size for member in archive.zip.infolist()))
         try:
-            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-        except ValueError:
-            raise InputError("It holds Python objects. Save arrays of numbers or text.") from None
+            return dict(archive)
+        except (ValueError, MemoryError, OverflowError) as error:
+            if "allow_pickle" in str(error):
+                raise InputError(
+                    "It holds Python objects. Save arrays of numbers or text."
+                ) from None
+            raise InputError("An array claims more than the file holds. Save it again.") from None
 
 
 def arrays_in(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.columns import (
+    MAX_CATEGORIES,
     categories_of,
     holds_dates,
     holds_numbers,
@@ -17,7 +19,7 @@ from uqflax.data.columns import (
 from uqflax.data.encoding import encode_labels, encode_numbers
 from uqflax.data.names import find_columns, fold, listing, match
 from uqflax.data.roles import Columns, choose_features, resolve
-from uqflax.data.table import Table
+from uqflax.data.table import Table, as_row
 from uqflax.errors import InputError
 
 
@@ -41,11 +43,12 @@ class Schema:
 
     features: tuple[Feature, ...]  # in the user's order
     targets: tuple[str, ...]
-    classes: tuple | None = None  # sorted; None for regression
+    classes: tuple | None = None  # in the order of the outputs; None for regression
     errors: tuple[str, ...] = ()
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # column -> why
     unnamed: tuple[str, ...] = ()  # the input columns, if they came without names
     shape: tuple[int, ...] = ()  # of an input that is an image or a sequence, and has no features
+    numbered: bool = False  # The classes came with their order, so 0, 1, 2, ... also name them.
 
     @classmethod
     def infer(cls, table: Table, columns: Columns) -> Self:
@@ -55,14 +58,21 @@ class Schema:
         features = _describe(table, names, columns.categorical)
         classes = _classes(table, columns)
         unnamed = _unnamed(table, "x")
-        return cls(features, columns.target, classes, columns.errors, left_out, unnamed)
+        numbered = classes is not None and _is_ordered(table, columns.target[0])
+        return cls(
+            features, columns.target, classes, columns.errors, left_out, unnamed, (), numbered
+        )
+
+    def rows_of(self, table: Table) -> Table:
+        """The table itself, or one row if it is a series whose index names the features."""
+        return as_row(table, [feature.name for feature in self.features])
 
     def codes(self, table: Table) -> np.ndarray:
         """(rows, features) float64: numbers, or a category's index; NaN where missing.
 
         The result may be a read-only view of the table.
         """
-        names = self._feature_columns(table)
+        names = self._feature_columns(table := self.rows_of(table))
         if all(feature.categories is None for feature in self.features):
             codes = encode_numbers(table, names)
         else:
@@ -122,12 +132,13 @@ class Schema:
     def target_values(self, table: Table) -> np.ndarray:
         """(rows, targets) float64: numbers, or a class's index; NaN where missing."""
         if unnamed := _unnamed(table, "y"):
-            names = _by_position(unnamed, self.targets, "y")
+            names = _by_position(table, unnamed, self.targets, "y")
         else:
             names = self._by_name(table, self.targets)
         if self.classes is None:
             return encode_numbers(table, names)
-        return encode_labels(table, names[0], [str(label) for label in self.classes])[:, None]
+        labels = [str(label) for label in self.classes]
+        return encode_labels(table, names[0], labels, self.numbered)[:, None]
 
     def error_values(self, table: Table) -> np.ndarray:
         """(rows, targets) known sds: 0 if there are none, NaN only where the target is too."""
@@ -151,7 +162,10 @@ class Schema:
         return sds
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        saved = dataclasses.asdict(self)
+        if not self.numbered:  # This tells runs apart, and those of format 1 lack the key.
+            del saved["numbered"]
+        return saved
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -177,7 +191,7 @@ class Schema:
         names = tuple(feature.name for feature in self.features)
         unnamed = _unnamed(table, "x")
         if unnamed and unnamed != self.unnamed:
-            return _by_position(unnamed, names, "x")
+            return _by_position(table, unnamed, names, "x")
         return self._by_name(table, names)
 
     def _by_name(self, table: Table, names: tuple[str, ...]) -> tuple[str, ...]:
@@ -190,7 +204,13 @@ def _unnamed(table: Table, prefix: str) -> tuple[str, ...]:
     return tuple(name for name in table.unnamed if name.startswith(prefix))
 
 
-def _by_position(given: tuple[str, ...], wanted: tuple[str, ...], what: str) -> tuple[str, ...]:
+def _by_position(
+    table: Table, given: tuple[str, ...], wanted: tuple[str, ...], what: str
+) -> tuple[str, ...]:
+    # A frame's columns 0, 1, 2, ... are names after all, if the fit had columns such as 2 and 0.
+    labels = {str(i): name for i, name in enumerate(given)}
+    if table.index is not None and len(given) > 1 and not labels.keys().isdisjoint(wanted):
+        return tuple(labels[label] for label in find_columns(wanted, labels))
     if len(given) != len(wanted):
         raise InputError(
             f"{what} has {len(given)} column(s) but the model has {len(wanted)}. "
@@ -231,7 +251,7 @@ def _describe(table: Table, names: list[str], categorical: tuple[str, ...]) -> t
 
 
 def _classes(table: Table, columns: Columns) -> tuple | None:
-    """The sorted labels of the target, or None for regression."""
+    """The target's labels, sorted unless they have their own order; None for regression."""
     labelled = [
         n for n in columns.target if n in columns.categorical or not holds_numbers(table, n)
     ]
@@ -247,6 +267,8 @@ def _classes(table: Table, columns: Columns) -> tuple | None:
         raise InputError(f"{name!r} holds classes, so it must be the only --target.")
     if columns.errors:
         raise InputError(f"{name!r} holds classes, which have no sd. Leave out --errors.")
+    if _is_ordered(table, name):
+        return _own_classes(table, name)
     if name not in columns.categorical and seldom_repeats(table, name):
         if columns.task is None:
             problem = "it is neither a number nor a class that repeats. Correct it, or pass --task."
@@ -261,8 +283,28 @@ def _classes(table: Table, columns: Columns) -> tuple | None:
         raise InputError(
             f"The target {name!r} needs two classes or more, but has {len(labels)}. Check --target."
         )
-    if table.frame[name].dtype.kind == "b":
+    if pd.api.types.infer_dtype(table.frame[name]) == "boolean":
         return (False, True)
-    if all(re.fullmatch(r"0|-?[1-9][0-9]*", label) for label in labels):
-        return tuple(sorted(map(int, labels)))
-    return tuple(sorted(labels))
+    return tuple(sorted(_as_integers(labels)))
+
+
+def _is_ordered(table: Table, name: str) -> bool:
+    dtype = table.frame[name].dtype
+    return isinstance(dtype, pd.CategoricalDtype) and bool(dtype.ordered)
+
+
+def _own_classes(table: Table, name: str) -> tuple:
+    """All the categories, even those with no row here, since a network's outputs follow them."""
+    declared = pd.Series(table.frame[name].dtype.categories)
+    labels = table.notation.labels(declared).levels
+    if not 2 <= len(labels) <= MAX_CATEGORIES:
+        raise InputError(
+            f"The target {name!r} needs from 2 to {MAX_CATEGORIES} classes, but has {len(labels)}."
+        )
+    return _as_integers(labels)
+
+
+def _as_integers(labels: Sequence[str]) -> tuple:
+    """The labels as integers, if they all are."""
+    are_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", label) for label in labels)
+    return tuple(map(int, labels)) if are_whole else tuple(labels)

@@ -21,7 +21,7 @@ NPZ = re.compile(r"(?P<path>.*\.npz)(:(?P<split>\w+))?", re.IGNORECASE)
 class Source(Options):
     data: str = option(
         "",
-        "A CSV, TSV, Parquet or NPZ file; a directory with x.npy and y.npy; example:nbody; "
+        "A CSV, TSV, XLSX, Parquet or NPZ file; a directory with x.npy and y.npy; example:nbody; "
         "or tfds:NAME or tfds:NAME:SPLIT.",
     )
     data_dir: str = option(

@@ -1,27 +1,41 @@
 """One `Table` from a file, a data frame or an array, with its cells kept as they came."""
 
 import dataclasses
-import gzip
 import os
+import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet
 
+from uqflax.data.arrays import (
+    as_pandas,
+    decoded,
+    names_columns,
+    plain,
+    require_same_rows,
+    row_labels,
+    table_shaped,
+)
 from uqflax.data.cells import Labels, Notation, Numbers
-from uqflax.data.delimited import read_delimited
-from uqflax.data.names import tidy
+from uqflax.data.delimited import decode, read_delimited
+from uqflax.data.formulas import unescaped
+from uqflax.data.limits import MAX_NAME, read_lines, require_memory
+from uqflax.data.names import listing, tidy
 from uqflax.data.npz import UNREADABLE, read_npz
 from uqflax.data.reading import Reading
+from uqflax.data.sheets import read_sheet
 from uqflax.data.totals import count_summary_rows, ends_with_sums
 from uqflax.errors import InputError
 
 MAX_COLUMNS = 20_000
-OTHER_FORMATS = ".xlsx .xls .ods .json .jsonl .npy .h5 .hdf5 .fits .zip".split()  # noqa: SIM905
+OTHER_FORMATS = ".xls .ods .json .jsonl .npy .h5 .hdf5 .fits .zip".split()  # noqa: SIM905
+WORKBOOK = re.compile(r"(?P<path>.*\.xls[xm])(:(?P<sheet>[^/\\]+))?", re.IGNORECASE)
 GUESS = Reading()
 
 
@@ -41,6 +55,7 @@ class Table:
     encoding: str | None = None
     unnamed: tuple[str, ...] = ()  # columns that had no names, so were given x0, x1, ... or y
     index: pd.Index | None = None  # of the pandas object that the table was made from
+    written: tuple[str, ...] = ()  # columns from a text file or a sheet, which have no type
     _parsed: dict[str, Numbers] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
@@ -73,27 +88,31 @@ class Table:
 
 
 def read_table(path: str | os.PathLike[str], reading: Reading = GUESS) -> Table:
-    """Read Parquet, NPZ, or delimited text, which may be gzipped."""
+    """Read Parquet, NPZ, a sheet of a workbook, or delimited text, which may be gzipped."""
     path = Path(path).expanduser()
     suffix = path.suffix.lower()
     try:
         if suffix in OTHER_FORMATS:
-            raise InputError(f"{suffix} files are not read. Save it as CSV, Parquet or NPZ.")
+            raise InputError(f"{suffix} files are not read. Save it as CSV, XLSX, Parquet or NPZ.")
+        if workbook := WORKBOOK.fullmatch(str(path)):
+            return _from_sheet(Path(workbook["path"]), workbook["sheet"], reading)
         if suffix in (".parquet", ".pq"):
             return _from_frame(_read_parquet(path), reading)
         if suffix == ".npz":
-            return _from_frame(_frame_of_columns(read_npz(path)), reading)
-        raw = path.read_bytes()
-        return _from_text(gzip.decompress(raw) if suffix == ".gz" else raw, reading)
+            return as_table(read_npz(path), reading)
+        text, encoding = decode(read_lines(path), reading.encoding)
+        return dataclasses.replace(_from_text(text, reading), encoding=encoding)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory. Use fewer rows or columns.") from None
     except (*UNREADABLE, pa.ArrowException) as error:
         cause = tidy(getattr(error, "strerror", None) or str(error)).rstrip(".")
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from None
 
 
 def as_table(data: Any, reading: Reading = GUESS, prefix: Literal["x", "y"] = "x") -> Table:
-    """Make a table of a frame, a series, a dict of columns, or a (rows,) or (rows, columns) array.
+    """Make a table of a container with names, or of a (rows,) or (rows, columns) array.
 
     Columns without names are called x0, x1, ...; with `prefix="y"`, y0, y1, ... or just y.
     """
@@ -101,36 +120,42 @@ def as_table(data: Any, reading: Reading = GUESS, prefix: Literal["x", "y"] = "x
         return data
     if isinstance(data, str | os.PathLike):
         return read_table(data, reading)
-    if isinstance(data, Mapping):
-        return _from_frame(_frame_of_columns(data), reading)
-    is_pandas = isinstance(data, pd.DataFrame | pd.Series)
-    frame = pd.DataFrame(data if is_pandas else _as_array(data, prefix), copy=False)
+    named = as_pandas(data, prefix)
+    cells = table_shaped(plain(data, prefix), prefix) if named is None else named
+    frame = pd.DataFrame(cells, copy=False)
     unnamed: tuple[str, ...] = ()
     if list(frame.columns) == list(range(frame.shape[1])):
         unnamed = tuple(f"{prefix}{i}" for i in frame.columns)
         unnamed = ("y",) if unnamed == ("y0",) else unnamed
         frame = frame.set_axis(unnamed, axis=1)
-    index = data.index if is_pandas else None
-    return dataclasses.replace(_from_frame(frame, reading), unnamed=unnamed, index=index)
+    table = _from_frame(frame, reading)
+    return dataclasses.replace(table, unnamed=unnamed, index=row_labels(data))
+
+
+def as_row(table: Table, names: Sequence[str]) -> Table:
+    """A series whose index holds these names, as one row. Any other table is given back."""
+    if table.index is None or not names_columns(table.index, names):
+        return table
+    if all(name in table.frame and name not in table.unnamed for name in names):
+        return table
+    if table.frame.shape[1] > 1:
+        raise InputError(f"{listing(names, 3)} name its rows, not its columns. Transpose it.")
+    row = pd.DataFrame([table.frame.iloc[:, 0].tolist()], columns=table.index)
+    return dataclasses.replace(_from_frame(row, GUESS), notation=table.notation)
 
 
 def join(x: Table, y: Table) -> Table:
     """Put inputs and targets side by side, row by row."""
     if len(x) != len(y):
         raise InputError(f"x has {len(x)} rows but y has {len(y)}. Give one target per row.")
-    if x.index is not None and y.index is not None and not x.index.equals(y.index):
-        raise InputError(
-            "x and y have different pandas indexes, so their rows may not correspond. "
-            "Align them with y.loc[x.index], or pass y.to_numpy() to pair them by position."
-        )
+    index = require_same_rows(x=x.index, y=y.index)
     if shared := [name for name in y.names if name in x.frame]:
         raise InputError(f"Both x and y have a column {shared[0]!r}. Drop it from x, or rename it.")
     if y.notation not in (x.notation, Notation()):
         raise InputError("x and y write numbers or missing values differently. Read them alike.")
     frame = pd.concat([x.frame, y.frame], axis=1)
-    return dataclasses.replace(
-        x, frame=frame, notes=x.notes + y.notes, unnamed=x.unnamed + y.unnamed
-    )
+    both = {part: getattr(x, part) + getattr(y, part) for part in ("notes", "unnamed", "written")}
+    return dataclasses.replace(x, frame=frame, index=index, **both)
 
 
 def _from_frame(frame: pd.DataFrame, reading: Reading) -> Table:
@@ -141,6 +166,11 @@ def _from_frame(frame: pd.DataFrame, reading: Reading) -> Table:
         raise InputError(
             f"{len(names)} columns are over the limit of {MAX_COLUMNS}. Give one row per example."
         )
+    if len(longest := max(names, key=len)) > MAX_NAME:
+        raise InputError(
+            f"The name {longest[:40]!r}... is over the limit of {MAX_NAME:,} characters. "
+            "Shorten it, or check --delimiter."
+        )
     name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise InputError(
@@ -148,55 +178,43 @@ def _from_frame(frame: pd.DataFrame, reading: Reading) -> Table:
         )
     notation = Notation(reading.decimal or ".", reading.decimal is not None, reading.missing)
     frame = frame.set_axis(names, axis=1).reset_index(drop=True)
+    for name, dtype in zip(names, frame.dtypes, strict=True):
+        if isinstance(dtype, np.dtype) and dtype.kind in "OS":
+            frame[name] = decoded(frame[name])
     return Table(frame, np.arange(1, len(frame) + 1), notation=notation)
 
 
-def _from_text(raw: bytes, reading: Reading) -> Table:
-    frame, lines, notes, delimiter, decimal, encoding = read_delimited(raw, reading)
+def _from_sheet(path: Path, sheet: str | None, reading: Reading) -> Table:
+    text, notes = read_sheet(path, sheet, reading.decimal or ".")
+    table = _from_text(text, reading.replace(delimiter=","))
+    return dataclasses.replace(table, notes=(*notes, *table.notes), delimiter=None)
+
+
+def _from_text(text: str, reading: Reading) -> Table:
+    frame, lines, notes, delimiter, decimal = read_delimited(text, reading)
     # A delimiter at the end of each line leaves a column with no name and no values.
     frame = frame.loc[
         :, [bool(name) or any(map(str.strip, cells)) for name, cells in frame.items()]
     ]
+    if re.search("'[-+=@\t\n]", text):  # as `predict` keeps a spreadsheet from running text
+        names = unescaped(pd.Series(frame.columns, dtype="string"))
+        frame = frame.set_axis(range(len(names)), axis=1).apply(unescaped).set_axis(names, axis=1)
     table = _from_frame(frame, reading)
     rows = len(frame) - count_summary_rows(table.frame)
     notes += [f"Skipped line {line}, which sums up the rows above it." for line in lines[rows:]]
     notation = dataclasses.replace(table.notation, decimal=decimal)
     if ends_with_sums(table.frame[:rows], notation):
         raise InputError(f"Line {lines[rows - 1]} holds the totals of the rows above. Delete it.")
-    return Table(table.frame[:rows], lines[:rows], tuple(notes), notation, delimiter, encoding)
+    frame, lines = table.frame[:rows], lines[:rows]
+    return Table(frame, lines, tuple(notes), notation, delimiter, written=table.names)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
+    if path.is_file():
+        claimed = pyarrow.parquet.read_metadata(path)
+        groups = map(claimed.row_group, range(claimed.num_row_groups))
+        unpacked = sum(group.total_byte_size for group in groups)
+        require_memory(max(unpacked, 8 * claimed.num_rows * claimed.num_columns))
     # Nullable types keep long integers exact in a column with gaps.
     frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
     return frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
-
-
-def _frame_of_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
-    """A (rows,) array is a column; a (rows, k) array `x` is the columns x_0, x_1, ..."""
-    indexes = [values.index for values in columns.values() if isinstance(values, pd.Series)]
-    if not all(index.equals(indexes[0]) for index in indexes):
-        raise InputError("The columns have different pandas indexes. Align them in one frame.")
-    parts: dict[str, pd.DataFrame] = {}
-    for name, values in columns.items():
-        array = values if isinstance(values, pd.Series) else _as_array(values, name)
-        names = [name] if array.ndim == 1 else [f"{name}_{i}" for i in range(array.shape[1])]
-        parts[name] = pd.DataFrame(array).set_axis(names, axis=1).reset_index(drop=True)
-    if len({len(part) for part in parts.values()}) > 1:
-        lengths = ", ".join(f"{name} has {len(part)}" for name, part in parts.items())
-        raise InputError(f"The arrays differ in length ({lengths}). Give each one value per row.")
-    return pd.concat(parts.values(), axis=1) if parts else pd.DataFrame()
-
-
-def _as_array(values: Any, name: str) -> np.ndarray:
-    try:
-        array = np.asanyarray(values)  # Unlike asarray, keeps a mask, which pandas makes NaN.
-    except ValueError:
-        raise InputError(
-            f"The rows of {name} differ in length. Give each the same columns."
-        ) from None
-    if array.ndim not in (1, 2):
-        raise InputError(f"{name} has shape {array.shape}. Make it (rows,) or (rows, columns).")
-    if array.dtype.kind == "S":
-        return np.char.decode(array, "utf-8", "replace")
-    return array.astype(np.float32) if array.dtype.name in ("bfloat16", "float16") else array

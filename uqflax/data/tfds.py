@@ -34,8 +34,8 @@ def read_tfds(
 ) -> tuple[str, np.ndarray, pd.Series]:
     """Read "name[/config][:version][:split]" from a directory where it has been prepared.
 
-    Gives the name of the inputs, the (rows, ...) inputs, and their (rows,) labels, which are
-    missing where the set withholds them.
+    Gives the name of the inputs, the (rows, ...) inputs, and their (rows,) labels, which keep
+    the set's order of classes, and are missing where the set withholds them.
     """
     if not (parts := ADDRESS.fullmatch(address)):
         raise InputError(
@@ -47,7 +47,7 @@ def read_tfds(
     _check_split(builder.info, split)
     path = _cache_path(Path(builder.data_dir), split, image_size)
     x, codes = _cached(path, lambda: _decode(builder, split, image_size))
-    labels = pd.Categorical.from_codes(codes, builder.info.features[y_key].names)
+    labels = pd.Categorical.from_codes(codes, builder.info.features[y_key].names, ordered=True)
     return x_key, x, pd.Series(labels, name=y_key)
 
 

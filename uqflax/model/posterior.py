@@ -105,7 +105,7 @@ def data_of_fit(model: Model, x: Any, y: Any, errors: Any) -> Dataset:
 
 def predict(model: Model, data: Dataset, rows: np.ndarray, **changes: Any) -> Predictive:
     """The uncalibrated prediction for some rows, after any changes to the predictor."""
-    predictor = dataclasses.replace(model.predictor.uncalibrated(), **changes)
+    predictor = dataclasses.replace(model.predictor.uncalibrated(), logit_offsets=None, **changes)
     return predictor.predict(data.x[rows], data.errors_of(rows))
 
 

@@ -147,7 +147,7 @@ def _context(table: Table, roles: Roles, columns: list[np.ndarray]) -> tuple[dic
             )
         else:
             levels, codes = table.labels(name)
-            groups[name] = np.array([*levels, "missing"])[codes]
+            groups[name] = np.array([*levels, "missing"], object)[codes]
     return inputs, groups, tuple(name for name in others if name not in inputs | groups)
 
 
