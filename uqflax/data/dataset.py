@@ -18,6 +18,7 @@ from uqflax.data.scaling import row_chunks
 from uqflax.data.schema import Schema
 from uqflax.data.sentinels import find_sentinels
 from uqflax.data.table import Table, as_row, as_table, join
+from uqflax.data.wild import Wild
 from uqflax.errors import InputError, warn
 
 
@@ -154,6 +155,11 @@ class Dataset:
 
     def errors_of(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.errors is None else self.errors[rows]
+
+    @cached_property
+    def wild(self) -> Wild | None:
+        """The few cells of `x` that lie far from all the others in their column."""
+        return Wild.find(self.x)
 
     @cached_property
     def input_hashes(self) -> np.ndarray:
