@@ -20,14 +20,17 @@ GOLDEN, PRECISION, MAX_STEPS = (3 - 5**0.5) / 2, 1e-6, 60  # of the search for i
 MAX_MAP_WEIGHTS = 30
 
 
-def fit_temperature(p: Predictive | list, y: Any, cap: float = np.inf) -> np.ndarray:
+def fit_temperature(
+    p: Predictive | list, y: Any, cap: float = np.inf, prior_sd: float = np.inf
+) -> np.ndarray:
     """(targets,) the temperatures that give `y` its highest likelihood, for `p.tempered`.
 
     A row costs at most `cap` nats more than the median row, so that one wild row cannot set them.
+    `prior_sd` is that of a normal prior on their logarithms, which draws them towards 1.
     """
     parts = [
         (part, part.indices(truth)[:, None] if isinstance(part, ClassPredictive) else truth)
-        for part, truth in _by_fold(p, y)
+        for part, truth in by_fold(p, y)
     ]
 
     def log_probs(part: Predictive, truth: Any) -> np.ndarray:
@@ -38,7 +41,8 @@ def fit_temperature(p: Predictive | list, y: Any, cap: float = np.inf) -> np.nda
     def nll(log_temperature: Any) -> np.ndarray:
         temperature = np.exp(log_temperature)
         each = np.vstack([log_probs(part.tempered(temperature), y) for part, y in parts])
-        return -np.maximum(each, np.median(each, axis=0) - cap).mean(axis=0)
+        penalty = (log_temperature / prior_sd) ** 2 / (2 * len(each))
+        return penalty - np.maximum(each, np.median(each, axis=0) - cap).mean(axis=0)
 
     if not np.isfinite(at_one := nll(0.0)).all():
         raise InputError("A value of y is missing or has probability 0, so no temperature fits.")
@@ -58,9 +62,7 @@ def fit_cdf_map(p: RegressionPredictive | list, y: Any) -> np.ndarray:
 
     A map corrects the shape. Its slope is bounded, so fit a temperature first to set the scale.
     """
-    pit = np.vstack(
-        [part.as_matrix(part.mapped(None).cdf(truth)) for part, truth in _by_fold(p, y)]
-    )
+    pit = np.vstack([part.as_matrix(part.mapped(None).cdf(truth)) for part, truth in by_fold(p, y)])
     if np.isnan(pit).any():
         raise InputError("A value of y is missing. Leave its row out.")
     size = int(np.clip(len(pit) ** 0.5, 2, MAX_MAP_WEIGHTS))
@@ -76,7 +78,7 @@ def fit_cdf_map(p: RegressionPredictive | list, y: Any) -> np.ndarray:
     return np.array([weights_for(column) for column in pit.clip(0, 1).T])
 
 
-def _by_fold(p: Any, y: Any) -> list[tuple[Any, Any]]:
+def by_fold(p: Any, y: Any) -> list[tuple[Any, Any]]:
     return list(zip(p, y, strict=True)) if isinstance(p, list) else [(p, y)]
 
 

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from uqflax.data.arrays import as_array, as_floats, column_names, require_same_rows
+from uqflax.data.axes import aligned
 from uqflax.errors import InputError
 from uqflax.predictive import ClassPredictive, RegressionPredictive
 
@@ -24,6 +26,7 @@ Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 def regression_scores(p: RegressionPredictive, y: Any, units: Any = None) -> list[Scores]:
     """RMSE, NLL, CRPS and the rest, as one dict for each target."""
+    require_same_rows(predictions=p.index, y=y, units=units)
     y = p.as_matrix(y)
     if not np.isfinite(y).all():
         raise InputError("A value of y is missing or infinite. Leave its row out of the scores.")
@@ -34,12 +37,15 @@ def regression_scores(p: RegressionPredictive, y: Any, units: Any = None) -> lis
 
 def class_scores(p: ClassPredictive, y: Any, units: Any = None) -> Scores:
     """Accuracy, NLL, the Brier score summed over classes, and top-label ECE in 15 even bins."""
+    require_same_rows(predictions=p.index, y=y, units=units)
     return of_classes(p.indices(y), p.probs, p.log_prob(y), units)
 
 
 def of_numbers(*columns: np.ndarray, units: Any = None) -> Scores:
     """From (rows,) y, mean, sd, log density, CRPS and PIT. R² is NaN where `y` does not vary."""
-    y, mean, std, log_prob, crps, pit = columns
+    given = dict(zip(("y", "mean", "std", "log_prob", "crps", "pit"), columns, strict=True))
+    require_same_rows(**given, units=units)
+    y, mean, std, log_prob, crps, pit = aligned(**given)
     estimate = partial(_estimate, units=_numbered(units, len(y)))
     with np.errstate(divide="ignore", invalid="ignore"):
         squared, z = (y - mean) ** 2, (y - mean) / std
@@ -65,7 +71,9 @@ def of_classes(
     indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray, units: Any = None
 ) -> Scores:
     """From (rows,) true class indices, (rows, classes) probabilities, and the truth's log one."""
-    return _estimates(class_terms(indices, probs, log_prob), units)
+    require_same_rows(indices=indices, probs=probs, log_prob=log_prob, units=units)
+    terms = class_terms(*_by_class(indices, probs, "probs"), as_floats(log_prob, "log_prob"))
+    return _estimates(terms, units)
 
 
 def calibration_error(pit: np.ndarray) -> float:
@@ -75,13 +83,16 @@ def calibration_error(pit: np.ndarray) -> float:
 
 def expected_calibration_error(probs: Any, happened: Any, bins: int = ECE_BINS) -> float:
     """The gap between (rows,) probabilities and how often their events happened, by bin."""
-    return float(bin_gaps(np.asarray(probs, float), np.asarray(happened), bins).mean())
+    return float(bin_gaps(probs, happened, bins).mean())
 
 
 def interval_scores(
     lower: np.ndarray, upper: np.ndarray, y: np.ndarray, units: Any = None
 ) -> Scores:
     """Coverage and width, from (rows,) arrays. Crossed or NaN bounds miss, and have width 0."""
+    require_same_rows(lower=lower, upper=upper, y=y, units=units)
+    lower, upper, y = aligned(lower=lower, upper=upper, y=y)
+    _require_present(y=y)
     if not lower.shape == upper.shape == y.shape:
         raise InputError(f"y has shape {y.shape}, but the bounds {lower.shape} and {upper.shape}.")
     return _estimates(interval_terms(lower, upper, y), units)
@@ -89,18 +100,22 @@ def interval_scores(
 
 def set_scores(sets: np.ndarray, indices: np.ndarray, units: Any = None) -> Scores:
     """Coverage and size, from (rows, classes) sets and (rows,) true class indices."""
-    return _estimates(set_terms(sets, indices), units)
+    require_same_rows(sets=sets, indices=indices, units=units)
+    indices, sets = _by_class(indices, sets, "sets")
+    return _estimates(set_terms(sets.astype(bool, copy=False), indices), units)
 
 
 def worst_class(
     sets: np.ndarray, indices: np.ndarray, classes: Sequence, units: Any = None
 ) -> dict[str, Any]:
     """The class that the sets cover least, with its coverage and rows. Of equals, the largest."""
+    require_same_rows(sets=sets, indices=indices, units=units)
+    indices, sets = _by_class(indices, sets, "sets")
     covered, rows = set_terms(sets, indices)["coverage"], np.bincount(indices)
     with np.errstate(invalid="ignore"):  # A class with no rows is NaN, which sorts last.
         worst = np.lexsort((-rows, np.bincount(indices, covered) / rows))[0]
     own = indices == worst
-    units = None if units is None else np.asarray(units)[own]
+    units = None if units is None else as_array(units, "units")[own]
     found = _estimates({"worst_class_coverage": covered[own]}, units)
     return {"worst_class": classes[worst], **found, "worst_class_rows": int(rows[worst])}
 
@@ -136,10 +151,28 @@ def by_unit(terms: np.ndarray, units: np.ndarray) -> np.ndarray:
     return terms.mean() + totals * len(totals) / len(terms)
 
 
+def _by_class(indices: Any, table: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """(rows,) class indices, and the (rows, classes) array that they point into."""
+    if column_names(table, name):
+        raise InputError(f"Class indices cannot be matched to the names of {name}. Pass an array.")
+    indices, table = as_array(indices, "indices"), as_array(table, name)
+    _require_present(indices=indices, **{name: table})
+    return indices.astype(int, copy=False), table
+
+
+def _require_present(**arrays: np.ndarray) -> None:
+    for name, values in arrays.items():
+        if pd.isna(values).any():
+            raise InputError(f"A value of {name} is missing. Leave its row out of the scores.")
+
+
 def _numbered(units: Any, rows: int) -> np.ndarray | None:
     if units is None:
         return None
-    if np.shape(units) != (rows,) or (numbers := pd.factorize(np.asarray(units))[0]).min() < 0:
+    if (
+        np.shape(units) != (rows,)
+        or (numbers := pd.factorize(as_array(units, "units"))[0]).min() < 0
+    ):
         raise InputError(f"units must hold a label for each of {rows:,} rows.")
     return numbers
 
@@ -165,14 +198,18 @@ def _estimate(
 
 def coverage_gaps(pit: np.ndarray) -> np.ndarray:
     """(rows,) terms whose mean is the calibration error."""
+    pit = as_floats(pit, "pit")
     first_covering = CALIBRATION_LEVELS.searchsorted(np.abs(2 * pit - 1))
     covered = np.bincount(first_covering, minlength=len(CALIBRATION_LEVELS) + 1).cumsum()[:-1]
     sign = np.sign(covered / len(pit) - CALIBRATION_LEVELS)
     from_level = np.append(sign[::-1].cumsum()[::-1], 0)
-    return (from_level[first_covering] - sign @ CALIBRATION_LEVELS) / len(CALIBRATION_LEVELS)
+    gaps = (from_level[first_covering] - sign @ CALIBRATION_LEVELS) / len(CALIBRATION_LEVELS)
+    return np.where(np.isnan(pit), np.nan, gaps)
 
 
 def bin_gaps(probs: np.ndarray, happened: np.ndarray, bins: int) -> np.ndarray:
     """(rows,) terms whose mean is the expected calibration error."""
+    probs, happened = aligned(probs=probs, happened=happened)
+    _require_present(probs=probs, happened=happened)
     bin_of, gap = np.minimum((probs * bins).astype(int), bins - 1), happened - probs
     return np.sign(np.bincount(bin_of, gap))[bin_of] * gap

@@ -1,9 +1,12 @@
 """The three regression scores, each as a band that a threshold widens."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from uqflax.data.arrays import column_names
+from uqflax.data.axes import aligned
 from uqflax.errors import InputError
 from uqflax.predictive import RegressionPredictive
 
@@ -23,8 +26,10 @@ class Band(NamedTuple):
     logged: Any = None  # (targets,) True where the band is on a log scale
 
     @classmethod
-    def of(cls, prediction: Any, score: str, coverage: float = 0.9) -> Self:
-        """Only the quantile score depends on the coverage."""
+    def of(
+        cls, prediction: Any, score: str, coverage: float = 0.9, names: Sequence[str] = ()
+    ) -> Self:
+        """Only the quantile score depends on the coverage. `names` orders any named columns."""
         if score not in SCORES:
             raise InputError(f"score must be one of {', '.join(SCORES)}, not {score!r}.")
         if isinstance(prediction, RegressionPredictive):
@@ -32,7 +37,7 @@ class Band(NamedTuple):
         parts = (prediction,) if score == "absolute" else prediction
         if not (isinstance(parts, tuple) and (len(parts) == 2 or score == "absolute")):
             raise InputError(f"The {score} score takes a Predictive, or {SCORES[score]}.")
-        arrays = [np.asarray(part, float) for part in parts]
+        arrays = [aligned(names, prediction=part)[0] for part in parts]
         if arrays[0].shape != arrays[-1].shape or arrays[0].ndim not in (1, 2):
             raise InputError(f"{SCORES[score]} must have one shape, (rows,) or (rows, targets).")
         if not all(np.isfinite(a).all() for a in arrays):
@@ -83,6 +88,17 @@ class Band(NamedTuple):
 
     def _where_logged(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
         return values if self.logged is None else function(values, values.copy(), where=self.logged)
+
+
+def target_names(predictions: Sequence[Any]) -> tuple[str, ...]:
+    """The targets in the order of the results: a `Predictive`'s, or else the first table's."""
+    own = {p.names_among(()) for p in predictions if isinstance(p, RegressionPredictive)}
+    named = [names for names in own if names]
+    if len(named) > 1 and len(named[0]) > 1:
+        raise InputError("The predictions must all have the same targets, in the same order.")
+    parts = [part for p in predictions for part in (p[:2] if isinstance(p, tuple) else [p])]
+    tables = (column_names(part) for part in parts if not isinstance(part, RegressionPredictive))
+    return next(filter(None, (*named, *tables)), ())
 
 
 def as_matrix(values: np.ndarray) -> np.ndarray:

@@ -1,20 +1,24 @@
 """Conformal intervals: split, CV+ and jackknife+ after bootstrap."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from uqflax.conformal.bands import Band, Bounds, as_matrix
+from uqflax.conformal.bands import Band, Bounds, target_names
 from uqflax.conformal.thresholds import (
     by_group,
+    check_folds,
     each_target,
     paired,
     pool,
     rank,
     weighted_threshold,
 )
+from uqflax.data.arrays import column_names, require_same_rows
+from uqflax.data.axes import DRAWS, aligned, column_labels, labelled, predictions
 from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError, UqflaxWarning
 
@@ -65,15 +69,20 @@ def cv_plus(
 
     The other arguments are those of `interval`, with the folds' rows one after another.
     """
-    if not len(new) == len(held_out) == len(y) > 0:
-        raise InputError("Give new, held_out and y as lists with one item for each fold.")
-    if joint:
-        coverage = each_target(coverage, as_matrix(np.asarray(y[0])).shape[1])
-    scores = [
-        Band.of(p, score, coverage).scores(p.as_matrix(truth) if hasattr(p, "as_matrix") else truth)
+    check_folds(new, held_out, y, groups=groups, weights=weights)
+    names = target_names([*new, *held_out]) or column_names(y[0], "y")
+    truths = [
+        p.as_matrix(truth) if hasattr(p, "as_matrix") else aligned(names, y=truth)[0]
         for p, truth in zip(held_out, y, strict=True)
     ]
-    return widen([Band.of(p, score, coverage) for p in new], scores, coverage, groups, weights)
+    if joint:
+        coverage = each_target(coverage, math.prod(truths[0].shape[1:]))
+    scores = [
+        Band.of(p, score, coverage, names).scores(truth)
+        for p, truth in zip(held_out, truths, strict=True)
+    ]
+    bands = [Band.of(p, score, coverage, names) for p in new]
+    return widen(bands, scores, coverage, groups, weights)
 
 
 def jackknife_plus_after_bootstrap(
@@ -84,7 +93,8 @@ def jackknife_plus_after_bootstrap(
     `new` and `training` are each member's means, (members, rows) or (members, rows, targets).
     `out_of_bag` is (members, training rows); a row that every member saw has no residual.
     """
-    is_flat, unseen = np.ndim(new) == 2, np.asarray(out_of_bag, bool)
+    new, training, y, unseen = _by_member(new, training, y, out_of_bag)
+    is_flat = new.ndim == 2
     new, training = (np.atleast_3d(np.asarray(means, float)) for means in (new, training))
     if unseen.shape != training.shape[:2] or new.shape[::2] != training.shape[::2]:
         raise InputError("The means and out_of_bag must have the same members and training rows.")
@@ -101,6 +111,19 @@ def jackknife_plus_after_bootstrap(
         lower[part] = np.partition(means - residuals, count - k)[..., count - k]
         upper[part] = np.partition(means + residuals, k - 1)[..., k - 1]
     return _finished(lower, upper, is_flat)
+
+
+def _by_member(new: Any, training: Any, y: Any, out_of_bag: Any) -> tuple[np.ndarray, ...]:
+    """The arguments of the jackknife as plain arrays, if their labels agree."""
+    new, (_, means, axes) = predictions(new, "new"), predictions(training, "training")
+    unseen = labelled(out_of_bag, "out_of_bag", DRAWS)
+    members, rows, targets = (*axes, None, None, None)[:3]
+    new.require_axes("training", (members, None, targets))
+    unseen.require_axes("training", axes)
+    require_same_rows(training=rows, y=y)
+    if np.isnan(unseen.values).any():
+        raise InputError("A value of out_of_bag is missing. Make each True or False.")
+    return new.values, means, aligned(column_labels(targets), y=y)[0], unseen.values.astype(bool)
 
 
 def widen(

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from uqflax.conformal.thresholds import by_group, needed_rank, pool, rank
+from uqflax.conformal.thresholds import by_group, check_folds, needed_rank, pool, rank
+from uqflax.data.arrays import as_array, as_floats, column_names
+from uqflax.data.axes import class_indices
 from uqflax.data.names import few
 from uqflax.data.rare_classes import least_misses, least_rows
 from uqflax.errors import InputError, warn
@@ -22,7 +24,8 @@ def prediction_set(
     """(new rows, classes) True for the classes in each split-conformal set.
 
     `new` and `calibration` are each a `Predictive` or (rows, classes) probabilities, and `y` holds
-    the calibration rows' labels, or class indices. The options are those of `SetRule`.
+    the calibration rows' labels, or class indices. Named columns are read as labels, and the
+    result has those of `new`. The options are those of `SetRule`.
     """
     return cross_set([new], [calibration], [y], coverage, **options)
 
@@ -35,27 +38,28 @@ def cross_set(
     **options: Any,
 ) -> np.ndarray:
     """Cross-conformal sets (Vovk 2015), from lists with an item for each fold as in `cv_plus`."""
-    if not len(new) == len(held_out) == len(y) > 0:
-        raise InputError("Give new, held_out and y as lists with one item for each fold.")
-    if len({p.classes for p in (*new, *held_out) if isinstance(p, ClassPredictive)}) > 1:
+    check_folds(new, held_out, y, groups=options.get("groups"))
+    known = {p.classes for p in (*new, *held_out) if isinstance(p, ClassPredictive)}
+    if len(known) > 1:
         raise InputError("The predictions must all have the same classes, in the same order.")
-    own = [_probs(p) for p in held_out]
+    classes = next(filter(None, (*known, *map(_classes, (*new, *held_out)))), ())
+    own = [_probs(p, classes) for p in held_out]
     labels = [
-        p.indices(truth) if isinstance(p, ClassPredictive) else _indices(truth, *probs.shape)
+        class_indices(truth, classes, len(probs)) if _classes(p) else _indices(truth, *probs.shape)
         for p, probs, truth in zip(held_out, own, y, strict=True)
     ]
     rule = SetRule(**options)
-    sets = rule.sets([_probs(p) for p in new], own, labels, coverage)
-    classes = getattr(held_out[0], "classes", range(sets.shape[1]))
-    warn(thin_note(rule.thin_classes(labels, classes, coverage), coverage))
+    sets = rule.sets([_probs(p, classes) for p in new], own, labels, coverage)
+    thin = rule.thin_classes(labels, classes or range(sets.shape[1]), coverage)
+    warn(thin_note(thin, coverage))
     return sets
 
 
 def thin_note(classes: Sequence, coverage: float) -> list[str]:
     """A sentence on `SetRule.thin_classes`, if there are any."""
     names = few([repr(str(label)) for label in classes])
-    words = f"{100 * coverage:g}% sets cover all rows together, but not each class"
-    return [f"{words}: there are too few calibration rows of {names}."] if classes else []
+    why = f"Sets of {100 * coverage:g}% or more cover all rows together, but may not cover {names}"
+    return [f"{why}: too few calibration rows."] if classes else []
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -181,11 +185,18 @@ def _conforms(candidates: list, scores: np.ndarray, fold_of: np.ndarray, k: int)
     return is_in
 
 
-def _probs(prediction: Any) -> np.ndarray:
+def _classes(prediction: Any) -> tuple:
+    """The labels of its columns, if they have any."""
+    if isinstance(prediction, ClassPredictive):
+        return prediction.classes
+    return column_names(prediction, "probs")
+
+
+def _probs(prediction: Any, classes: tuple) -> np.ndarray:
     """(rows, classes), where (rows,) stands for the second of two classes."""
     if isinstance(prediction, ClassPredictive):
         return prediction.probs
-    probs = np.asarray(prediction, float)
+    probs = as_floats(prediction, "probs", classes if _classes(prediction) else None)
     probs = np.column_stack([1 - probs, probs]) if probs.ndim == 1 else probs
     if probs.ndim != 2:
         raise InputError(f"Probabilities must be (rows, classes), not {probs.shape}.")
@@ -196,7 +207,7 @@ def _probs(prediction: Any) -> np.ndarray:
 
 
 def _indices(y: Any, rows: int, classes: int) -> np.ndarray:
-    y = np.asarray(y)
+    y = as_array(y, "y")
     if y.shape != (rows,) or y.dtype.kind not in "biuf" or not np.isin(y, range(classes)).all():
         raise InputError(f"y must hold a class index, 0 to {classes - 1}, for each of {rows} rows.")
     return y.astype(int)

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from uqflax.data.arrays import as_array, as_floats, require_same_rows
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.predictive import Predictive
 
 ROUNDING = 1e-7  # A coverage may be off by this much, as 1 - 0.1 or a float32 is.
 
@@ -31,8 +33,9 @@ def weighted_threshold(scores: Any, weights: Any, new_weights: Any, coverage: fl
 
     A weight is the density of the new inputs over that of the calibration inputs, up to a factor.
     """
+    require_same_rows(scores=scores, weights=weights)
     scores = _checked(scores)
-    weights, new_weights = np.asarray(weights, float), np.asarray(new_weights, float)
+    weights, new_weights = as_floats(weights, "weights"), as_floats(new_weights, "new_weights")
     if weights.shape != scores.shape[:1] or new_weights.ndim != 1:
         raise InputError("Give one weight for each calibration row, and one for each new row.")
     both = np.concatenate([weights, new_weights])
@@ -109,7 +112,7 @@ def pool(folds: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 def paired(values: Any, noun: str, rows: int, new_rows: int) -> list[np.ndarray]:
     """`(values of the calibration rows, values of the new rows)`, checked."""
-    parts = [np.asarray(part) for part in values] if isinstance(values, tuple | list) else []
+    parts = [as_array(v, f"{noun}s") for v in values] if isinstance(values, tuple | list) else []
     if [part.shape for part in parts] != [(rows,), (new_rows,)]:
         raise InputError(
             f"Give {noun}s as a pair: one {noun} for each of {rows:,} calibration rows, "
@@ -118,8 +121,35 @@ def paired(values: Any, noun: str, rows: int, new_rows: int) -> list[np.ndarray]
     return parts
 
 
+def check_folds(new: Sequence, held_out: Sequence, y: Sequence, **pairs: Any) -> None:
+    """Each has an item for each fold, and whatever stands for the same rows has the same index.
+
+    `pairs` are as in `paired`, or None.
+    """
+    if not len(new) == len(held_out) == len(y) > 0:
+        raise InputError("Give new, held_out and y as lists with one item for each fold.")
+    of_new = require_same_rows(**{f"new[{k}]": _index_of(p) for k, p in enumerate(new)})
+    each = [
+        require_same_rows(predictions=_index_of(p), y=truth)
+        for p, truth in zip(held_out, y, strict=True)
+    ]
+    known = [index for index in each if index is not None]
+    of_own = known[0].append(known[1:]) if len(known) == len(each) else None
+    for name, pair in pairs.items():
+        if isinstance(pair, tuple | list) and len(pair) == 2:
+            require_same_rows(y=of_own, **{f"{name}[0]": pair[0]})
+            require_same_rows(new=of_new, **{f"{name}[1]": pair[1]})
+
+
+def _index_of(prediction: Any) -> pd.Index | None:
+    if isinstance(prediction, Predictive):
+        return prediction.index
+    parts = prediction[:2] if isinstance(prediction, tuple) else [prediction]
+    return require_same_rows(**dict(zip(("first", "second"), parts, strict=False)))
+
+
 def _checked(scores: Any) -> np.ndarray:
-    scores = np.asarray(scores, float)
+    scores = as_floats(scores, "scores")
     if scores.ndim == 0 or np.isnan(scores).any():
         raise InputError("Conformal scores must be an array with no NaN in it.")
     return scores

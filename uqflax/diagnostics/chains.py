@@ -16,6 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 from scipy import special
 
+from uqflax.data.axes import CHAINS, labelled
 from uqflax.diagnostics.columns import map_columns
 from uqflax.diagnostics.normal_scores import normal_scores
 from uqflax.errors import InputError, UqflaxWarning
@@ -109,7 +110,7 @@ def stuck_chains(draws: ArrayLike) -> np.ndarray:
 
 def _as_chains(draws: ArrayLike) -> np.ndarray:
     """Check that an array is (chains, draws, ...) and not the transpose that a scan yields."""
-    array = np.asarray(draws)
+    array = labelled(draws, "draws", CHAINS).values
     if array.ndim < 2 or 0 in array.shape[:2]:
         raise InputError(
             f"Expected (chains, draws, ...), got shape {array.shape}; pass one chain as x[None]."

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from uqflax.data.axes import CHAINS, labelled
 from uqflax.diagnostics.chains import ess_bulk, ess_tail, rhat, stuck_chains
 from uqflax.diagnostics.loo import Loo
 
@@ -43,6 +44,7 @@ def check_chains(draws: ArrayLike, divergences: int = 0, steps: int | None = Non
 
     `divergences` are those of all chains, in `steps` each; by default a step is a draw.
     """
+    draws = labelled(draws, "draws", CHAINS).values
     is_still = stuck_chains(draws)
     chains, length = np.shape(draws)[:2]
     x, is_still = np.reshape(draws, (chains, length, -1)), is_still.reshape(chains, -1)

@@ -3,10 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
+from uqflax.data.arrays import as_floats, require_same_rows, row_labels
 from uqflax.errors import InputError
 
 
@@ -17,9 +20,12 @@ class Elpd:
     pointwise: np.ndarray  # (points,)
     # What was scored, where that is known. Results that differ in it cannot be compared.
     points: np.ndarray | None = dataclasses.field(default=None, kw_only=True, repr=False)
+    index: pd.Index | None = dataclasses.field(default=None, kw_only=True, repr=False)  # likewise
 
     def __post_init__(self) -> None:
-        values = np.array(self.pointwise, np.float64)
+        if self.index is None:
+            object.__setattr__(self, "index", row_labels(self.pointwise))
+        values = as_floats(self.pointwise, "Pointwise elpd").copy()
         if values.ndim != 1 or values.size == 0:
             raise InputError(f"Pointwise elpd must have shape (points,), got {values.shape}.")
         if not np.isfinite(values).all():
@@ -65,15 +71,10 @@ def compare(models: Mapping[str, Elpd | ArrayLike]) -> dict[str, Comparison]:
     Differences are paired, so what makes a point hard for every model cancels from their SE.
     """
     results = {
-        name: model if isinstance(model, Elpd) else Elpd(np.asarray(model))
+        name: model if isinstance(model, Elpd) else Elpd(cast(np.ndarray, model))
         for name, model in models.items()
     }
-    sizes = {name: len(result.pointwise) for name, result in results.items()}
-    if len(set(sizes.values())) != 1:
-        raise InputError(f"Compare models on the same points; their point counts are {sizes}.")
-    known = [result.points for result in results.values() if result.points is not None]
-    if not all(np.array_equal(points, known[0]) for points in known):
-        raise InputError("These models scored different rows, targets or groups. Score them alike.")
+    require_same_points(results)
     ranked = sorted(results.items(), key=lambda item: -item[1].elpd)
     best = ranked[0][1]
 
@@ -82,3 +83,14 @@ def compare(models: Mapping[str, Elpd | ArrayLike]) -> dict[str, Comparison]:
         return Comparison(result.elpd, result.se, gap.elpd, gap.se, result.influential.size)
 
     return {name: against_best(result) for name, result in ranked}
+
+
+def require_same_points(results: Mapping[str, Elpd]) -> None:
+    """Refuse results that cannot be paired point by point."""
+    sizes = {name: len(result.pointwise) for name, result in results.items()}
+    if len(set(sizes.values())) != 1:
+        raise InputError(f"Compare models on the same points; their point counts are {sizes}.")
+    require_same_rows(**{str(name): result.index for name, result in results.items()})
+    known = [result.points for result in results.values() if result.points is not None]
+    if not all(np.array_equal(points, known[0]) for points in known):
+        raise InputError("These models scored different rows, targets or groups. Score them alike.")

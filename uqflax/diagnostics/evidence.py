@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
+from uqflax.data.arrays import as_array, as_floats, as_pandas, column_names, require_same_rows
+from uqflax.data.axes import aligned, class_indices
 from uqflax.errors import InputError
 
 Columns = dict[str, np.ndarray]
@@ -88,7 +91,14 @@ class RegressionEvidence(Evidence):
 
         `more` sets other fields, such as `names`, `inputs` and `groups`.
         """
-        y, mean, std = _numbers("y", y), _numbers("mean", mean), _numbers("std", std)
+        given = {"y": y, "mean": mean, "std": std}
+        index = require_same_rows(**given)
+        columns = next(filter(None, map(column_names, given.values())), ())
+        names = tuple(more.get("names", columns))
+        # Other names than the columns' own only relabel them.
+        arrays = aligned(names if set(names) <= set(columns) else columns, **given)
+        y, mean, std = map(_checked, given, arrays)
+        more = {"names": names} | more if names else more
         if y.ndim == 0 or mean.shape != y.shape or std.shape not in (y.shape, ()):
             raise InputError(
                 f"y, mean and std have shapes {y.shape}, {mean.shape} and {std.shape}. "
@@ -107,7 +117,7 @@ class RegressionEvidence(Evidence):
             log_prob=log_prob,
             joint_log_prob=log_prob.sum(axis=1),
             crps=std * (z * (2 * pit - 1) + 2 * np.exp(log_density) - np.pi**-0.5),
-            **_with_defaults(more, *y.shape),
+            **_with_defaults(more, index, *y.shape),
         )
 
 
@@ -130,9 +140,15 @@ class ClassEvidence(Evidence):
     ) -> Self:
         """From (rows,) labels and (rows, classes) probabilities, or (rows,) of the second class.
 
-        `classes` labels the columns: by default 0, 1, ... `more` sets other fields.
+        `classes` labels the columns: by default their names, or else 0, 1, ... Named columns are
+        matched to it. `more` sets other fields.
         """
-        y, probs = np.asarray(y), _numbers("probs", probs)
+        index, columns = require_same_rows(y=y, probs=probs), column_names(probs, "probs")
+        classes = columns or None if classes is None else as_array(classes, "classes").tolist()
+        y, probs = (
+            as_array(y, "y"),
+            _checked("probs", as_floats(probs, "probs", classes if columns else None)),
+        )
         if y.ndim != 1 or probs.shape[:1] != y.shape or probs.shape[1:] == (1,):
             raise InputError(
                 f"y and probs have shapes {y.shape} and {probs.shape}. Give (rows,) labels, with "
@@ -144,23 +160,22 @@ class ClassEvidence(Evidence):
         _refuse("The sum of probs", total, abs(total - 1) > ROUNDING, "Give every class a column.")
         probs = probs / total[:, None]
 
-        classes = tuple(range(probs.shape[1]) if classes is None else np.asarray(classes).tolist())
-        index_of = {label: index for index, label in enumerate(classes)}
+        classes = tuple(range(probs.shape[1]) if classes is None else classes)
+        index_of = {label: place for place, label in enumerate(classes)}
         if not len(index_of) == len(classes) == probs.shape[1]:
             raise InputError(f"classes must be {probs.shape[1]} distinct labels, one a column.")
+        _refuse("y", y, pd.isna(y), "Leave out the rows that have no label.")
         indices = np.array([index_of.get(label, -1) for label in y.tolist()])
+        if columns:  # Their names are text, whatever the labels are.
+            indices = class_indices(y, classes, len(y))
         _refuse("y", y, indices < 0, "It is not among the classes; name the columns in classes=.")
         with np.errstate(divide="ignore"):  # Probability 0 is legal.
             log_prob = np.log(probs[np.arange(len(y)), indices])
-        fields = _with_defaults(more, len(y), targets=1)
+        fields = _with_defaults(more, index, len(y), targets=1)
         return cls(classes=classes, y=indices, probs=probs, joint_log_prob=log_prob, **fields)
 
 
-def _numbers(name: str, values: ArrayLike) -> np.ndarray:
-    try:
-        array: np.ndarray = np.ma.filled(np.ma.asarray(values, float), np.nan)
-    except (TypeError, ValueError):
-        raise InputError(f"{name} must be an array of numbers.") from None
+def _checked(name: str, array: np.ndarray) -> np.ndarray:
     if array.ndim > 2 or array.size == 0:
         raise InputError(f"{name} has shape {array.shape}. Make it (rows,) or (rows, columns).")
     _refuse(name, array, ~np.isfinite(array), "Leave out the rows that are not finite.")
@@ -173,16 +188,29 @@ def _refuse(name: str, values: np.ndarray, is_bad: np.ndarray, advice: str) -> N
         raise InputError(f"{name} is {values[is_bad].tolist()[0]!r}{place}. {advice}")
 
 
-def _with_defaults(fields: dict[str, Any], rows: int, targets: int) -> dict[str, Any]:
+def _with_defaults(
+    fields: dict[str, Any], index: pd.Index | None, rows: int, targets: int
+) -> dict[str, Any]:
     """Optional fields, checked, with names and lines where none are given."""
     names = tuple(fields.get("names", ["y"] if targets == 1 else map("y{}".format, range(targets))))
     if len(names) != targets:
         raise InputError(f"names must hold {targets} names, one a target, not {names}.")
-    lines = np.asarray(fields.get("lines", np.arange(1, rows + 1)))
-    inputs = {name: np.asarray(x, float) for name, x in dict(fields.get("inputs", {})).items()}
-    groups = {name: np.asarray(x, str) for name, x in dict(fields.get("groups", {})).items()}
-    given = {n: np.asarray(fields[n]) for n in ("units", "times") if fields.get(n) is not None}
-    for name, column in [("lines", lines), *given.items(), *inputs.items(), *groups.items()]:
+    given = {n: fields[n] for n in ("lines", "units", "times") if fields.get(n) is not None}
+    inputs, groups = (_columns(fields.get(name, {}), name) for name in ("inputs", "groups"))
+    for name, column in [*given.items(), *inputs.items(), *groups.items()]:
+        index = require_same_rows(**{"the predictions": index, str(name): column})
+    given = {"lines": np.arange(1, rows + 1)} | {n: as_array(x, n) for n, x in given.items()}
+    inputs = {name: as_floats(x, repr(name)) for name, x in inputs.items()}
+    groups = {name: as_array(x, repr(name)) for name, x in groups.items()}
+    groups = {name: np.where(pd.isna(x), "missing", x.astype(str)) for name, x in groups.items()}
+    for name, column in [*given.items(), *inputs.items(), *groups.items()]:
         if column.shape != (rows,):
             raise InputError(f"{name!r} has shape {column.shape}. Make it ({rows},), as y is.")
-    return fields | given | {"names": names, "lines": lines, "inputs": inputs, "groups": groups}
+    return fields | given | {"names": names, "inputs": inputs, "groups": groups}
+
+
+def _columns(table: Any, name: str) -> dict[str, Any]:
+    frame = table if isinstance(table, dict) else as_pandas(table, name)
+    if not isinstance(frame, dict | pd.DataFrame):
+        raise InputError(f"{name} must be a dict of columns, or a data frame.")
+    return dict(frame.items())

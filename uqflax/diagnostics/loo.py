@@ -12,6 +12,8 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uqflax.data.arrays import as_array, as_floats, require_same_rows
+from uqflax.data.axes import CHAINS, DRAWS, Labelled, labelled
 from uqflax.diagnostics import psis
 from uqflax.diagnostics.chains import relative_efficiency
 from uqflax.diagnostics.columns import map_columns
@@ -42,7 +44,9 @@ class Loo(Elpd):
 
     def with_exact(self, indices: ArrayLike, values: ArrayLike) -> "Loo":
         """Replace some points' estimates by their log predictive density under exact refits."""
-        where, exact, points = np.asarray(indices), np.asarray(values), len(self.pointwise)
+        require_same_rows(indices=indices, values=values)
+        where, exact = as_array(indices, "indices"), as_floats(values, "values")
+        points = len(self.pointwise)
         if where.shape != exact.shape:
             raise InputError(f"Give one value an index; got {exact.shape} for {where.shape}.")
         if where.dtype == bool or not np.isin(where, np.arange(points)).all():
@@ -85,8 +89,8 @@ def loo(
             constant (Magnusson, Andersen, Jonasson & Vehtari 2019). Shaped like `log_lik[..., 0]`.
         log_q: The approximation's log density at the same draws.
     """
-    array = _as_log_lik(log_lik)
-    correction = _log_correction(array, log_p, log_q)
+    given = _as_log_lik(log_lik)
+    correction = _log_correction(given, log_p, log_q)
     posterior_weights = psis.pareto_smooth(correction[:, None]).log_weights.T
 
     def estimate(chunk: np.ndarray, efficiency: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -95,10 +99,11 @@ def loo(
         held_out = psis.log_sum_exp(rows + log_weights)
         return held_out, psis.log_sum_exp(rows + posterior_weights), pareto_k
 
-    pointwise, in_sample, pareto_k = map_columns(estimate, array, _efficiency(array, r_eff))
+    pointwise, in_sample, pareto_k = map_columns(estimate, given.values, _efficiency(given, r_eff))
     threshold = psis.pareto_k_threshold(len(correction))
     _warn_of_high_k(pareto_k, threshold)
-    return Loo(pointwise, in_sample, pareto_k, threshold, np.zeros(len(pointwise), bool))
+    refitted = np.zeros(len(pointwise), bool)
+    return Loo(pointwise, in_sample, pareto_k, threshold, refitted, index=given.axes[-1])
 
 
 def loo_pit(
@@ -114,19 +119,21 @@ def loo_pit(
     `cdf`, shaped like `log_lik`, is each draw's CDF at each target. The other arguments and the
     warning are those of `loo`. Returns (points,).
     """
-    array, probabilities = _as_log_lik(log_lik), np.asarray(cdf)
+    given, cdfs = _as_log_lik(log_lik), labelled(cdf, "cdf", CHAINS, DRAWS)
+    cdfs.require_axes("log_lik", given.axes)
+    array, probabilities = given.values, cdfs.values
     if probabilities.shape != array.shape:
         raise InputError(f"cdf must have log_lik's shape {array.shape}, not {probabilities.shape}.")
     if not 0 <= probabilities.min() <= probabilities.max() <= 1:
         raise InputError("cdf must hold probabilities from 0 to 1, with no NaN.")
-    correction = _log_correction(array, log_p, log_q)
+    correction = _log_correction(given, log_p, log_q)
 
     def average(chunk: np.ndarray, cdf: np.ndarray, r_eff: np.ndarray) -> tuple[np.ndarray, ...]:
         log_ratios = correction - chunk.reshape(len(chunk), -1)
         log_weights, pareto_k = psis.smooth_rows(log_ratios, r_eff)
         return np.vecdot(np.exp(log_weights), cdf.reshape(log_weights.shape)), pareto_k
 
-    pit, pareto_k = map_columns(average, array, probabilities, _efficiency(array, r_eff))
+    pit, pareto_k = map_columns(average, array, probabilities, _efficiency(given, r_eff))
     _warn_of_high_k(pareto_k, psis.pareto_k_threshold(len(correction)))
     return np.minimum(pit, 1)  # The weights sum to 1 only up to rounding.
 
@@ -139,38 +146,43 @@ def waic(log_lik: ArrayLike) -> Waic:
         penalty = rows.var(axis=1, ddof=1)
         return psis.log_sum_exp(rows) - math.log(rows.shape[1]) - penalty, penalty
 
-    result = Waic(*map_columns(estimate, _as_log_lik(log_lik)))
+    given = _as_log_lik(log_lik)
+    result = Waic(*map_columns(estimate, given.values), index=given.axes[-1])
     if result.influential.size:
         message = f"WAIC is unreliable at {result.influential.size} points; use loo or K-fold."
         warnings.warn(message, UqflaxWarning, stacklevel=2)
     return result
 
 
-def _as_log_lik(log_lik: ArrayLike) -> np.ndarray:
-    array = np.asarray(log_lik)
+def _as_log_lik(log_lik: ArrayLike) -> Labelled:
+    given = labelled(log_lik, "log_lik", CHAINS, DRAWS)
+    array = given.values
     if array.ndim not in (2, 3) or array.size == 0 or array[..., 0].size < 2:
         raise InputError(
             "log_lik must be (draws, points) or (chains, draws, points), with at least 2 draws; "
             f"got shape {array.shape}."
         )
     psis.require_finite("log_lik", array)
-    return array
+    return given
 
 
-def _efficiency(log_lik: np.ndarray, r_eff: ArrayLike | None) -> np.ndarray:
+def _efficiency(log_lik: Labelled, r_eff: ArrayLike | None) -> np.ndarray:
     if r_eff is None:
-        r_eff = relative_efficiency(log_lik) if log_lik.ndim == 3 else 1.0
-    return psis.as_r_eff(r_eff, log_lik.shape[-1])
+        r_eff = relative_efficiency(log_lik.values) if log_lik.values.ndim == 3 else 1.0
+    return psis.as_r_eff(r_eff, log_lik)
 
 
 def _log_correction(
-    log_lik: np.ndarray, log_p: ArrayLike | None, log_q: ArrayLike | None
+    log_lik: Labelled, log_p: ArrayLike | None, log_q: ArrayLike | None
 ) -> np.ndarray:
     """The log ratio of the posterior's density to the density that was drawn from: (draws,)."""
-    shape = log_lik.shape[:-1]
+    shape = log_lik.values.shape[:-1]
     if log_p is None and log_q is None:
         return np.zeros(math.prod(shape))
-    p, q = np.asarray(log_p, np.float64), np.asarray(log_q, np.float64)
+    of_p, of_q = labelled(log_p, "log_p", CHAINS, DRAWS), labelled(log_q, "log_q", CHAINS, DRAWS)
+    for one, other in (of_p, log_lik), (of_q, log_lik), (of_q, of_p):
+        one.require_axes(other.name, other.axes)
+    p, q = of_p.values.astype(np.float64), of_q.values.astype(np.float64)
     if p.shape != shape or q.shape != shape or not np.isfinite([p, q]).all():
         raise InputError(f"Give both log_p and log_q, finite and of shape {shape}, or neither.")
     return (p - q).ravel()

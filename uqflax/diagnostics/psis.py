@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from uqflax.data.axes import DRAWS, Labelled, labelled
 from uqflax.diagnostics.columns import map_columns
 from uqflax.errors import InputError
 
@@ -28,11 +29,12 @@ class SmoothedWeights:
 
 def pareto_smooth(log_ratios: ArrayLike, r_eff: ArrayLike = 1.0) -> SmoothedWeights:
     """Smooth and normalise log importance ratios of shape (draws, points)."""
-    ratios = np.asarray(log_ratios)
+    given = labelled(log_ratios, "log_ratios", DRAWS)
+    ratios = given.values
     if ratios.ndim != 2 or len(ratios) < 2:
         raise InputError(f"log_ratios must be (draws, points), with 2+ draws; got {ratios.shape}.")
     require_finite("log_ratios", ratios)
-    log_weights, pareto_k = map_columns(smooth_rows, ratios, as_r_eff(r_eff, ratios.shape[1]))
+    log_weights, pareto_k = map_columns(smooth_rows, ratios, as_r_eff(r_eff, given))
     return SmoothedWeights(log_weights.T, pareto_k, pareto_k_threshold(len(ratios)))
 
 
@@ -106,9 +108,11 @@ def require_finite(name: str, values: np.ndarray) -> None:
         )
 
 
-def as_r_eff(r_eff: ArrayLike, points: int) -> np.ndarray:
+def as_r_eff(r_eff: ArrayLike, draws: Labelled) -> np.ndarray:
     """One relative efficiency a point. As in R, one that was not assessable counts as 1."""
-    values = np.asarray(r_eff, np.float64)
+    given, points = labelled(r_eff, "r_eff", ()), draws.values.shape[-1]
+    given.require_axes(draws.name, draws.axes[-1:])
+    values = given.values.astype(np.float64)
     if values.shape not in ((), (points,)) or (values <= 0).any() or np.isinf(values).any():
         raise InputError(f"r_eff must be one positive number, or one for each of {points} points.")
     return np.broadcast_to(np.nan_to_num(values, nan=1), points)

@@ -10,13 +10,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
+from uqflax.data.arrays import column_names
+from uqflax.data.axes import CHAINS, DRAWS, aligned, labelled
 from uqflax.diagnostics.chains import ess_bulk, ess_tail
 from uqflax.diagnostics.uniformity import UniformEcdf
 from uqflax.errors import InputError
 
+REPLICATES = ("replicate",)
 MIN_REPLICATES = 50  # Fewer can show that a fit is wrong, but would pass many wrong ones.
 
 
@@ -55,7 +59,7 @@ def thin_to_ess(draws: ArrayLike) -> np.ndarray:
     Ranks need one count for all replicates. It is the bulk or tail ESS that nine in ten replicates
     reach in the slowest quantity, and at least one draw a chain. Failed fits stay NaN.
     """
-    array = np.asarray(draws)
+    array = labelled(draws, "draws", REPLICATES + CHAINS).values
     if array.ndim < 3 or array.size == 0:
         raise InputError(f"Expected (replicates, chains, draws, ...), got shape {array.shape}.")
     replicates, chains, length, *shape = array.shape
@@ -77,7 +81,10 @@ def rank_truths(truths: ArrayLike, draws: ArrayLike, seed: int = 0) -> np.ndarra
     `truths` is (replicates, ...) and `draws` is (replicates, draws, ...). The ranks are floats
     shaped like `truths`, NaN where a truth or a draw is not finite.
     """
-    truth, sample = np.asarray(truths), np.asarray(draws)
+    given = labelled(truths, "truths", REPLICATES)
+    _, sample, axes = labelled(draws, "draws", REPLICATES + DRAWS)
+    given.require_axes("draws", axes[:1] + axes[2:])
+    truth = given.values
     if sample.ndim < 2 or sample.shape[:1] + sample.shape[2:] != truth.shape:
         raise InputError(
             "Expected truths (replicates, ...) and draws (replicates, draws, ...), "
@@ -93,7 +100,7 @@ def rank_histogram(ranks: ArrayLike, draws: int, bins: int) -> tuple[np.ndarray,
 
     There are `draws + 1` possible ranks, so expected shares differ unless `bins` divides that.
     """
-    complete, _ = _complete_ranks(ranks, draws)
+    complete, *_ = _complete_ranks(ranks, draws)
     if complete.shape[1] != 1 or not 1 <= bins <= draws + 1:
         raise InputError(f"Give the ranks of one quantity, and from 1 to {draws + 1} bins.")
     bin_of_rank = np.arange(draws + 1) * bins // (draws + 1)
@@ -113,7 +120,8 @@ def check_ranks(
         alpha: The false-alarm rate of the whole check. Quantities share it equally, which holds
             however they depend on each other.
     """
-    complete, failed_fits = _complete_ranks(ranks, draws)
+    complete, failed_fits, columns = _complete_ranks(ranks, draws, names)
+    names = columns if names is None else names
     replicates, quantities = complete.shape
     names = [f"quantity {i}" for i in range(quantities)] if names is None else names
     if not len(names) == len(set(names)) == quantities:
@@ -143,9 +151,14 @@ def check_ranks(
     )
 
 
-def _complete_ranks(ranks: ArrayLike, draws: int) -> tuple[np.ndarray, int]:
-    """The integer (replicates, quantities) ranks of the fits that worked, and how many failed."""
-    array = np.asarray(ranks, np.float64)
+def _complete_ranks(
+    ranks: ArrayLike, draws: int, names: Sequence[str] | None = None
+) -> tuple[np.ndarray, int, tuple[str, ...] | None]:
+    """The integer (replicates, quantities) ranks of the fits that worked, how many failed, and the
+    quantities' own names. `names` picks among those."""
+    _, values, axes = labelled(ranks, "ranks", REPLICATES)
+    given = pd.DataFrame(values, columns=axes[1]) if values.ndim == 2 else values
+    (array,) = aligned(None if names is None else list(names), ranks=given)
     if array.ndim not in (1, 2) or array.size == 0:
         raise InputError(f"ranks must be (replicates, quantities), got shape {array.shape}.")
     table = array.reshape(len(array), -1)
@@ -154,7 +167,7 @@ def _complete_ranks(ranks: ArrayLike, draws: int) -> tuple[np.ndarray, int]:
         raise InputError(f"All {len(table)} fits failed, so there are no ranks; fix the fit first.")
     if draws < 1 or not np.isin(complete, np.arange(draws + 1)).all():
         raise InputError(f"Ranks must be whole numbers from 0 to draws, 1 or more; draws={draws}.")
-    return complete.astype(int), len(table) - len(complete)
+    return complete.astype(int), len(table) - len(complete), column_names(given, "ranks") or None
 
 
 def _fault(ranks: np.ndarray, draws: int) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from uqflax.calibration import AT_BOUND, fit_cdf_map, fit_temperature, is_at_bound
+from uqflax.calibration import AT_BOUND, by_fold, fit_cdf_map, fit_temperature, is_at_bound
 from uqflax.conformal.bands import Band, Bounds
 from uqflax.conformal.intervals import widen
 from uqflax.conformal.sets import SetRule, thin_note
@@ -22,6 +22,9 @@ from uqflax.predictive import Predictive
 # With fewer than these, a fitted temperature is more noise than signal.
 MIN_TEMPERATURE_ROWS = 20
 MIN_MISTAKES = 5
+# Mistakes are what bounds a temperature from below, and a few mild ones let it fall to nothing. So
+# the prior sd of its logarithm is this times the root of their number.
+PRIOR_SD_A_MISTAKE = 0.12
 # The most nats that one row may cost: a probability of one in a million, or an error of 10 sds.
 CLASS_CAP, NUMBER_CAP = 14.0, 50.0
 NO_TEMPERATURE = "No temperature was fitted"
@@ -89,13 +92,9 @@ def recalibrated(
         for fold, p in held_out
     ]
     truths = [schema.truth(fold.y[fold.is_random]) for fold, _ in held_out]
-    if schema.classes:
-        mistakes = sum(
-            (f.summary.argmax(axis=1) != f.labels)[f.is_random].sum() for f, _ in held_out
-        )
-        if mistakes < MIN_MISTAKES:
-            why = f"that takes {MIN_MISTAKES} misclassified rows, and there are {mistakes}"
-            return predictor, f"{NO_TEMPERATURE}: {why}."
+    if schema.classes and (mistakes := _mistakes(predictions, truths)) < MIN_MISTAKES:
+        why = f"that takes {MIN_MISTAKES} misclassified rows, and there are {mistakes}"
+        return predictor, f"{NO_TEMPERATURE}: {why}."
     temperature = temperature_for(schema, predictions, truths)
     tempered = [p.tempered(temperature) for p in predictions]
     cdf_map = fit_cdf_map(tempered, truths) if kind == "cdf" else None
@@ -104,8 +103,16 @@ def recalibrated(
 
 
 def temperature_for(schema: Schema, p: Any, y: Any) -> np.ndarray:
-    """`fit_temperature`, with the cap that keeps one wild row from setting it."""
-    return fit_temperature(p, y, CLASS_CAP if schema.classes else NUMBER_CAP)
+    """`fit_temperature`, such that neither one wild row nor a few mistakes can set it."""
+    if not schema.classes:
+        return fit_temperature(p, y, NUMBER_CAP)
+    return fit_temperature(p, y, CLASS_CAP, PRIOR_SD_A_MISTAKE * max(_mistakes(p, y), 1) ** 0.5)
+
+
+def _mistakes(p: Any, y: Any) -> int:
+    return sum(
+        (part.probs.argmax(axis=1) != part.indices(truth)).sum() for part, truth in by_fold(p, y)
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uqflax.data.arrays import as_array
+from uqflax.data.axes import CHAINS, labelled
 from uqflax.data.names import suggest
 from uqflax.diagnostics.chains import ess_bulk
-from uqflax.diagnostics.elpd import Elpd
+from uqflax.diagnostics.elpd import Elpd, require_same_points
 from uqflax.diagnostics.loo import Loo
 from uqflax.diagnostics.ranks import RankCheck, rank_histogram
 from uqflax.errors import InputError
@@ -101,8 +103,7 @@ def pareto_k(ax: Axes, loo: Loo, lines: ArrayLike | None = None) -> str:
 
 def elpd_difference(ax: Axes, model: Elpd, best: Elpd, lines: ArrayLike | None = None) -> str:
     """Each row's elpd under `model`, less that under `best`."""
-    if model.pointwise.shape != best.pointwise.shape:
-        raise InputError("Compare models on the same points; these have different counts.")
+    require_same_points({"model": model, "best": best})
     gap = Elpd(model.pointwise - best.pointwise)
     x, label = _positions(len(gap.pointwise), lines)
     style.guide(ax, 0)
@@ -152,7 +153,7 @@ def sbc_ecdf(ax: Axes, check: RankCheck, quantity: int | str = 0) -> str:
 
 
 def _as_chains(draws: ArrayLike) -> np.ndarray:
-    chains = np.asarray(draws, float)
+    chains = labelled(draws, "draws", CHAINS).values.astype(float)
     if chains.ndim != 2 or chains.shape[1] < 2 or not len(chains):
         raise InputError(f"Expected (chains, draws) with 2 or more draws, got {chains.shape}.")
     return chains
@@ -174,7 +175,7 @@ def _positions(rows: int, lines: ArrayLike | None) -> tuple[np.ndarray, str]:
         return np.arange(1, rows + 1), "Row"
     if np.shape(lines) != (rows,):
         raise InputError(f"lines has shape {np.shape(lines)}. Make it ({rows},), one for each row.")
-    return np.asarray(lines), "Line in the file"
+    return as_array(lines, "lines"), "Line in the file"
 
 
 def _index(check: RankCheck, quantity: int | str) -> int:

@@ -5,14 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 
+from uqflax.data.arrays import as_pandas
 from uqflax.diagnostics.evidence import RegressionEvidence
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.plots import style
 from uqflax.plots.rows import Bins, Target, column_of, known_values, sample, sample_note
 
 if TYPE_CHECKING:
-    import pandas as pd
     from matplotlib.axes import Axes
 
 MAX_MEMBERS = 30
@@ -47,6 +48,7 @@ def uncertainty_vs_distance(ax: Axes, evidence: RegressionEvidence, target: Targ
 
 def training_curves(ax: Axes, history: pd.DataFrame, column: str = "training_loss") -> str:
     """One line for each member, from a frame with `member`, `step`, `column` and maybe `kept`."""
+    history = pd.DataFrame(as_pandas(history, "history"))
     if absent := [name for name in ("member", "step", column) if name not in history]:
         raise InputError(f"The history has no column {absent[0]!r}.")
     history = history.sort_values("step", kind="stable")

@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+import pandas as pd
 
+from uqflax.data.arrays import as_floats
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.predictive.chunks import Outputs, in_chunks, padded
 
@@ -26,6 +28,7 @@ class Predictive:
     outputs: Outputs
     temperature: Any = 1.0  # above 1 is less certain
     included: np.ndarray | None = None  # (draws, rows) which draws count for which row; None is all
+    index: pd.Index | None = None  # of the rows, which a pandas `y` must then share
 
     def __len__(self) -> int:
         return self.outputs.shape[1]
@@ -40,9 +43,14 @@ class Predictive:
 
     def tempered(self, temperature: Any) -> Self:
         """This prediction at another temperature, which replaces the present one."""
-        if not np.all(np.isfinite(temperature) & (np.asarray(temperature) > 0)):
+        temperature = self.by_target(temperature, "temperature")
+        if not np.all(np.isfinite(temperature) & (temperature > 0)):
             raise InputError(f"A temperature must be positive and finite, not {temperature}.")
         return dataclasses.replace(self, temperature=temperature)
+
+    def by_target(self, values: Any, what: str) -> Any:
+        """One number, or one for each target, as float64."""
+        return as_floats(values, what)[()]
 
     def uncalibrated(self) -> Self:
         """This prediction as the draws made it."""

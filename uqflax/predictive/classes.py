@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 from jax.scipy.special import entr
 
-from uqflax.data.encoding import encode_labels
-from uqflax.data.table import as_table
+from uqflax.data.arrays import as_array, require_same_rows
+from uqflax.data.axes import Labelled, class_indices, column_labels, predictions
 from uqflax.errors import InputError
 from uqflax.likelihoods.categorical import LOG_ZERO, Categorical
 from uqflax.predictive.base import Predictive
@@ -72,22 +73,34 @@ class ClassPredictive(Predictive):
     @classmethod
     def from_logits(cls, logits: Any, classes: Sequence | None = None) -> Self:
         """Anyone's predictions: (draws, rows, classes), or (draws, rows) for class 1 of two."""
-        logits = np.asarray(logits, float)
+        return cls._of(predictions(logits, "logits"), classes)
+
+    @classmethod
+    def _of(cls, given: Labelled, classes: Sequence | None) -> Self:
+        logits, named = (
+            given.values.astype(float),
+            column_labels((*given.axes, None, None, None)[2]),
+        )
         logits = np.stack([np.zeros_like(logits), logits], axis=-1) if logits.ndim == 2 else logits
         if logits.ndim != 3 or (classes is not None and len(classes) != logits.shape[-1]):
             raise InputError(f"Expected shape (draws, rows, classes), but got {logits.shape}.")
-        labels = range(logits.shape[-1]) if classes is None else classes
-        return cls(outputs=Outputs.of(np.maximum(logits, LOG_ZERO)), classes=tuple(labels))
+        if named and classes is not None:
+            places = pd.DataFrame([range(len(named))], columns=named)
+            logits = logits[..., as_array(places, given.name, list(classes))[0]]
+        labels = (named or range(logits.shape[-1])) if classes is None else classes
+        outputs = Outputs.of(np.maximum(logits, LOG_ZERO))
+        return cls(outputs=outputs, classes=tuple(labels), index=given.axes[1])
 
     @classmethod
     def from_probs(cls, probs: Any, classes: Sequence | None = None) -> Self:
         """As `from_logits`, for probabilities."""
-        probs = np.asarray(probs, float)
+        given = predictions(probs, "probs")
+        probs = given.values.astype(float)
         probs = np.stack([1 - probs, probs], axis=-1) if probs.ndim == 2 else probs
         if (probs < 0).any() or (np.abs(probs.sum(axis=-1) - 1) > 0.02).any():
             raise InputError("Probabilities must be 0 or more, and add up to 1 in each row.")
         with np.errstate(divide="ignore"):
-            return cls.from_logits(np.log(probs), classes)
+            return cls._of(given._replace(values=np.log(probs)), classes)
 
     @property
     def probs(self) -> np.ndarray:
@@ -122,16 +135,8 @@ class ClassPredictive(Predictive):
 
     def indices(self, y: Any) -> np.ndarray:
         """(rows,) each label's place in `classes`."""
-        table = as_table(y, prefix="y")
-        if table.frame.shape != (len(self), 1):
-            raise InputError(
-                f"y has shape {table.frame.shape}. Give one label for each of {len(self)} rows."
-            )
-        (name,) = table.names
-        indices = encode_labels(table, name, [str(label) for label in self.classes])
-        if (missing := np.isnan(indices)).any():
-            raise table.cell_error(name, missing, "the label is missing. Remove the row.")
-        return indices.astype(int)
+        require_same_rows(predictions=self.index, y=y)
+        return class_indices(y, self.classes, len(self))
 
     def mixture(self, outputs: Any, included: Any, chunk: Callable) -> ClassMixture:
         return ClassMixture(outputs, np.full(1, self.temperature, float), included)

@@ -1,7 +1,7 @@
 """Predictions of numbers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from typing import Any, Self
 
@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from uqflax.data.names import find_columns
+from uqflax.data.arrays import as_floats, as_pandas, column_names, require_same_rows
+from uqflax.data.axes import aligned, column_labels, predictions
 from uqflax.errors import InputError
 from uqflax.likelihoods import Likelihood
 from uqflax.likelihoods.normal import NormalFamily, Normals
@@ -35,7 +36,9 @@ class RegressionPredictive(Predictive):
     @classmethod
     def from_normals(cls, means: Any, stds: Any) -> Self:
         """Anyone's predictions: (draws, rows) or (draws, rows, targets) means and sds."""
-        means, stds = np.asarray(means, float), np.asarray(stds, float)
+        (_, means, axes), given = predictions(means, "means"), predictions(stds, "stds")
+        given.require_axes("means", axes)
+        means, stds = means.astype(float), given.values.astype(float)
         if means.shape != stds.shape or means.ndim not in (2, 3) or means.size == 0:
             raise InputError(
                 "Means and sds must both be (draws, rows) or (draws, rows, targets), "
@@ -44,12 +47,14 @@ class RegressionPredictive(Predictive):
         if (stds <= 0).any():
             raise InputError("Every sd must be above 0.")
         outputs = np.dstack([means, stds])
-        targets = outputs.shape[-1] // 2
+        targets, names = outputs.shape[-1] // 2, column_labels((*axes, None)[2])
         return cls(
             outputs=Outputs.of(outputs),
             likelihood=_GivenNormals(),
             units=Units(np.zeros(targets), np.ones(targets)),
             is_flat=means.ndim == 2,
+            names=names and tuple(map(str, names)),
+            index=axes[1],
         )
 
     @property
@@ -130,7 +135,10 @@ class RegressionPredictive(Predictive):
         """This prediction with the CDF map from `calibration.fit_cdf_map`, or with none."""
         if weights is not None and self.errors is not None:
             raise InputError("A CDF map would distort known errors. Use a temperature alone.")
-        if weights is not None and (np.ndim(weights) != 2 or len(weights) != self.targets):
+        weights = None if weights is None else as_floats(weights, "weights")
+        if weights is not None and (
+            weights.ndim != 2 or len(weights) != self.targets or np.isnan(weights).any()
+        ):
             raise InputError(
                 f"A CDF map needs a row of weights for each of {self.targets} targets."
             )
@@ -141,21 +149,22 @@ class RegressionPredictive(Predictive):
 
     def with_errors(self, errors: Any) -> Self:
         """The prediction for measurements that have these known sds."""
-        errors = self.as_matrix(np.asarray(errors), "errors")
+        index = require_same_rows(predictions=self.index, errors=errors)
+        errors = self.as_matrix(errors, "errors")
         if not (np.isfinite(errors) & (errors >= 0)).all():
             raise InputError("Measurement errors must be finite, and 0 or more.")
         if self.units.logged is not None:
             raise InputError(
                 "Known errors cannot be added to a log target. Take the logs yourself."
             )
-        return dataclasses.replace(self, errors=errors).mapped(self.cdf_map)
+        return dataclasses.replace(self, errors=errors, index=index).mapped(self.cdf_map)
 
     def floored(self, sd: Any) -> Self:
         """This prediction with no draw's noise below one sd, or one for each target.
 
         On rounded targets, a floor of half their spacing stops narrow peaks from winning the NLL.
         """
-        floor = np.asarray(sd, float)
+        floor = self.by_target(sd, "sd")
         if (
             floor.shape not in ((), (self.targets,))
             or not (np.isfinite(floor) & (floor >= 0)).all()
@@ -167,9 +176,10 @@ class RegressionPredictive(Predictive):
 
     def as_matrix(self, y: Any, what: str = "y") -> np.ndarray:
         """(rows, targets) float64 from one number, or from one value for each row and target."""
-        if self.names and isinstance(y, pd.DataFrame) and _goes_by_name(self.names, y):
-            y = y[list(find_columns(self.names, y.columns))]
-        values, shape = np.asarray(y, float), (len(self), self.targets)
+        require_same_rows(predictions=self.index, **{what: y})
+        names, shape = self.names_among(column_names(y, what)), (len(self), self.targets)
+        # A column of errors is seldom called as its target is.
+        values = as_floats(y, what, names) if what == "y" else aligned(names, **{what: y})[0]
         if values.ndim == 0 or values.shape == shape:
             return np.broadcast_to(values, shape)
         if self.targets == 1 and values.shape == shape[:1]:
@@ -177,6 +187,18 @@ class RegressionPredictive(Predictive):
         raise InputError(
             f"{what} has shape {values.shape}, but predictions have {self.mean.shape}."
         )
+
+    def by_target(self, values: Any, what: str) -> Any:
+        named = as_pandas(values, what)
+        row = named.to_frame().T if isinstance(named, pd.Series) else named
+        if row is None or len(row) != 1:
+            return super().by_target(values, what)
+        return as_floats(row, what, self.names_among(column_names(row, what)))[0]
+
+    def names_among(self, columns: Sequence[str]) -> tuple[str, ...] | None:
+        """The names to pick the targets by. None if they are made up, and not among these."""
+        are_made_up = self.names in (("y",), tuple(f"y{i}" for i in range(self.targets)))
+        return None if are_made_up and set(columns).isdisjoint(self.names or ()) else self.names
 
     def mixture(self, outputs: Any, included: Any, chunk: Callable) -> Mixture | Mapped:
         temperature = np.full(self.targets, self.temperature, float)
@@ -199,12 +221,6 @@ class RegressionPredictive(Predictive):
 def _method(name: str) -> Callable:
     """A method of either `Mixture` or `Mapped`; one object for each name, so it compiles once."""
     return lambda mixture, *by_row, **shared: getattr(mixture, name)(*by_row, **shared)
-
-
-def _goes_by_name(names: tuple[str, ...], frame: pd.DataFrame) -> bool:
-    """False where the targets came as an array, and the frame lacks the names made up for them."""
-    are_made_up = names in (("y",), tuple(f"y{i}" for i in range(len(names))))
-    return not are_made_up or any(name in frame for name in names)
 
 
 class _GivenNormals(NormalFamily):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from uqflax.conformal.sets import thin_note
 from uqflax.plots.labels import LABELS, number
 from uqflax.report.markup import Html, table, tag
 
@@ -27,9 +28,24 @@ def score_tables(metrics: dict[str, Any]) -> Iterator[Html]:
         yield tag("details", tag("summary", "Every score of every target"), *full)
     else:
         yield from full
-    levels = [level for _, scores in targets for level in _levels(scores).values()]
-    for note in dict.fromkeys(level["note"] for level in levels if level.get("note")):
+    for note in dict.fromkeys(note for _, scores in targets for note in level_notes(scores)):
         yield tag("p", note, class_="note")
+
+
+def level_notes(scores: Scores) -> Iterator[str]:
+    """What the rows could not support. Thin classes are named at the first level that has them."""
+    named: set = set()
+    for level, at in _levels(scores).items():
+        if at.get("note"):
+            yield at["note"]
+        thin = [label for label in at.get("thin_classes", ()) if label not in named]
+        yield from thin_note(thin, float(level))
+        named.update(thin)
+
+
+def worst_class(at: Scores) -> str:
+    """Which class that is at one level, and on how many rows."""
+    return f"{str(at['worst_class'])!r} ({at['worst_class_rows']:,} of the rows)"
 
 
 def scored_rows(metrics: dict[str, Any]) -> str:
@@ -74,6 +90,9 @@ def _in_full(targets: dict[str, Scores]) -> Html:
         covers.append([f"{_percent(level)} {kind} covers", *(_cell(a, "coverage") for a in at)])
         if any(a.get(extent) is not None for a in at):
             covers.append([tag("i", f"mean {extent}"), *(_cell(a, extent) for a in at)])
+        if "worst_class" in at[0]:
+            label = tag("i", f"worst class: {worst_class(at[0])}")
+            covers.append([label, _cell(at[0], "worst_class_coverage")])
     parts = {"Score": scores, "Coverage": covers}
     tables = [table([head, *targets], rows) for head, rows in parts.items() if rows]
     return tag("div", *tables, class_="scores")
@@ -83,7 +102,7 @@ def _cell(scores: Scores, key: str) -> Html:
     value, error = scores.get(key), scores.get(f"{key}_se")
     if value is None:
         return tag("small", "too few rows" if scores.get("note") else "undefined")
-    scale, unit = (100, "%") if key in ("coverage", "accuracy") else (1, "")
+    scale, unit = (100, "%") if key.endswith(("coverage", "accuracy")) else (1, "")
     text, spread = with_error(scale * value, None if error is None else scale * error)
     return Html(tag("b", text + unit) + (tag("small", f" ± {spread}{unit}") if spread else ""))
 

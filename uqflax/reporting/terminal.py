@@ -15,7 +15,7 @@ from uqflax.data.names import few, listing
 from uqflax.model import Model
 from uqflax.model.summary import facts_of
 from uqflax.plots.labels import LABELS, number
-from uqflax.report.score_tables import plus_minus, scored_rows
+from uqflax.report.score_tables import level_notes, plus_minus, scored_rows, worst_class
 from uqflax.reporting.verdict import paragraph, verdict_text
 
 TARGETS_A_TABLE = 3
@@ -90,9 +90,11 @@ def _print_scores(metrics: dict[str, Any]) -> None:
         say(f"Coverage holds for each target on its own. Joint NLL: {number(metrics['nll'])}")
     if "width" in targets[0][1] and metrics["verdict"]["status"] == "fail":
         say("These intervals are conformal. The verdict's are the predicted distribution's own.")
-    for level in targets[0][1]["levels"].values():
-        if "note" in level:
-            say(level["note"])
+    if "worst_class" in metrics:
+        share, level = metrics["worst_class_coverage"], 100 * metrics["level"]
+        say(f"Worst class: {level:g}% sets cover {share:.1%} of {worst_class(metrics)}")
+    for note in level_notes(targets[0][1]):
+        say(note)
 
 
 def print_written(x: Any, frame: pd.DataFrame, output: str) -> None:
