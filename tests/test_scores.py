@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scoringrules
 from scipy import stats
@@ -101,3 +102,23 @@ def test_standard_errors_for_classes():
     y = np.argmax(np.log(probs) / 3 + rng.gumbel(size=probs.shape), axis=1)
     assert_errors_match_a_bootstrap(scores.of_classes, y, probs, np.log(probs[np.arange(1000), y]))
     assert_errors_match_a_bootstrap(scores.set_scores, probs > 0.2, y)
+
+
+def test_repeats_of_a_row_do_not_shrink_its_standard_errors():
+    rng = np.random.default_rng(0)
+    mean, y = rng.normal(size=(2, 40))
+
+    def scored(times, units=None):
+        p = uq.RegressionPredictive.from_normals([mean.repeat(times)], np.ones((1, 40 * times)))
+        return scores.regression_scores(p, y.repeat(times), units)[0]
+
+    once, clustered = scored(1), scored(5, pd.Index(range(100, 140)).astype(str).repeat(5))
+    for key in "rmse_se", "nll_se", "crps_se", "calibration_error_se":
+        assert clustered[key] == pytest.approx(once[key])
+    assert scored(5)["nll_se"] < once["nll_se"] / 2
+
+
+def test_the_worst_class_is_the_least_covered_of_those_with_rows():
+    sets = np.array([[1, 0, 0], [1, 0, 0], [1, 0, 1], [1, 0, 0], [1, 0, 0], [1, 0, 0]], bool)
+    found = scores.worst_class(sets, np.array([0, 0, 2, 2, 2, 2]), ["a", "b", "c"])
+    assert [found[f"worst_class{key}"] for key in ("", "_coverage", "_rows")] == ["c", 0.25, 4]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array, as_floats, column_names, require_same_rows
+from uqflax.data.arrays import as_array, as_floats, column_names, require_same_rows, row_labels
 from uqflax.data.axes import aligned
 from uqflax.errors import InputError
 from uqflax.predictive import ClassPredictive, RegressionPredictive
@@ -26,7 +26,7 @@ Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 def regression_scores(p: RegressionPredictive, y: Any, units: Any = None) -> list[Scores]:
     """RMSE, NLL, CRPS and the rest, as one dict for each target."""
-    require_same_rows(predictions=p.index, y=y, units=units)
+    require_same_rows(predictions=p.index, y=y, units=row_labels(units))
     y = p.as_matrix(y)
     if not np.isfinite(y).all():
         raise InputError("A value of y is missing or infinite. Leave its row out of the scores.")
@@ -37,14 +37,14 @@ def regression_scores(p: RegressionPredictive, y: Any, units: Any = None) -> lis
 
 def class_scores(p: ClassPredictive, y: Any, units: Any = None) -> Scores:
     """Accuracy, NLL, the Brier score summed over classes, and top-label ECE in 15 even bins."""
-    require_same_rows(predictions=p.index, y=y, units=units)
+    require_same_rows(predictions=p.index, y=y, units=row_labels(units))
     return of_classes(p.indices(y), p.probs, p.log_prob(y), units)
 
 
 def of_numbers(*columns: np.ndarray, units: Any = None) -> Scores:
     """From (rows,) y, mean, sd, log density, CRPS and PIT. R² is NaN where `y` does not vary."""
     given = dict(zip(("y", "mean", "std", "log_prob", "crps", "pit"), columns, strict=True))
-    require_same_rows(**given, units=units)
+    require_same_rows(**given, units=row_labels(units))
     y, mean, std, log_prob, crps, pit = aligned(**given)
     estimate = partial(_estimate, units=_numbered(units, len(y)))
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -71,7 +71,7 @@ def of_classes(
     indices: np.ndarray, probs: np.ndarray, log_prob: np.ndarray, units: Any = None
 ) -> Scores:
     """From (rows,) true class indices, (rows, classes) probabilities, and the truth's log one."""
-    require_same_rows(indices=indices, probs=probs, log_prob=log_prob, units=units)
+    require_same_rows(indices=indices, probs=probs, log_prob=log_prob, units=row_labels(units))
     terms = class_terms(*_by_class(indices, probs, "probs"), as_floats(log_prob, "log_prob"))
     return _estimates(terms, units)
 
@@ -90,7 +90,7 @@ def interval_scores(
     lower: np.ndarray, upper: np.ndarray, y: np.ndarray, units: Any = None
 ) -> Scores:
     """Coverage and width, from (rows,) arrays. Crossed or NaN bounds miss, and have width 0."""
-    require_same_rows(lower=lower, upper=upper, y=y, units=units)
+    require_same_rows(lower=lower, upper=upper, y=y, units=row_labels(units))
     lower, upper, y = aligned(lower=lower, upper=upper, y=y)
     _require_present(y=y)
     if not lower.shape == upper.shape == y.shape:
@@ -100,7 +100,7 @@ def interval_scores(
 
 def set_scores(sets: np.ndarray, indices: np.ndarray, units: Any = None) -> Scores:
     """Coverage and size, from (rows, classes) sets and (rows,) true class indices."""
-    require_same_rows(sets=sets, indices=indices, units=units)
+    require_same_rows(sets=sets, indices=indices, units=row_labels(units))
     indices, sets = _by_class(indices, sets, "sets")
     return _estimates(set_terms(sets.astype(bool, copy=False), indices), units)
 
@@ -109,7 +109,7 @@ def worst_class(
     sets: np.ndarray, indices: np.ndarray, classes: Sequence, units: Any = None
 ) -> dict[str, Any]:
     """The class that the sets cover least, with its coverage and rows. Of equals, the largest."""
-    require_same_rows(sets=sets, indices=indices, units=units)
+    require_same_rows(sets=sets, indices=indices, units=row_labels(units))
     indices, sets = _by_class(indices, sets, "sets")
     covered, rows = set_terms(sets, indices)["coverage"], np.bincount(indices)
     with np.errstate(invalid="ignore"):  # A class with no rows is NaN, which sorts last.

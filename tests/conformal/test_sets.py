@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from mapie.classification import CrossConformalClassifier, SplitConformalClassifier
+from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 
@@ -138,3 +139,55 @@ def test_cross_conformal_sets_count_the_scores_of_uneven_folds_with_ties(coverag
     )
     sets = conformal.cross_set(list(new), held_out, [[1] * n for n in sizes], coverage)
     np.testing.assert_array_equal(sets[:, 1], below < np.ceil(30 * coverage - 1e-9))
+
+
+def normal_classes(rng, y, classes, distance=3.0):
+    """The probabilities of a model that knows the first two classes, and nothing of the others."""
+    logits = rng.normal(size=(len(y), classes)) - 12 * (np.arange(classes) >= 2)
+    logits[np.arange(len(y)), y] += distance * (y < 2)
+    return softmax(logits, axis=1)
+
+
+@pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
+@pytest.mark.parametrize("folds", [1, 3])
+def test_auto_covers_all_rows_and_each_class_with_enough(folds):
+    rng, found = np.random.default_rng(0), []
+    for _ in range(150):
+        y, truth = (rng.choice(6, n, p=[0.5, 0.2, 0.2, 0.04, 0.03, 0.03]) for n in (120, 100))
+        parts = np.split(normal_classes(rng, y, 6), folds), np.split(y, folds)
+        sets = conformal.cross_set(
+            [normal_classes(rng, truth, 6)] * folds, *parts, per_class="auto"
+        )
+        found.append((sets[np.arange(100), truth], truth))
+    is_covered, truth = np.hstack(found)
+    assert min(is_covered.mean(), *(is_covered[truth == c].mean() for c in range(3))) > 0.89
+
+
+def test_auto_is_per_class_where_every_class_has_enough():
+    (held_out, y), (new, _) = (wrong_model(np.random.default_rng(s), 1000) for s in (0, 1))
+    auto, strict = (conformal.prediction_set(new, held_out, y, per_class=c) for c in ("auto", True))
+    np.testing.assert_array_equal(auto, strict)
+
+
+@pytest.mark.parametrize("rows_each", [0, 1, 9])
+def test_a_thousand_thin_classes_are_named_and_swell_no_set(rows_each):
+    rng = np.random.default_rng(0)
+    y = np.arange(1002).repeat([100, 100, *[rows_each] * 1000])
+    held_out, new = normal_classes(rng, y, 1002), normal_classes(rng, y[:200], 1002)
+    with pytest.warns(uq.UqflaxWarning, match="may not cover '2', '3'.* and 992 more"):
+        sets = conformal.prediction_set(new, held_out, y, per_class="auto")
+    marginal = conformal.prediction_set(new, held_out, y)
+    np.testing.assert_array_equal(sets[:, 2:], marginal[:, 2:])
+    assert (sets >= marginal).all()
+
+
+@pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
+@pytest.mark.parametrize("seed", range(10))
+def test_a_higher_coverage_takes_no_class_out_of_a_set(seed):
+    rng = np.random.default_rng(seed)
+    classes = rng.choice([3, 12])
+    y = np.arange(classes).repeat([2000, *rng.integers(40, size=classes - 1)])
+    held_out, new = normal_classes(rng, y, classes), normal_classes(rng, y[-100:], classes)
+    levels = 0.5, 0.68, 0.9, 0.95, 0.99
+    sets = [conformal.prediction_set(new, held_out, y, c, per_class="auto") for c in levels]
+    assert (np.diff(np.array(sets, int), axis=0) >= 0).all()

@@ -44,10 +44,17 @@ def cross_set(
         raise InputError("The predictions must all have the same classes, in the same order.")
     classes = next(filter(None, (*known, *map(_classes, (*new, *held_out)))), ())
     own = [_probs(p, classes) for p in held_out]
-    labels = [
-        class_indices(truth, classes, len(probs)) if _classes(p) else _indices(truth, *probs.shape)
-        for p, probs, truth in zip(held_out, own, y, strict=True)
-    ]
+
+    def indices(p: Any, probs: np.ndarray, truth: Any) -> np.ndarray:
+        if isinstance(p, ClassPredictive):
+            return p.indices(truth)
+        return (
+            class_indices(truth, classes, len(probs))
+            if _classes(p)
+            else _indices(truth, *probs.shape)
+        )
+
+    labels = list(map(indices, held_out, own, y))
     rule = SetRule(**options)
     sets = rule.sets([_probs(p, classes) for p in new], own, labels, coverage)
     thin = rule.thin_classes(labels, classes or range(sets.shape[1]), coverage)

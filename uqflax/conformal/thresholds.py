@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array, as_floats, require_same_rows
+from uqflax.data.arrays import as_array, as_floats, require_same_rows, row_labels
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.predictive import Predictive
 
@@ -137,8 +137,8 @@ def check_folds(new: Sequence, held_out: Sequence, y: Sequence, **pairs: Any) ->
     of_own = known[0].append(known[1:]) if len(known) == len(each) else None
     for name, pair in pairs.items():
         if isinstance(pair, tuple | list) and len(pair) == 2:
-            require_same_rows(y=of_own, **{f"{name}[0]": pair[0]})
-            require_same_rows(new=of_new, **{f"{name}[1]": pair[1]})
+            require_same_rows(y=of_own, **{f"{name}[0]": row_labels(pair[0])})
+            require_same_rows(new=of_new, **{f"{name}[1]": row_labels(pair[1])})
 
 
 def _index_of(prediction: Any) -> pd.Index | None:

@@ -105,15 +105,15 @@ def aligned(columns: Sequence[str] | None = None, /, **given: Any) -> list[np.nd
     return list(map(read, given))
 
 
-def class_indices(y: Any, classes: Sequence, rows: int) -> np.ndarray:
-    """(rows,) each label's place among the classes."""
+def class_indices(y: Any, classes: Sequence, rows: int, numbered: bool = False) -> np.ndarray:
+    """(rows,) each label's place among the classes, as `encode_labels` finds it."""
     table = as_table(y, prefix="y")
     if table.frame.shape != (rows, 1):
         raise InputError(
             f"y has shape {table.frame.shape}. Give one label for each of {rows} rows."
         )
     (name,) = table.names
-    indices = encode_labels(table, name, [str(label) for label in classes])
+    indices = encode_labels(table, name, [str(label) for label in classes], numbered)
     if (missing := np.isnan(indices)).any():
         raise table.cell_error(name, missing, "the label is missing. Remove the row.")
     return indices.astype(int)

@@ -39,6 +39,8 @@ def as_function(predictor: Predictor) -> Callable[[Any], Prediction | ClassSumma
     @jax.jit
     def function(x: Any) -> Prediction | ClassSummary:
         _check_resolution(predictor)  # The float64 mode may have ended since.
+        if isinstance(x, dict) or hasattr(x, "_fields"):
+            raise InputError("x must be an array, with features in the order of schema.features.")
         x = jnp.asarray(x, float)
         batch = x.shape[: -len(row_shape)]
         if x.shape[len(batch) :] != row_shape:

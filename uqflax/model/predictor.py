@@ -71,8 +71,12 @@ class Predictor:
         if self.schema.classes is not None:
             if errors is not None:
                 raise InputError("Classes have no measurement errors. Leave out errors.")
-            classes = self.schema.classes
-            return ClassPredictive(outputs=outputs, temperature=self.temperature, classes=classes)
+            return ClassPredictive(
+                outputs=outputs,
+                temperature=self.temperature,
+                classes=self.schema.classes,
+                numbered=self.schema.numbered,
+            )
         p = RegressionPredictive(
             outputs=outputs,
             temperature=self.temperature,

@@ -69,6 +69,7 @@ class ClassPredictive(Predictive):
     """A `Predictive` of classes. `y` holds labels, and columns follow the order of `classes`."""
 
     classes: tuple
+    numbered: bool = False  # as in `Schema`: `y` may hold their places instead
 
     @classmethod
     def from_logits(cls, logits: Any, classes: Sequence | None = None) -> Self:
@@ -136,7 +137,7 @@ class ClassPredictive(Predictive):
     def indices(self, y: Any) -> np.ndarray:
         """(rows,) each label's place in `classes`."""
         require_same_rows(predictions=self.index, y=y)
-        return class_indices(y, self.classes, len(self))
+        return class_indices(y, self.classes, len(self), self.numbered)
 
     def mixture(self, outputs: Any, included: Any, chunk: Callable) -> ClassMixture:
         return ClassMixture(outputs, np.full(1, self.temperature, float), included)
