@@ -17,8 +17,9 @@ from uqflax.engine.loop import Run, blocks_of, run
 from uqflax.engine.order import Order
 from uqflax.engine.session import Session
 from uqflax.engine.streaming import Streamed
-from uqflax.engine.tasks import Examples, Replica, Resident, Task, by_task, replicate
-from uqflax.networks.architecture import Arrays, Weights
+from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task, by_task, replicate
+from uqflax.errors import InputError, warn
+from uqflax.networks.architecture import OWN_LOSS, Arrays, Weights
 
 INIT, ORDER, NOISE = range(3)  # what a replica's keys are for
 BLOW_UP = 1e3  # A loss that stays this many times above its first value has diverged.
@@ -74,6 +75,7 @@ def train(
     """Train `count` members for each task. With `resample`, each has a bootstrap sample."""
     training = tasks[0].recipe.training
     assert training.steps and training.check_every
+    _check_losses(tasks[0].recipe)
     members = members_of(tasks, count)
     program = Descent(int(members.window_size.max()), resample)
     blocks = blocks_of(training.steps, training.check_every)
@@ -88,6 +90,21 @@ def train(
         return Trained(outcome.weights, history, _failure(outcome.diverged_at))
 
     return [summarise(*parts) for parts in by_task(ran, len(tasks))]
+
+
+def _check_losses(recipe: Recipe) -> None:
+    """No loss that the network leaves behind, as with `sow`, is dropped without a word."""
+    survey = recipe.architecture.survey
+    ignore = "To keep it as a record only, wrap it in jax.lax.stop_gradient."
+    if survey.refusals:
+        raise InputError(f"The network's {survey.refusals[0]}. {ignore}")
+    if survey.losses and recipe.method.kind != "members":
+        raise InputError(
+            f"The network's {few(survey.losses)} has no place in the posterior that "
+            f"{type(recipe.method).__name__} works with. Use an ensemble. {ignore}"
+        )
+    unused = "The network's {} is not trained on, since its name has no 'loss'. "
+    warn([unused.format(few(survey.unused)) + ignore] if survey.unused else [])
 
 
 def _failure(diverged_at: np.ndarray) -> str | None:
@@ -203,7 +220,9 @@ def _step(
         batch = batch._replace(x=augment(batch.x, image_key, training.crop, training.flip))
 
     def loss_of(params: Arrays) -> tuple[jax.Array, Arrays]:
-        return recipe.method.loss(replica, weights._replace(params=params), batch, network_key)
+        moved = weights._replace(params=params)
+        loss, state = recipe.method.loss(replica, moved, batch, network_key)
+        return loss + state.pop(OWN_LOSS) if OWN_LOSS in state else loss, state
 
     (loss, state), gradient = jax.value_and_grad(loss_of, has_aux=True)(weights.params)
     for_line_search = {"value": loss, "grad": gradient, "value_fn": lambda p: loss_of(p)[0]}

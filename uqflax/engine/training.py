@@ -131,9 +131,8 @@ class Training(Options):
         if self.clip_norm is None:
             return gradient
         # One scalar product fuses into the optimiser, where Optax's own clipping costs a pass.
-        return optax.tree.scale(
-            jnp.minimum(1, self.clip_norm / optax.tree.norm(gradient)), gradient
-        )
+        factor = jnp.minimum(1, self.clip_norm / optax.tree.norm(gradient))
+        return jax.tree.map(lambda array: factor.astype(array.dtype) * array, gradient)
 
     def _takes_weight_decay(self) -> bool:
         optimizer = self.optimizer

@@ -76,6 +76,9 @@ class Method(Options):
         """The training that this method makes of one whose defaults are settled."""
         return training
 
+    def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
+        """Refuse this many tasks of this many rows if they would be too large or too slow."""
+
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
         """Weights for `recipe.architecture`, drawn from this method's prior."""
         raise NotAssessableError(f"{type(self).__name__} has no prior. Choose a Bayesian method.")

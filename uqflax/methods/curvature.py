@@ -156,8 +156,11 @@ def fisher(recipe: Recipe, outputs: jax.Array, row: Examples, key: jax.Array) ->
     def nll(outputs: jax.Array, y: jax.Array) -> jax.Array:
         return -likelihood.joint_log_prob(recipe.distribution(outputs, row.errors), y)
 
-    if isinstance(likelihood, Categorical):  # The Hessian is the same for every class.
+    if type(likelihood).parameters is Categorical.parameters:  # The Hessian ignores y.
         return jax.hessian(nll)(outputs, row.y)
+    if isinstance(likelihood, Categorical):
+        scores = jax.jacfwd(recipe.distribution)(outputs)  # (classes, width)
+        return scores.T @ (jnp.exp(p)[:, None] * scores)
     if isinstance(p, Normals) and len(p.mean) == 1:
         # The Hessian is quadratic in y, so points with the right mean and covariance are enough.
         root = jnp.diag(p.scale[0]) if p.factor is None else p.factor[0]

@@ -1,10 +1,12 @@
 """Monte Carlo dropout (Gal and Ghahramani 2016), for one network or an ensemble of them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from uqflax.engine.session import Session
 from uqflax.engine.tasks import Recipe, Resident, Task
@@ -15,6 +17,7 @@ from uqflax.networks.base import Network
 from uqflax.options import option
 
 DEFAULT_RATE = 0.05
+AS_BUILT = "as_built"  # among the arrays if some layers drop out, and others were built not to
 
 
 class Dropout(Ensemble):
@@ -36,14 +39,25 @@ class Dropout(Ensemble):
         return network.replace(dropout=DEFAULT_RATE) if is_open else network
 
     def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
-        if not tasks[0].recipe.architecture.profile.is_random:
+        built = tasks[0].recipe.architecture
+        # If no layer was built with its dropout on, then choosing this method turns it on in all.
+        used = built if built.profile.is_random else built.with_all_dropout()
+        if not used.profile.is_random:
             raise InputError(
                 "MC dropout needs a network with a dropout layer whose rate is above 0. "
                 "Add one, or use the ensemble method."
             )
-        return super().fit(data, tasks, session)
+        tasks = [dataclasses.replace(t, recipe=t.recipe.replace(architecture=used)) for t in tasks]
+        fitted = super().fit(data, tasks, session)
+        if used is built and built.with_all_dropout() is not built:
+            for draws in fitted:
+                draws.arrays[AS_BUILT] = np.ones(self.members, bool)
+        return fitted
 
     def outputs(self, recipe: Recipe, arrays: dict, x: jax.Array, key: jax.Array) -> jax.Array:
+        if AS_BUILT not in arrays:
+            recipe = recipe.replace(architecture=recipe.architecture.with_all_dropout())
+
         def one_member(member: tuple) -> jax.Array:
             weights, index = member
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from uqflax.engine.descent import Trained, train
 from uqflax.engine.session import Session
@@ -71,8 +72,14 @@ class Laplace(Method):
         def at(chosen: Arrays) -> jax.Array:
             return posterior.predict(recipe, weights._replace(params=weights.params | chosen), x)
 
-        centre, linear = jax.linearize(at, {p: jnp.float32(weights.params[p]) for p in offsets})
-        changes = map_draws(linear, offsets, recipe, len(x))
+        chosen = {path: jnp.asarray(weights.params[path]) for path in offsets}
+        if recipe.architecture.survey.has_custom_vjp:  # It has no forward mode, so transpose.
+            centre, backward = jax.vjp(at, chosen)
+            transposed = jax.vjp(lambda direction: backward(direction)[0], centre)[1]
+            linear = lambda offset: transposed(offset)[0]  # noqa: E731
+        else:
+            centre, linear = jax.linearize(at, chosen)
+        changes = map_draws(linear, optax.tree.cast_like(offsets, chosen), recipe, len(x))
         return centre + jnp.concatenate([changes, -changes])
 
     def _paths(self, recipe: Recipe, tasks: int) -> tuple[str, ...]:

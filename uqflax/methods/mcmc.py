@@ -1,5 +1,6 @@
 """Markov chain Monte Carlo, started from the members of an ensemble (Sommer et al. 2025)."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import ClassVar
@@ -7,12 +8,12 @@ from typing import ClassVar
 import jax
 import numpy as np
 
-from uqflax.engine.descent import Trained, train
+from uqflax.engine.descent import INIT, Trained, train
 from uqflax.engine.devices import on_cpu
 from uqflax.engine.layout import Cost
 from uqflax.engine.loop import run
 from uqflax.engine.session import Session
-from uqflax.engine.tasks import Recipe, Resident, Task, by_task, replicate
+from uqflax.engine.tasks import Recipe, Replica, Resident, Task, by_task, replicate
 from uqflax.errors import InputError
 from uqflax.methods import posterior
 from uqflax.methods.base import MAX_REPLICAS, Draws, Method
@@ -62,9 +63,13 @@ class MCMC(Method):
         like = posterior.param_shapes(tasks[0].recipe)
         weights, rows = posterior.count(like), data.rows.shape[1]
         chain = self._chain(weights)
-        self._check(chain, weights, rows, len(tasks))
+        self.check_cost(tasks[0].recipe, rows, len(tasks))
+        if tasks[0].recipe.architecture.survey.has_constants:
+            tasks = [dataclasses.replace(task, start=self._first_weights(task)) for task in tasks]
         trained = train(data, tasks, self.chains, session)
-        starts = jax.tree.map(lambda *each: np.concatenate(each), *map(_starts, trained))
+        starts = jax.tree.map(
+            lambda *each: np.concatenate(each), *(_one_state(t.weights) for t in trained)
+        )
         replicas = replicate(tasks, self.chains)._replace(start=starts)
         rounds = [1] * (WARMUP_ROUNDS + self.draws)
         cost = Cost(
@@ -82,13 +87,19 @@ class MCMC(Method):
             for members, records in zip(trained, by_task(kept, len(tasks)), strict=True)
         ]
 
+    def _first_weights(self, task: Task) -> Weights:
+        """Chains must be trained with the same frozen weights and random features, too."""
+        return _one_state(jax.device_get(_initialised(replicate([task], self.chains))))
+
     def _chain(self, weights: int) -> Chain:
         is_nuts = self.sampler == "nuts"
         thin = self.thin or (1 if is_nuts else min(max(math.isqrt(weights) // 2, 8), 24))
         warmup = self.warmup or (300 if is_nuts else 100 * thin)
         return Chain(math.ceil(warmup / WARMUP_ROUNDS), thin)
 
-    def _check(self, chain: Chain, weights: int, rows: int, tasks: int) -> None:
+    def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
+        weights = posterior.count(posterior.param_shapes(recipe))
+        chain = self._chain(weights)
         if self.sampler == "mclmc" and weights < 2:
             raise InputError("The mclmc sampler needs 2 weights or more. Set sampler to nuts.")
         fits = f"{tasks:,} fits of " if tasks > 1 else ""
@@ -108,16 +119,22 @@ class MCMC(Method):
             )
 
 
-def _starts(members: Trained) -> Weights:
-    """All chains take the first member's batch statistics, so that they have one posterior."""
-    params, state = members.weights
+@jax.jit
+@jax.vmap
+def _initialised(replica: Replica) -> Weights:
+    return replica.recipe.method.init(replica.recipe, replica.key(INIT), replica.start)
+
+
+def _one_state(stacked: Weights) -> Weights:
+    """All chains take the first one's batch statistics, so that they have one posterior."""
+    params, state = stacked
     return Weights(params, {path: array[[0] * len(array)] for path, array in state.items()})
 
 
 def _draws(members: Trained, records: Record, like: Arrays, steps: int) -> Draws:
     """`records` are (chains, draws, ...), and `steps` are those of one chain after its warm-up."""
     chains, draws, weights = records.position.shape
-    state = _starts(members).state
+    state = _one_state(members.weights).state
     arrays = {
         "params": posterior.unflatten(records.position.reshape(chains * draws, weights), like),
         "state": {path: np.repeat(array, draws, axis=0) for path, array in state.items()},

@@ -21,14 +21,16 @@ CHUNK_VALUES = 1 << 21  # held at once by one replica as it goes through its row
 
 def draw_weights(recipe: Recipe, key: jax.Array, prior_scale: Any) -> Weights:
     """Weights from the prior, under which all are independent and N(0, prior_scale²)."""
-    like = jax.eval_shape(recipe.architecture.init, key)
-    if like.state:
+    architecture = recipe.architecture
+    like = jax.eval_shape(architecture.init, key)
+    if like.state and not architecture.survey.state_is_fixed:
         raise NotAssessableError(
-            f"The network's {next(iter(like.state))} is no weight, so it has no prior. "
-            "Use a network without BatchNorm or other stored state."
+            f"The network's state, such as {next(iter(like.state))}, follows the rows and has no "
+            "prior. Use a network without BatchNorm or other state that training changes."
         )
     noise = jax.random.normal(key, (count(like.params),), jnp.float32)
-    return Weights(unflatten(prior_scale * noise, like.params), {})
+    constants = architecture.init(key).state if like.state else {}
+    return Weights(unflatten(prior_scale * noise, like.params), constants)
 
 
 def log_normal(values: Any, scale: Any, xp: Any = jnp) -> Any:
@@ -37,8 +39,11 @@ def log_normal(values: Any, scale: Any, xp: Any = jnp) -> Any:
 
 
 def predict(recipe: Recipe, weights: Weights, x: jax.Array) -> jax.Array:
-    """(rows, width) outputs, with no dropout and with stored batch statistics."""
-    return recipe.architecture.apply(weights, x, jax.random.key(0), "predict")[0]
+    """(rows, width) outputs, with no dropout and with stored batch statistics.
+
+    They are computed in float32 at least, since rounding would stall a sampler's small steps.
+    """
+    return recipe.architecture.apply(weights, x, jax.random.key(0), "predict", jnp.float32)[0]
 
 
 def log_probs(recipe: Recipe, outputs: jax.Array, batch: Examples) -> jax.Array:

@@ -113,7 +113,12 @@ def _fixed_recipe(config: Config, data: Dataset, rows: int) -> Recipe:
     config = config.replace(training=training).for_data(data, rows)
     targets = len(data.schema.targets)
     likelihood = config.likelihood.adapted(np.zeros((1, targets)), np.ones(targets))
-    return recipe_for(config.replace(likelihood=likelihood), data.schema)
+    recipe = recipe_for(config.replace(likelihood=likelihood), data.schema)
+    if recipe.architecture.survey.has_constants:  # Random features are part of the model.
+        return recipe.replace(
+            architecture=dataclasses.replace(recipe.architecture, same_constants=True)
+        )
+    return recipe
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

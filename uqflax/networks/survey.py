@@ -1,0 +1,147 @@
+"""What a user's module does with its arrays and its input, found by following its computation."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.extend.core import Var
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from uqflax.networks.template import Arrays, Template, arrays_of
+
+PENALTY = re.compile(r"penal|regulari|\baux\b|(\b|_)(kl|kld|reg|l1|l2)(\b|_)")
+MOVES = ("reshape", "transpose", "slice", "squeeze", "broadcast_in_dim", "concatenate", "pad")
+PRODUCTS = ("dot_general", "conv_general_dilated")
+
+
+class Survey(NamedTuple):
+    """Of one training pass. The defaults hold for the built-in networks."""
+
+    frozen: frozenset[str] = frozenset()  # parameters that no gradient reaches
+    has_constants: bool = False  # arrays besides the trained ones
+    state_is_fixed: bool = False  # whatever the rows and the trained weights are
+    has_custom_vjp: bool = False
+    recorded: tuple[str, ...] = ()  # attributes that a call may add or lengthen, as `sow` does
+    losses: tuple[str, ...] = ()  # attributes to add to the training loss
+    refusals: tuple[str, ...] = ()  # why the module cannot be trained
+    unused: tuple[str, ...] = ()  # attributes that could be losses, but are not named so
+
+
+def survey(forward: Callable, template: Template, x: Any) -> Survey:
+    """`forward(arrays, x)` gives the outputs, and the module as the call has left it."""
+    params = {
+        p: a for p, a in template.params.likes.items() if jnp.issubdtype(a.dtype, jnp.inexact)
+    }
+    kinds: dict[str, str] = {}
+
+    def with_slopes(arrays: Arrays, tangents: Arrays, x: jax.Array) -> dict:
+        def run(chosen: Arrays) -> tuple:
+            outputs, module = forward(arrays | chosen, x)
+            left = attributes(module)
+            kinds.update({name: type(value).__name__ for name, value in left.items()})
+            return {"": [outputs]} | {n: _floats(v) for n, v in left.items()}, arrays_of(module)
+
+        values, slopes, after = jax.jvp(
+            run, ({p: arrays[p] for p in params},), (tangents,), has_aux=True
+        )
+        return {"value": values, "slope": slopes, "after": after}
+
+    traced, shapes = jax.make_jaxpr(with_slopes, return_shape=True)(template.likes, params, x)
+
+    if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
+        raise jax.errors.UnexpectedTracerError("The module's structure holds an array.")
+
+    def sources(group: str, names: Iterable[str]) -> tuple[set[str], set[str], bool]:
+        """The arrays and the tangents that these results depend on, and whether they do on x."""
+        chosen = {(group, name) for name in names}
+        wanted = [(at[0].key, at[1].key) in chosen for at, _ in jax.tree.leaves_with_path(shapes)]
+        inputs = jax.tree.structure((template.likes, params, x))
+        *used, uses_x = jax.tree.unflatten(inputs, dce_jaxpr(traced.jaxpr, wanted)[1])
+        arrays, tangents = ({path for path in each if each[path]} for each in used)
+        return arrays, tangents, uses_x
+
+    losses, refusals, unused = [], [], []
+    for name, kind in kinds.items():
+        label = f"{name.rpartition('.')[2]} {kind}".lower()
+        is_scalar = all(value.size == 1 for value in shapes["value"][name])
+        is_loss, is_penalty = "loss" in label, PENALTY.search(label)
+        if not (is_loss or is_penalty or is_scalar) or not sources("slope", [name])[1]:
+            continue
+        if not (is_loss or is_penalty):
+            unused.append(name)
+        elif not is_loss:
+            refusals.append(f"{name} looks like a loss. To train on it, put 'loss' in its name")
+        elif not is_scalar:
+            refusals.append(f"{name} is not one number. To train on it, take its sum or its mean")
+        elif any(is_within(path, name) for path in sources("value", [name])[0]):
+            refusals.append(f"{name} adds up over calls. To train on it, overwrite it in each")
+        else:
+            losses.append(name)
+    trained = sources("slope", ["", *losses])[1]
+    state = template.likes.keys() - trained
+    arrays, _, uses_x = sources("after", state)
+    return Survey(
+        frozen=frozenset(template.params.likes.keys() - trained),
+        has_constants=bool(state),
+        state_is_fixed=not (uses_x or arrays & trained),
+        has_custom_vjp="custom_lin" in str(traced),
+        recorded=tuple(kinds),
+        losses=tuple(losses),
+        refusals=tuple(refusals),
+        unused=tuple(unused),
+    )
+
+
+def attributes(module: nnx.Module) -> dict[str, Any]:
+    """By path, the arrays and variables in which a call can leave a loss."""
+    return {
+        ".".join(map(str, (*path, name))): value
+        for path, layer in nnx.iter_modules(module)
+        for name, value in vars(layer).items()
+        if isinstance(value, jax.Array | nnx.Variable) and not isinstance(value, nnx.Param)
+    }
+
+
+def total_loss(module: nnx.Module, names: Iterable[str]) -> jax.Array:
+    left = attributes(module)
+    return jnp.stack([a.sum(dtype=jnp.float32) for n in names for a in _floats(left[n])]).sum()
+
+
+def is_within(path: str, name: str) -> bool:
+    return f"{path}.".startswith(f"{name}.")
+
+
+def only_multiplies(jaxpr: Any, inputs: Iterable[Var]) -> bool:
+    """Whether these inputs go nowhere but into matrix products, which would round them anyway."""
+    raw = set(inputs)
+    for step in jaxpr.eqns:
+        if raw.isdisjoint(var for var in step.invars if isinstance(var, Var)):
+            continue
+        name = step.primitive.name
+        is_cast = jnp.issubdtype(step.params.get("new_dtype", bool), jnp.floating)
+        if name in MOVES or is_cast:
+            raw.update(step.outvars)
+        elif name not in PRODUCTS:
+            return False
+    return True
+
+
+def values_computed(jaxpr: Any, nested: bool) -> int:
+    """With `nested`, also those inside `scan`, `jit` and `remat`."""
+    total = 0
+    for step in jaxpr.eqns:
+        own = sum(math.prod(getattr(out.aval, "shape", ())) for out in step.outvars)
+        if nested and (inner := step.params.get("jaxpr")):
+            each = values_computed(getattr(inner, "jaxpr", inner), nested)
+            own = max(own, step.params.get("length", 1) * each)
+        total += own
+    return total
+
+
+def _floats(tree: Any) -> list[jax.Array]:
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
