@@ -4,6 +4,8 @@ uqflax compare --data=runs.csv --target=a --methods=ensemble,dropout --folds=5 -
 uqflax compare --data=runs.csv --target=a --test_rows=splits.npz --seeds=3 --workdir=cmp
 """
 
+from typing import Any
+
 from uqflax import studies
 from uqflax.cli import choices
 from uqflax.cli.flags import Values, build, given
@@ -12,6 +14,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
+from uqflax.data.splits import Splits
 from uqflax.engine.layout import Hardware
 from uqflax.errors import InputError
 from uqflax.model.config import Config, Scaling
@@ -21,12 +24,15 @@ from uqflax.studies.compare import Study
 from uqflax.studies.folds import Folding
 
 
-class Calibration(Options):
-    """The one flag of `Splits` that a comparison leaves open. `Splits` checks it."""
+class Splitting(Options):
+    """The flags of `Splits` that a comparison leaves open. `Splits` checks them."""
 
     calibration_fraction: float | None = option(
         None, "Share of the known rows to calibrate on. Default: as in fit."
     )
+    groups: Any = option(None, "A column whose equal values share a fold. Default: equal inputs.")
+    time_ordered: bool = option(False, "Predict each block of rows from those before it.")
+    independent: bool = option(False, "Deal rows at random, and look for no repeats or order.")
 
 
 GROUPS = {
@@ -34,7 +40,7 @@ GROUPS = {
     "Columns": (Columns,),
     "Reading": (Reading,),
     **choices.GROUPS,
-    "Model": (Config, Scaling, Calibration),  # --folds is the study's, and it sets the test rows.
+    "Model": (Config, Scaling, Splitting),  # --folds is the study's, and it sets the test rows.
     "Devices": (Hardware,),
 }
 COMMON = (
@@ -50,12 +56,13 @@ def main(values: Values) -> None:
     study, folding, results = build(Study, values), build(Folding, values), build(Results, values)
     results.check_room(comparison.FILES)
     x, y = source.open(reading)
-    data = Dataset.infer(x, y, build(Columns, values), reading, groups=folding.groups)
+    data = Dataset.infer(x, y, build(Columns, values), reading, groups=values.get("groups"))
     for_fits = {name: values[name] for name in values.keys() - given(values, Study, Folding)}
     study = study.replace(methods=choices.configs_from(for_fits, data, study.methods))
     terminal.print_data(source.data, data)
     seed, hardware = values.get("seed", Config.seed), build(Hardware, values)
-    result = studies.compare(data, **vars(study), **vars(folding), seed=seed, hardware=hardware)
+    options = vars(study) | vars(folding) | {"splits": Splits(**given(values, Splitting))}
+    result = studies.compare(data, **options, seed=seed, hardware=hardware)
     comparison.print_comparison(result)
     if results.workdir:
         comparison.write_comparison(result, results.workdir)

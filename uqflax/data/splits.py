@@ -1,20 +1,24 @@
 """Which rows train, which calibrate and which test."""
 
-import math
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 
+from uqflax.data.dataset import Dataset
+from uqflax.data.dependence import Dependence
+from uqflax.data.rare_classes import calibration_rows_for
 from uqflax.errors import InputError
 from uqflax.options import Options, option
 
 CROSS_FIT_BELOW, DEFAULT_FOLDS = 500, 5
+CROSS_FIT_ROWS = 10_000  # Past this, few blocks of rows are not worth six times the work.
 MIN_TRAINING_ROWS = 10
 MAX_HELD_OUT_ROWS = 20_000  # gives coverage to ±0.2%, so further rows are better spent on training
 
 
 class Rows(NamedTuple):
-    """Disjoint row indices, each in a shuffled order."""
+    """Disjoint row indices, each shuffled, but with the rows of a group or block adjacent."""
 
     train: np.ndarray
     calibration: np.ndarray
@@ -39,9 +43,18 @@ class Splits(Options):
     folds: int | None = option(
         None,
         "Cross-fit with this many folds, so that every row trains, calibrates and is scored. "
-        f"Default: {DEFAULT_FOLDS} below {CROSS_FIT_BELOW} rows, unless a fraction is given.",
+        f"Default: {DEFAULT_FOLDS} below {CROSS_FIT_BELOW} rows or groups, "
+        "unless a fraction is given.",
         at_least=0,
         at_most=100,
+    )
+    groups: Any = option(
+        None,
+        "A column whose equal values mark rows that belong together, such as one specimen's. "
+        "Default: rows with equal or nearly equal inputs.",
+    )
+    time_ordered: bool = option(
+        False, "Hold out the latest rows, by the one date column or else by the file's order."
     )
     independent: bool = option(
         False, "Take rows as independent: split at random, and look for no repeats or order."
@@ -53,24 +66,91 @@ class Splits(Options):
             raise InputError("folds must be 2 or more, or 0 for a calibration split.")
         if self.folds and self.calibration_fraction:
             raise InputError("With folds, every row calibrates. Leave out calibration_fraction.")
+        if self.independent and (self.groups is not None or self.time_ordered):
+            raise InputError("Independent rows have no groups and no order. Leave out one side.")
 
-    def for_rows(self, count: int) -> Self:
+    def dependence(self, data: Dataset) -> Dependence:
+        """Which rows go together. It takes up to a second, so ask once."""
+        if self.independent:
+            return Dependence()
+        return Dependence.of(data, self.groups, self.time_ordered)
+
+    def for_rows(self, rows: Any, dependence: Dependence = Dependence()) -> Self:  # noqa: B008
+        rows = np.arange(rows) if isinstance(rows, int) else rows
+        blocks = dependence.block_numbers(rows).max() + 1
         is_open = self.test_fraction is None and self.calibration_fraction is None
-        default = DEFAULT_FOLDS if is_open and count < CROSS_FIT_BELOW else 0
+        is_few = blocks < CROSS_FIT_BELOW and len(rows) <= CROSS_FIT_ROWS
+        default = DEFAULT_FOLDS if is_open and is_few and not self.time_ordered else 0
+        if dependence.blocks is not None:
+            default = min(default, max(blocks, 2))
         return self.replace(folds=default if self.folds is None else self.folds)
 
-    def divide(self, rows: np.ndarray, seed: int) -> Rows:
-        """Shuffle row indices once and split them. Folds are made of the training rows."""
-        count = len(rows)
-        default = 0 if self.folds else min(max(count / 10, min(count / 5, 100)), MAX_HELD_OUT_ROWS)
-        fractions = self.test_fraction, self.calibration_fraction
-        test, calibration = (round(default if f is None else f * count) for f in fractions)
-        left = max(count - test - calibration, 0)
-        least = left - math.ceil(left / self.folds) if self.folds else left
-        if least < MIN_TRAINING_ROWS or left < (self.folds or 0):
-            raise InputError(
-                f"Too few rows: {count} leave {least} for training, which needs "
-                f"{MIN_TRAINING_ROWS}, and one for each fold. Add rows, or hold fewer out."
+    def divide(self, rows: np.ndarray, seed: int, dependence: Dependence = Dependence()) -> Rows:  # noqa: B008
+        """Split row indices, and part no block. Folds are made of the training rows."""
+        rng = np.random.default_rng(seed)
+        if dependence.is_time_ordered:
+            held_out = self._held_out(dependence.moments(rows), newest_first=True)
+            parts = Rows(*(dependence.shuffled(rows[is_in], rng) for is_in in held_out))
+        else:
+            rows = dependence.shuffled(rows, rng)
+            parts = Rows(*(rows[is_in] for is_in in self._held_out(dependence.block_numbers(rows))))
+        folds = folds_of(parts.train, self.folds or 0, dependence)
+        least = len(parts.train) - max(map(len, folds), default=0)
+        if least < MIN_TRAINING_ROWS or not all(map(len, folds)):
+            blocks = dependence.block_numbers(rows).max() + 1
+            within, each = (
+                ("", "one") if blocks == len(rows) else (f" in {blocks} groups", "a group")
             )
-        shuffled = np.random.default_rng(seed).permutation(rows)
-        return Rows(shuffled[count - left :], shuffled[test : count - left], shuffled[:test])
+            raise InputError(
+                f"Too few rows: {len(rows)}{within} leave {least} for training, which needs "
+                f"{MIN_TRAINING_ROWS}, and {each} for each fold. Add rows, or hold fewer out."
+            )
+        return parts
+
+    def _held_out(self, block: np.ndarray, newest_first: bool = False) -> list[np.ndarray]:
+        """(rows,) masks in the order of `Rows`. The first blocks test, and the next calibrate."""
+        block = block.max() - block if newest_first else block
+        sizes = np.bincount(block)
+        # A group that is much of the table would be all of a small share, so it trains.
+        can_go = (sizes <= max(len(block) / 5, 3 * sizes.mean())) | newest_first
+        count, most = len(sizes), max(MAX_HELD_OUT_ROWS / sizes.mean(), 1000)
+        default = 0 if self.folds else min(max(count / 10, min(count / 5, 100)), most)
+        fractions = self.test_fraction, self.calibration_fraction
+        wanted = (default if f is None else f * count for f in fractions)
+        test, calibration = (max(round(w), w > 0 and count < len(block)) for w in wanted)
+        place = np.where(can_go, np.cumsum(can_go) - 1, count)[block]
+        is_test, is_train = place < test, place >= test + calibration
+        return [is_train, ~is_train & ~is_test, is_test]
+
+
+def folds_of(train: np.ndarray, count: int, dependence: Dependence) -> list[np.ndarray]:
+    """Shuffled training rows in `count` parts, which have about equally many blocks."""
+    if not count or not len(train):
+        return []
+    block = dependence.block_numbers(train)
+    lengths = [len(part) for part in np.array_split(np.arange(block[-1] + 1), count)]
+    return np.split(train, block.searchsorted(np.cumsum(lengths)[:-1]))
+
+
+def with_rare_classes(
+    rows: Rows, labels: np.ndarray, dependence: Dependence
+) -> tuple[Rows, np.ndarray]:
+    """Move training rows to calibration where a class has too few there; and which were moved.
+
+    `labels` are the class indices of all rows. Only a block that holds one class can move.
+    """
+    train, calibration, _ = rows
+    if not len(calibration) or dependence.is_time_ordered:
+        return rows, train[:0]
+    counts = np.bincount(labels[np.concatenate([train, calibration])])
+    wanted = calibration_rows_for(counts, len(calibration) / counts.sum())
+    lacking = wanted - np.bincount(labels[calibration], minlength=len(counts))
+    if (lacking <= 0).all():
+        return rows, train[:0]
+    block, own = dependence.block_numbers(train), labels[train]
+    starts = np.flatnonzero(np.diff(block, prepend=-1))
+    is_pure = (np.minimum.reduceat(own, starts) == np.maximum.reduceat(own, starts))[block]
+    taken = pd.Series(is_pure).groupby(own).cumsum().to_numpy()
+    is_moved = is_pure & (np.maximum.reduceat(taken, starts)[block] <= lacking[own])
+    extra = train[is_moved]
+    return rows._replace(train=train[~is_moved], calibration=np.append(calibration, extra)), extra

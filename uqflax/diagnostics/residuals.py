@@ -16,9 +16,11 @@ def z_scores(pit: np.ndarray) -> np.ndarray:
 
 def autocorrelation(z: np.ndarray, lags: int) -> np.ndarray:
     """(rows,) -> (lags,), from lag 1. By chance alone each has an sd of about 1/√rows."""
-    centred = z - z.mean()
-    products = np.array([centred[lag:] @ centred[:-lag] for lag in range(1, lags + 1)])
-    return products / (centred @ centred) if np.ptp(z) else np.zeros(lags)
+    if not np.ptp(z):
+        return np.zeros(lags)
+    size = 1 << (len(z) + lags).bit_length()
+    products = np.fft.irfft(np.abs(np.fft.rfft(z - z.mean(), size)) ** 2)
+    return products[1 : lags + 1] / products[0]
 
 
 def leverage(inputs: Mapping[str, np.ndarray]) -> np.ndarray:

@@ -2,15 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
+from uqflax.data.dependence import Dependence
 from uqflax.data.scaling import row_chunks
-from uqflax.data.splits import Rows
+from uqflax.data.splits import Rows, folds_of, with_rare_classes
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
 from uqflax.engine.layout import Hardware
@@ -37,17 +38,42 @@ class Plan(NamedTuple):
     rows: Rows
     stream: int = 0  # Plans with one seed and one stream make the same random choices.
     start: Any = None  # see `fit`
+    dependence: Dependence = Dependence()
+    extra: Any = ()  # calibration rows that were chosen for their rare class
+
+    @classmethod
+    def of(
+        cls,
+        data: Dataset,
+        config: Config,
+        rows: np.ndarray,
+        dependence: Dependence,
+        stream: int = 0,
+    ) -> Self:
+        """Split these rows of the data as the config says."""
+        divided, extra = config.splits.divide(rows, config.seed, dependence), rows[:0]
+        if data.schema.classes and config.sets == "per_class":
+            labels = np.nan_to_num(data.y[:, 0]).astype(int)
+            divided, extra = with_rare_classes(divided, labels, dependence)
+        return cls(config, divided, stream, None, dependence, extra)
 
     @property
     def folds(self) -> list[np.ndarray]:
         """The rows that each fold holds out; none without cross-fitting."""
-        count = self.config.splits.folds
-        return np.array_split(self.rows.train, count) if count else []
+        return folds_of(self.rows.train, self.config.splits.folds or 0, self.dependence)
 
     def settled(self, data: Dataset) -> Config:
         """The config that the model and its folds share."""
         rows = len(self.rows.train)
         return self.config.for_tasks(data, [rows, *(rows - len(fold) for fold in self.folds)])
+
+
+def plan_for(data: Dataset, config: Config, has_test: bool) -> Plan:
+    """The plan of one fit to all the rows. Test rows from elsewhere replace the test split."""
+    dependence = config.splits.dependence(data)
+    splits = config.splits.for_rows(data.usable, dependence)
+    splits = splits.replace(test_fraction=0.0) if has_test else splits
+    return Plan.of(data, config.replace(splits=splits), data.usable, dependence)
 
 
 def fit_many(
@@ -107,9 +133,16 @@ def _prepare(data: Dataset, plan: Plan) -> list[Prepared]:
     """The model's own task, and then one without each fold."""
     config, train = plan.settled(data), plan.rows.train
     each = [train, *(train[~np.isin(train, fold)] for fold in plan.folds)]
-    return [
+    parts = [
         prepare(data, config, rows, plan.stream + k * FOLD_STREAMS, plan.start)
         for k, rows in enumerate(each)
+    ]
+    if plan.dependence.blocks is None:
+        return parts
+    groups = map(plan.dependence.block_numbers, each)
+    return [
+        part._replace(task=dataclasses.replace(part.task, groups=own))
+        for part, own in zip(parts, groups, strict=True)
     ]
 
 
@@ -122,8 +155,10 @@ def _finish(data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws
         Predictor(schema, t.recipe, draws.arrays, t.x_scaler, units, data.is_flat, config.seed)
         for (_, t, units, _), draws in zip(parts, fitted, strict=True)
     )
+    if len(plan.extra):
+        own = own.allowing_for(data.y[plan.rows.train], data.y[plan.extra])
     pairs = zip(others or [own], plan.folds or [plan.rows.calibration], strict=True)
-    held_out = [Fold.of(predictor, data, rows) for predictor, rows in pairs]
+    held_out = [Fold.of(predictor, data, rows, plan.extra) for predictor, rows in pairs]
     predictor, note = recalibrated(own, config.recalibration, held_out)
     model = Model(
         config=config,
@@ -136,29 +171,40 @@ def _finish(data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws
         unseen=fitted[0].unseen,
         history=pd.DataFrame(fitted[0].history),
         report=fitted[0].report,
-        notes=tuple(filter(None, (*parts[0].notes, *fitted[0].notes, note))),
+        notes=tuple(
+            filter(None, (*plan.dependence.notes, *parts[0].notes, *fitted[0].notes, note))
+        ),
         metrics={},
         origin={},
     )
     if len(plan.rows.test):
-        return model.judged(model.evidence_for(data, plan.rows.test))
-    return model.judged(_out_of_fold(model, data, plan.folds, held_out) if others else None)
+        evidence = model.evidence_for(data, plan.rows.test)
+        return model.judged(
+            dataclasses.replace(evidence, **plan.dependence.of_rows(plan.rows.test))
+        )
+    return model.judged(_out_of_fold(model, data, plan, held_out) if others else None)
 
 
-def _out_of_fold(model: Model, data: Dataset, rows: list, held_out: list) -> Evidence:
+def _out_of_fold(model: Model, data: Dataset, plan: Plan, held_out: list) -> Evidence:
     """Every row, as predicted without its fold and calibrated by the other folds alone."""
+    rows = plan.folds
     rests = [held_out[:k] + held_out[k + 1 :] for k in range(len(rows))]
     # Folds can differ vastly in confidence, so sets compare scores within one, as the model's do.
     peers = [[own] for own in held_out] if data.schema.classes else rests
     levels = min((supported_levels([fold for fold, _ in each], 0.9) for each in peers), key=len)
     parts = []
-    for own_rows, (fold, p), rest, ranked in zip(rows, held_out, rests, peers, strict=True):
+    for own_rows, (fold, p), rest in zip(rows, held_out, rests, strict=True):
         predictor, _ = recalibrated(fold.predictor, model.config.recalibration, rest)
-        conformal = Conformal([peer for peer, _ in ranked], fold.x, [p] * len(ranked))
+        others = [other for other, _ in rest]
+        if data.schema.classes:
+            conformal = Conformal.within_fold(fold, p, others, model.config.sets)
+        else:
+            conformal = Conformal(others, fold.x, [p] * len(others))
         calibrated, train = predictor.calibrated(p), model.rows.train
         territory = _territory(data, train[~np.isin(train, own_rows)], predictor)
         distance = territory.distance(predictor.standardised(fold.x))
-        parts.append(evidence_of(calibrated, conformal, levels, data, own_rows, distance=distance))
+        more = {"distance": distance, **plan.dependence.of_rows(own_rows)}
+        parts.append(evidence_of(calibrated, conformal, levels, data, own_rows, **more))
     return type(parts[0]).joined(parts)
 
 

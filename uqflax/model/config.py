@@ -1,9 +1,13 @@
 """All the choices of one fit."""
 
 import dataclasses
+import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
 
+import pandas as pd
+
+from uqflax.data.arrays import as_array
 from uqflax.data.dataset import Dataset
 from uqflax.data.splits import Splits
 from uqflax.engine.training import OPTAX, Training
@@ -101,6 +105,7 @@ class Config(Options):
         saved = self.to_json()
         flags = [f"--{name}={saved[name].partition('(')[0]}" for name in CHOICES]
         switches = {"--folds": self.splits.folds, "--log_targets": self.scaling.log_targets}
+        switches["--time_ordered"] = self.splits.time_ordered
         return flags + [flag for flag, value in switches.items() if value]
 
     def to_json(self) -> dict[str, Any]:
@@ -113,6 +118,9 @@ class Config(Options):
                 saved[name] = {key: _plain(item) for key, item in vars(value).items()}
             else:
                 saved[name] = value
+        if not isinstance(groups := self.splits.groups, str | None):
+            numbers = pd.factorize(as_array(groups, "groups").ravel())[0]
+            saved["splits"]["groups"] = f"<labels {hashlib.sha256(numbers).hexdigest()[:16]}>"
         return saved
 
     @classmethod

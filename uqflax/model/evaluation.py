@@ -1,5 +1,6 @@
 """From predictions for held-out rows to evidence, and from that to `metrics.json`."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from uqflax import scores
 from uqflax.conformal.thresholds import rows_needed, shortfall
 from uqflax.data.dataset import Dataset
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.diagnostics.independence import Independent
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.model.calibrating import Conformal, Fold
 from uqflax.model.config import Config
@@ -49,6 +51,7 @@ def evidence_of(
             probs_before=before.probs,
             mutual_information=p.mutual_information if p.draws > 1 else None,
             sets={level: conformal.sets(level) for level in levels},
+            thin_classes={level: conformal.thin_classes(level) for level in levels},
             **common,
         )
     bounds = {level: conformal.interval(level) for level in levels}
@@ -84,14 +87,17 @@ def metrics_of(
         sentence = "Most of these rows trained or calibrated the model. Evaluate it on new rows."
         verdict = Verdict("too little data", sentence, len(evidence), (), ())
     else:
-        verdict = judge(evidence, broken, in_use=config.flags_in_use())
+        is_later = config.splits.time_ordered and not config.splits.folds and overlap is None
+        verdict = judge(evidence, broken, in_use=config.flags_in_use(), is_later=is_later)
     seen = {"rows_seen_in_fit": overlap.repeats} if overlap else {}
     return finite(metrics | {"verdict": verdict.to_json()}) | draws | seen
 
 
 def _scores(evidence: Evidence, calibration_rows: int, coverage: float) -> dict[str, Any]:
     """By target, and at the top level for a single one. None marks what the rows cannot give."""
-    by_target, extent = _by_target(evidence)
+    by_target, extent = _by_target(
+        dataclasses.replace(evidence, units=Independent.of(evidence).units)
+    )
     for target in by_target:
         at = {
             level: target["levels"].get(level)
@@ -99,6 +105,7 @@ def _scores(evidence: Evidence, calibration_rows: int, coverage: float) -> dict[
             for level in sorted({*LEVELS, coverage})
         }
         target |= {"coverage": at[coverage]["coverage"], extent: at[coverage][extent]}
+        target |= {k: v for k, v in at[coverage].items() if k.startswith("worst_class")}
         target["levels"] = {f"{level:g}": values for level, values in at.items()}
     top = by_target[0] if len(by_target) == 1 else {"nll": float(-evidence.joint_log_prob.mean())}
     targets = dict(zip(evidence.names, by_target, strict=True))
@@ -126,15 +133,23 @@ def _why_unscored(calibration_rows: int, level: float) -> str:
 def _by_target(e: Any) -> tuple[list[dict[str, Any]], str]:
     """Each target's scores with those of its `levels`, and the name of a region's extent."""
     if isinstance(e, ClassEvidence):
-        levels = {level: scores.set_scores(sets, e.y) for level, sets in e.sets.items()}
-        return [{**scores.of_classes(e.y, e.probs, e.joint_log_prob), "levels": levels}], "size"
+        levels = {
+            level: scores.set_scores(sets, e.y, e.units)
+            | scores.worst_class(sets, e.y, e.classes, e.units)
+            | {"thin_classes": list(e.thin_classes.get(level, ()))}
+            for level, sets in e.sets.items()
+        }
+        overall = scores.of_classes(e.y, e.probs, e.joint_log_prob, e.units)
+        return [{**overall, "levels": levels}], "size"
 
     def of_target(t: int) -> dict[str, Any]:
         columns = (array[:, t] for array in (e.y, e.mean, e.std, e.log_prob, e.crps, e.pit))
         levels = {
-            level: scores.interval_scores(e.lower[level][:, t], e.upper[level][:, t], e.y[:, t])
+            level: scores.interval_scores(
+                e.lower[level][:, t], e.upper[level][:, t], e.y[:, t], e.units
+            )
             for level in e.lower
         }
-        return {**scores.of_numbers(*columns), "levels": levels}
+        return {**scores.of_numbers(*columns, units=e.units), "levels": levels}
 
     return [of_target(t) for t in range(len(e.names))], "width"

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
+from uqflax.data.dependence import Dependence
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.diagnostics import Elpd
@@ -25,8 +26,8 @@ from uqflax.model import Config, Model
 from uqflax.model.batches import fit_all
 from uqflax.model.convergence import convergence
 from uqflax.options import Options, option
-from uqflax.studies.folds import Folding, Split, plans_for
-from uqflax.studies.paired import Repeats, terms_of
+from uqflax.studies.folds import Folding, Split, plans_for, with_dependence
+from uqflax.studies.paired import Repeats
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
 BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
@@ -105,18 +106,26 @@ def compare(
     """
     if "method" in options or (base := Config(**options)).splits.test_fraction is not None:
         raise InputError("A comparison takes methods and folds, not method or test_fraction.")
+    base = with_dependence(base, groups, time_ordered)
     configs = {
         name: method if isinstance(method, Config) else base.replace(method=method)
         for name, method in Study(methods=methods, seeds=seeds).methods.items()
     }
-    data = Dataset.of(x, y, task, errors, columns, reading, groups)
-    folding = Folding(folds=folds, test_rows=test_rows, groups=groups, time_ordered=time_ordered)
-    splits, group = folding.divide(data, base.seed)
+    data = Dataset.of(x, y, task, errors, columns, reading, base.splits.groups)
+    for name, config in configs.items():  # All are scored on the same splits.
+        own = config.splits
+        if own.time_ordered > base.splits.time_ordered or (
+            own.groups is not None and base.splits.groups is None
+        ):
+            raise InputError(f"Give groups and time_ordered to compare, and not to {name}.")
+    dependence = base.splits.dependence(data)
+    splits = Folding(folds=folds, test_rows=test_rows).divide(data, dependence, base.seed)
+    warn(dependence.notes)
 
     scored, failures = {}, {}
     for name, config in configs.items():
         try:
-            scored[name] = _score(data, config, splits, group, seeds, progress, hardware)
+            scored[name] = _score(data, config, splits, dependence, seeds, progress, hardware)
         except (FitError, InputError, jax.errors.JaxRuntimeError) as error:
             failures[name] = error
     if not scored:
@@ -128,31 +137,32 @@ def compare(
 
     rows = np.tile(np.concatenate([split.held_out for split in splits]), seeds)
     order = np.argsort(rows, kind="stable")  # as `Evidence.joined` has them
-    point = pd.factorize(group[data.usable.searchsorted(rows[order])])[0]
+    scored_rows, place = np.unique(rows, return_inverse=True)
+    point = dependence.clusters(scored_rows)[place[order]]
     repeats = Repeats(point, order // (len(rows) // seeds))
     scored = dict(sorted(scored.items(), key=lambda item: -item[1].evidence.joint_log_prob.mean()))
-    size = len(np.unique(rows)) / (point.max() + 1)  # An elpd is a sum over rows.
+    size = len(scored_rows) / (point.max() + 1)  # An elpd is a sum over rows.
     elpds = {
         n: Elpd(size * repeats.pointwise(s.evidence.joint_log_prob)) for n, s in scored.items()
     }
     reasons = {name: str(error) for name, error in failures.items()}
     failed = [{"method": name, "failure": why} for name, why in reasons.items()]
     table = pd.DataFrame([*_table_rows(scored, repeats), *failed])
-    return Compared(table, scored, reasons, elpds, np.unique(rows), splits, seeds)
+    return Compared(table, scored, reasons, elpds, scored_rows, splits, seeds)
 
 
 def _score(
     data: Dataset,
     config: Config,
     splits: list[Split],
-    group: np.ndarray,
+    dependence: Dependence,
     seeds: int,
     progress: bool,
     hardware: Hardware | None,
 ) -> Scored:
     """One failed fit fails the method, since the rest would be scored on other, easier rows."""
     configs = [config.replace(seed=config.seed + i) for i in range(seeds)]
-    plans = [plan for each in configs for plan in plans_for(data, each, splits)]
+    plans = [plan for each in configs for plan in plans_for(data, each, splits, dependence)]
     started = time.perf_counter()
     models = fit_all(
         data, plans, lambda p: f"Split {p.stream}, seed {p.config.seed}", progress, hardware
@@ -161,7 +171,9 @@ def _score(
 
     parts, seconds = [], []
     for model, (_, rows) in zip(models, splits * seeds, strict=True):
-        parts.append(model.evidence_for(data, rows))
+        parts.append(
+            dataclasses.replace(model.evidence_for(data, rows), **dependence.of_rows(rows))
+        )
         started = time.perf_counter()
         p = model.predict_rows(data, rows)
         _ = p.probs if data.schema.classes else (p.mean, p.std)
@@ -176,16 +188,9 @@ def _score(
     notes = [f"In one fit or more: {note}" for note in kinds.values()]
     if doubts := [each.summary for each in chains if each.status != "pass"]:
         notes.append(f"Convergence is in doubt in {len(doubts)} of {len(chains)} fits. {doubts[0]}")
-    point = group[data.table.lines[data.usable].searchsorted(evidence.lines)]
-    verdict = judge(_one_row_each(evidence, point), broken[:1], own_fit=False)
+    first = np.unique(evidence.lines, return_index=True)[1]  # No row may count twice.
+    verdict = judge(evidence.at(first), broken[:1], own_fit=False)
     return Scored(models, evidence, verdict, train_seconds, np.array(seconds), notes)
-
-
-def _one_row_each(evidence: Evidence, point: np.ndarray) -> Evidence:
-    """The verdict takes rows to be independent, which a row's repeats and its group are not."""
-    first = np.sort(np.unique(point, return_index=True)[1])
-    arrays = {name: v for name, v in vars(evidence).items() if isinstance(v, np.ndarray | dict)}
-    return dataclasses.replace(evidence, **jax.tree.map(lambda array: array[first], arrays))
 
 
 def _table_rows(scored: dict[str, Scored], repeats: Repeats) -> Iterator[dict[str, Any]]:
@@ -204,8 +209,8 @@ def _table_rows(scored: dict[str, Scored], repeats: Repeats) -> Iterator[dict[st
         }
         for t, target in enumerate(each.evidence.names):
             row: dict[str, Any] = {"method": name, "target": target}
-            of_best = terms_of(best.evidence, t)
-            for score, terms in terms_of(each.evidence, t).items():
+            of_best = repeats.terms_of(best.evidence, t)
+            for score, terms in repeats.terms_of(each.evidence, t).items():
                 row |= repeats.estimate(score, terms)
                 row |= repeats.estimate(f"{score}_difference", terms - of_best[score])
             yield row | whole

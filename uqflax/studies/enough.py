@@ -11,7 +11,7 @@ import pandas as pd
 from uqflax.data.dataset import Dataset
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
-from uqflax.data.splits import MIN_TRAINING_ROWS, Rows
+from uqflax.data.splits import MIN_TRAINING_ROWS
 from uqflax.engine.layout import Hardware
 from uqflax.errors import InputError, warn
 from uqflax.model import Config, Model
@@ -19,6 +19,7 @@ from uqflax.model.batches import Plan, fit_all
 from uqflax.model.calibrating import temperature_for
 from uqflax.options import Options, option
 from uqflax.predictive.chunks import Outputs
+from uqflax.scores import by_unit
 
 SIZES = {"members": (2, 3, 5, 8, 12, 16, 25, 50, 100), "passes": (10, 20, 50, 100, 250, 500)}
 MIN_TEST_ROWS = 20  # Fewer cannot support a standard error.
@@ -86,29 +87,32 @@ def enough(
         options: Those of `Questions`, and the method, network and so on, as for `fit`.
     """
     asked = Questions(**{name: options.pop(name) for name in vars(Questions()) if name in options})
-    config, data = Config(**options), Dataset.of(x, y, task, errors, columns, reading)
+    config = Config(**options)
+    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
     own = [name for name in config.method.draw_axes if name in SIZES]
     if unsuited := [name for name in asked.of if name not in (*own, "rows")]:
         raise InputError(f"of must be {' or '.join([*own, 'rows'])} here, not {unsuited[0]!r}.")
-    rows = config.splits.divide(data.usable, config.seed)
-    if config.splits.folds or len(rows.test) < MIN_TEST_ROWS:
+    dependence = config.splits.dependence(data)
+    # No set is scored, so no class needs more calibration rows.
+    plan = Plan.of(data, config.replace(sets="marginal"), data.usable, dependence)
+    clusters = dependence.clusters(plan.rows.test)
+    if config.splits.folds or len(plan.rows.test) < MIN_TEST_ROWS:
         raise InputError(f"This takes {MIN_TEST_ROWS} test rows, and no folds. Set test_fraction.")
     curves, fit = [], functools.partial(_fit, data, progress, hardware)
     for of in asked.of or (*own[-1:], "rows"):
         if of == "rows":
-            terms = _by_rows(data, config, rows, asked.repeats, fit)
+            terms = _by_rows(data, plan, asked.repeats, fit)
         else:
-            terms = _by_draws(data, config, rows, of, getattr(asked, f"most_{of}"), fit)
+            terms = _by_draws(data, plan, of, getattr(asked, f"most_{of}"), fit)
         for t, target in enumerate(data.schema.targets):
-            table = _table(terms, t, of, are_squares=not data.schema.classes)
+            table = _table(terms, t, of, clusters, are_squares=not data.schema.classes)
             curves.append(Curve(of, target, table, asked.tolerance))
     return curves
 
 
-def _by_rows(
-    data: Dataset, config: Config, rows: Rows, repeats: int, fit: Callable
-) -> dict[int, Terms]:
+def _by_rows(data: Dataset, plan: Plan, repeats: int, fit: Callable) -> dict[int, Terms]:
     """Fit to halves, quarters and eighths of the training rows, as one batch."""
+    config, rows = plan.config, plan.rows
     sizes = [size for k in (8, 4, 2, 1) if (size := len(rows.train) // k) >= MIN_TRAINING_ROWS]
     if len(sizes) < 2:
         raise InputError(f"Halving the rows takes {2 * MIN_TRAINING_ROWS} to train. Add rows.")
@@ -117,9 +121,9 @@ def _by_rows(
     shared = {name: getattr(settled, name) for name in ("steps", "batch_size", "check_every")}
     config = config.replace(training=config.training.replace(**shared))
     rng = np.random.default_rng(config.seed)
-    orders = [rng.permutation(rows.train) for _ in range(repeats)]
+    orders = [plan.dependence.shuffled(rows.train, rng) for _ in range(repeats)]
     plans = [
-        Plan(config, rows._replace(train=order[:size]), stream)
+        plan._replace(config=config, rows=rows._replace(train=order[:size]), stream=stream)
         for size in sizes
         for stream, order in enumerate(orders)
     ]
@@ -131,12 +135,10 @@ def _by_rows(
     }
 
 
-def _by_draws(
-    data: Dataset, config: Config, rows: Rows, of: str, most: int, fit: Callable
-) -> dict[int, Terms]:
+def _by_draws(data: Dataset, plan: Plan, of: str, most: int, fit: Callable) -> dict[int, Terms]:
     """Fit once, and deal the members or passes into as many groups of each size as they fill."""
-    method = config.method.replace(**{of: most})
-    (model,) = fit([Plan(config.replace(method=method), rows)])
+    rows, method = plan.rows, plan.config.method.replace(**{of: most})
+    (model,) = fit([plan._replace(config=plan.config.replace(method=method))])
     predictor, axes = model.predictor.uncalibrated(), method.draw_axes
     predictions = [predictor.predict(data.x[part]) if len(part) else None for part in rows[1:]]
 
@@ -181,13 +183,18 @@ def _terms(p: Any, y: np.ndarray, repeats: int) -> Terms:
     return {name: values.reshape(repeats, len(y) // repeats, -1) for name, values in terms.items()}
 
 
-def _table(terms: dict[int, Terms], target: int, of: str, are_squares: bool) -> pd.DataFrame:
+def _table(
+    terms: dict[int, Terms], target: int, of: str, clusters: np.ndarray, are_squares: bool
+) -> pd.DataFrame:
     largest, lines = terms[max(terms)]["nll"], []
     for own in terms.values():
         line: dict[str, float] = {}
         for name, values in {"gain": own["nll"] - largest, **own}.items():
             values = values[..., target]
-            mean, variance = values.mean(), _variance_of_mean(values.mean(axis=0))
+            mean, variance = (
+                values.mean(),
+                _variance_of_mean(by_unit(values.mean(axis=0), clusters)),
+            )
             # Groups of draws make up the largest size, so their luck is its own and cancels.
             if len(values) > 1 and (of == "rows" or name != "gain"):
                 variance += _variance_of_mean(values.mean(axis=1))

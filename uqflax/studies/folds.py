@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.names import find_columns
+from uqflax.data.dependence import Dependence
 from uqflax.data.npz import arrays_in
-from uqflax.data.splits import DEFAULT_FOLDS
+from uqflax.data.splits import DEFAULT_FOLDS, Splits
 from uqflax.errors import InputError
 from uqflax.model import Config
 from uqflax.model.batches import Plan
@@ -30,38 +30,58 @@ class Folding(Options):
     test_rows: Any = option(
         None, "In place of folds: an NPZ file whose `test` has each split's row indices, from 0."
     )
-    groups: Any = option(None, "A column whose equal values share a fold.")
-    time_ordered: bool = option(False, "Predict each block of rows from those before it.")
 
-    def divide(self, data: Dataset, seed: int) -> tuple[list[Split], np.ndarray]:
-        """The splits, and the (usable rows,) group numbers."""
-        group = _group_numbers(data, self.groups)
+    def divide(self, data: Dataset, dependence: Dependence, seed: int) -> list[Split]:
         if self.test_rows is None:
             folds = DEFAULT_FOLDS if self.folds is None else self.folds
-            return _into_folds(data, group, folds, self.time_ordered, seed), group
-        if self.folds is not None or self.groups is not None or self.time_ordered:
-            raise InputError("test_rows sets the splits. Leave out folds, groups and time_ordered.")
-        return _as_given(data, self.test_rows), group
+            return _into_folds(data.usable, dependence, folds, seed)
+        if self.folds is not None or dependence.is_time_ordered:
+            raise InputError("test_rows sets the splits. Leave out folds and time_ordered.")
+        return _as_given(data, self.test_rows)
 
 
-def plans_for(data: Dataset, config: Config, splits: list[Split]) -> list[Plan]:
+def with_dependence(config: Config, groups: Any, time_ordered: bool) -> Config:
+    """A study takes `groups` and `time_ordered` as arguments, or within its `Splits`."""
+    splits: Splits = config.splits
+    if groups is not None and splits.groups is not None and groups is not splits.groups:
+        raise InputError("Give groups only once: as an argument, or in Splits.")
+    groups = splits.groups if groups is None else groups
+    time_ordered = time_ordered or splits.time_ordered
+    return config.replace(splits=splits.replace(groups=groups, time_ordered=time_ordered))
+
+
+def plans_for(
+    data: Dataset, config: Config, splits: list[Split], dependence: Dependence
+) -> list[Plan]:
     """A plan for each split. None is told of its held-out rows, so none can learn from them."""
-    inner = config.splits.replace(test_fraction=0.0)
-    divided = [inner.divide(split.known, config.seed) for split in splits]
-    config = config.for_tasks(data, [len(rows.train) for rows in divided])
-    return [Plan(config, rows, stream=k) for k, rows in enumerate(divided)]
+    inner = config.replace(splits=config.splits.replace(test_fraction=0.0))
+    quiet = dependence._replace(notes=())  # The study tells of them once.
+    if config.splits.independent or (config.splits.groups is None and _mix(splits, dependence)):
+        quiet = Dependence()  # Calibration rows must be like the rows that are scored.
+    plans = [Plan.of(data, inner, split.known, quiet, k) for k, split in enumerate(splits)]
+    config = config.for_tasks(data, [len(plan.rows.train) for plan in plans])
+    return [plan._replace(config=config) for plan in plans]
 
 
-def _into_folds(
-    data: Dataset, group: np.ndarray, folds: int, time_ordered: bool, seed: int
-) -> list[Split]:
-    most = group.max() + 1 - time_ordered
+def _mix(splits: list[Split], dependence: Dependence) -> bool:
+    """Whether splits that were given part most of the blocks that they could, as random ones do."""
+    if dependence.blocks is None or dependence.is_time_ordered:
+        return False
+    known, held_out = (dependence.blocks[rows] for rows in splits[0])
+    is_parted = np.isin(held_out, known)
+    return 2 * is_parted.sum() > np.sum(is_parted | pd.Series(held_out).duplicated(keep=False))
+
+
+def _into_folds(rows: np.ndarray, dependence: Dependence, folds: int, seed: int) -> list[Split]:
+    is_ordered = dependence.is_time_ordered
+    block = dependence.moments(rows) if is_ordered else dependence.block_numbers(rows)
+    most = block.max() + 1 - is_ordered
     if not 2 <= folds <= most:
         raise InputError(f"folds must be from 2 to {most:,} for these data, not {folds}.")
-    fold = _in_order(group, folds) if time_ordered else _at_random(group, folds, seed)
+    # In time, the first of folds + 1 parts is never predicted.
+    fold = block * (folds + 1) // (most + 1) - 1 if is_ordered else _at_random(block, folds, seed)
     return [
-        Split(data.usable[fold < k if time_ordered else fold != k], data.usable[fold == k])
-        for k in range(folds)
+        Split(rows[fold < k if is_ordered else fold != k], rows[fold == k]) for k in range(folds)
     ]
 
 
@@ -86,24 +106,6 @@ def _as_given(data: Dataset, test_rows: Any) -> list[Split]:
     return splits
 
 
-def _group_numbers(data: Dataset, groups: Any) -> np.ndarray:
-    """(usable rows,) counted from 0 in order of appearance. With no groups, each row is one."""
-    if groups is None:
-        return np.arange(len(data.usable))
-    if isinstance(groups, str):
-        (name,) = find_columns([groups], data.table.names)
-        if name in (feature.name for feature in data.schema.features):
-            raise InputError(f"{name!r} sets the groups, so it cannot be a feature. Drop it.")
-        codes = data.table.labels(name).codes
-    elif np.shape(groups) == (len(data.x),):
-        codes = pd.Series(groups).factorize()[0]
-    else:
-        raise InputError(f"groups has shape {np.shape(groups)}. Make it ({len(data.x)},).")
-    if len(lost := data.usable[codes[data.usable] < 0]):
-        raise InputError(f"The group is missing in {data.table.where(lost[0])}. Fill it in.")
-    return pd.factorize(codes[data.usable])[0]
-
-
 def _at_random(group: np.ndarray, folds: int, seed: int) -> np.ndarray:
     """Each row's fold. Groups go to the emptiest fold, the largest first."""
     sizes, filled = np.bincount(group), np.zeros(folds, int)
@@ -112,10 +114,3 @@ def _at_random(group: np.ndarray, folds: int, seed: int) -> np.ndarray:
         fold[g] = filled.argmin()
         filled[fold[g]] += sizes[g]
     return fold[group]
-
-
-def _in_order(group: np.ndarray, folds: int) -> np.ndarray:
-    """Each row's fold, which is -1 in the first block. Blocks have equally many groups."""
-    if (np.diff(group) < 0).any():
-        raise InputError("Time-ordered folds need each group's rows together. Sort them by time.")
-    return group * (folds + 1) // (group.max() + 1) - 1

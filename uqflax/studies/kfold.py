@@ -15,15 +15,17 @@ from uqflax.errors import warn
 from uqflax.model import Config, Model
 from uqflax.model.batches import fit_all
 from uqflax.model.posterior import points_of
-from uqflax.studies.folds import Folding, plans_for
+from uqflax.studies.folds import Folding, plans_for, with_dependence
+
+FEW_PAIRS = 0.1  # for each row. Repeats as rare as this move a standard error by under 5%.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KFold(Elpd):
     """The elpd that `kfold` gives.
 
-    `pointwise` has one value for each row scored. With groups it has their totals instead,
-    since standard errors take points to be independent, and the rows of a group are not.
+    `pointwise` has one value for each row scored. With groups, given or found, it has their
+    totals, since standard errors take points to be independent, and a group's rows are not.
     """
 
     rows: np.ndarray  # (scored,) indices among the rows given, in their order
@@ -52,16 +54,18 @@ def kfold(
     Args:
         x, y, task, errors, columns, reading, hardware, progress: As for `fit`.
         groups: A (rows,) array, or a column, which then is no feature. A group shares a fold.
+            By default repeats do, and blocks of rows whose errors depend on their order.
         time_ordered: Cut the rows, oldest first, into `folds + 1` blocks, and predict each block
             but the first from those before it.
         options: `method`, `network`, `likelihood`, `training`, `splits`, `scaling` and `seed`.
     """
-    config, data = Config(**options), Dataset.of(x, y, task, errors, columns, reading, groups)
-    folding = Folding(folds=folds, groups=groups, time_ordered=time_ordered)
-    splits, group = folding.divide(data, config.seed)
-    plans, usable = plans_for(data, config, splits), data.usable
+    config = with_dependence(Config(**options), groups, time_ordered)
+    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
+    dependence, usable = config.splits.dependence(data), data.usable
+    splits = Folding(folds=folds).divide(data, dependence, config.seed)
+    plans = plans_for(data, config, splits, dependence)
     models = fit_all(data, plans, lambda plan: f"Fold {plan.stream}", progress, hardware)
-    warn(note for model in models for note in model.notes)
+    warn([*dependence.notes, *(note for model in models for note in model.notes)])
 
     log_prob, fold = np.zeros(len(usable)), np.full(len(usable), -1)
     for k, (model, (_, held_out)) in enumerate(zip(models, splits, strict=True)):
@@ -69,9 +73,8 @@ def kfold(
         p = model.predict_rows(data, held_out)
         log_prob[fold == k] = p.joint_log_prob(data.truth(held_out))
 
-    rows, group, log_prob, fold = (a[fold >= 0] for a in (usable, group, log_prob, fold))
-    group -= group.min()
-    points = points_of(data, rows)
-    points = points if groups is None else np.column_stack([points, group])
-    totals = np.bincount(group, log_prob)
+    rows, log_prob, fold = (a[fold >= 0] for a in (usable, log_prob, fold))
+    group, points, totals = dependence.clusters(rows), points_of(data, rows), log_prob
+    if config.splits.groups is not None or np.bincount(group)[group].mean() > 1 + FEW_PAIRS:
+        points, totals = np.column_stack([points, group]), np.bincount(group, log_prob)
     return KFold(totals, rows, log_prob, fold, tuple(models), points=points)

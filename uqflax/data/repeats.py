@@ -1,0 +1,196 @@
+"""Which rows have equal or nearly equal inputs: one setting run again, or one specimen reread."""
+
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+from uqflax.data.sketch import Sketch
+
+CHANCE_FACTOR = 4  # A combination may be this many times as common as its values make it.
+COMMON_SHARE = 0.15  # of the rows. New rows will have a value as common as this too.
+MIN_DESIGN_SETTINGS = 30  # A smaller grid lists all the cases that there are.
+SAMPLE_ROWS, QUERY_ROWS = 4096, 256
+RADII = 1.3 ** np.arange(-52, 1.0)  # as shares of the usual distance between rows
+WINDOW = 3  # of those radii. It spans over a factor of 2, so that no step of a lattice looks empty.
+FLAT = 0.75  # Independent rows fill one dimension at least, so their slope is 1 or more.
+TIGHT, VERY_TIGHT, MANY_CLUSTERS = 0.25, 0.07, 20  # Few clusters may be kinds, and not specimens.
+# How far apart a cluster's rows may be, against any two rows: in every input, and in some target.
+INPUTS_APART, TARGETS_APART = 0.35, 0.9
+MOST_PASSES = 12
+
+
+# What gives some rows' (rows, features) numbers or labels' indices; and which features are labels.
+Features = tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]
+
+
+def find_repeats(
+    x: np.ndarray,
+    rows: np.ndarray,
+    hashes: np.ndarray,
+    outcomes: np.ndarray,
+    features: Features | None,
+) -> tuple[np.ndarray, bool]:
+    """(rows,) group numbers from 0, and whether they join inputs that are only nearly equal.
+
+    Inputs that new rows must repeat, as when there are few combinations, make no group.
+
+    Args:
+        x, hashes: (all rows, ...) the inputs, and (all rows,) equal for equal ones.
+        rows: The indices of those to group.
+        outcomes: (rows, few) their targets, as numbers.
+        features: None for images and sequences.
+    """
+    setting, first = numbered(hashes[rows])
+    sketch = Sketch.of(x).apply(x)
+    cluster = _clusters(sketch if len(first) == len(x) else sketch[rows[first]])
+    if cluster is not None and _are_repeats(x, rows[first], outcomes[first], cluster, features):
+        return cluster[setting], True
+    if features is None or len(first) == len(rows):
+        return setting, False
+    recurs = _bound_to_recur(features[0](rows[first]), np.bincount(setting), features[1])
+    return numbered(np.where(recurs[setting], -1 - np.arange(len(rows)), setting))[0], False
+
+
+def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's number from 0, in order of appearance; and the row where each first appears."""
+    numbers = pd.factorize(values, use_na_sentinel=False)[0]
+    return numbers, np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
+
+
+def _bound_to_recur(settings: np.ndarray, counts: np.ndarray, is_label: np.ndarray) -> np.ndarray:
+    """Which (settings, features) are as common as drawing each feature on its own makes them."""
+    labels = settings[:, is_label]
+    if _labels_decide(labels):
+        return np.ones(len(counts), bool)
+    numbers = settings[:, ~is_label]
+    is_balanced = np.mean(counts == counts.max()) > 0.8
+    if is_balanced and len(counts) >= MIN_DESIGN_SETTINGS and (np.nan_to_num(numbers) % 1).any():
+        return np.zeros(len(counts), bool)  # A designed grid, which new rows will fall between.
+    expected = np.full(len(counts), float(counts.sum()))
+    for column, holds_labels in zip(settings.T, is_label, strict=True):
+        level, first = numbered(column)
+        share = np.bincount(level, counts) / counts.sum()
+        filled = 1.0 if holds_labels else _share_of_lattice(column[first])
+        expected *= np.where(share < COMMON_SHARE, filled * share, share)[level]
+        if expected.max() * CHANCE_FACTOR < 2:
+            break
+    return CHANCE_FACTOR * expected >= np.maximum(counts - CHANCE_FACTOR, 2)
+
+
+def _labels_decide(labels: np.ndarray) -> bool:
+    """Whether one of the (groups, features) labels all but names the group.
+
+    A model refuses a label that it has not seen, so new rows then belong to these groups.
+    """
+    return any(2 * len(pd.unique(column)) > len(column) for column in labels.T)
+
+
+def _share_of_lattice(levels: np.ndarray) -> float:
+    """Of the values that the spacing allows between the quartiles, those that occur."""
+    ordered = np.sort(levels[~np.isnan(levels)])
+    if len(ordered) <= 1 / COMMON_SHARE:
+        return 1.0
+    quarter = len(ordered) // 4
+    return float(np.diff(ordered).min() / np.diff(ordered[quarter:-quarter]).mean())
+
+
+def _clusters(x: np.ndarray) -> np.ndarray | None:
+    """(rows,) numbers of tight clusters among distinct (rows, columns) of a `Sketch`, or None."""
+    rng = np.random.default_rng(0)
+    sample = x[rng.choice(len(x), min(len(x), SAMPLE_ROWS), replace=False)]
+    usual = np.median(np.linalg.norm(sample - np.roll(sample, 1, axis=0), axis=1))
+    if len(x) < 2 * MANY_CLUSTERS or not usual > 0:
+        return None
+    # A sample shows large clusters, and all the rows of one small region show small ones.
+    reach = _cluster_reach(sample / usual)
+    if reach is None and len(x) > SAMPLE_ROWS:
+        reach = _cluster_reach(rng.permutation(_region(x, rng)) / usual)
+    if reach is None:
+        return None
+    cluster = numbered(_leaders(x, reach * usual, rng))[0]
+    sizes = np.bincount(cluster).astype(float)
+    clusters = np.sum(sizes * (sizes - 1)) / sizes.max() ** 2  # as if all were like the largest
+    if clusters < 3 or (len(sizes) < MANY_CLUSTERS and reach > VERY_TIGHT):
+        return None
+    return cluster
+
+
+def _cluster_reach(x: np.ndarray) -> float | None:
+    """A radius that holds a row's own cluster and little else, if there is one.
+
+    The log count of neighbours against the log radius has the rows' dimension for its slope
+    (Grassberger and Procaccia 1983). Between clusters it is flat.
+    """
+    x = x - np.median(x, axis=0)
+    queries, norms = x[:QUERY_ROWS], np.vecdot(x, x)
+    squared = (norms[:QUERY_ROWS, None] - 2 * queries @ x.T + norms).ravel()
+    pairs = np.sort(squared[squared < 1]).searchsorted(RADII**2) - len(queries)
+    slopes = np.log(pairs[WINDOW:].clip(1) / pairs[:-WINDOW].clip(1)) / np.log(1.3**WINDOW)
+    later = np.maximum.accumulate(slopes[::-1])[::-1]
+    is_open = (pairs[:-WINDOW] >= max(len(queries) / 10, 20)) & (RADII[:-WINDOW] < TIGHT)
+    # Along a line, a pair within the outer radius is within the inner one by this chance.
+    inner, outer, chance = pairs[:-WINDOW], pairs[WINDOW:], 1.3**-WINDOW
+    is_open &= inner - chance * outer > 3.5 * np.sqrt(outer / 2)
+    is_gap = is_open & (slopes < FLAT) & (2 * slopes < np.maximum(later, 1))
+    if not is_gap.any():
+        return None
+    # The first gap that is as flat as any: a later one would part kinds of specimens.
+    start = np.flatnonzero(is_gap & (slopes < slopes[is_gap].min() + 0.1))[0]
+    return float(RADII[start + WINDOW - 1])
+
+
+def _region(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """All the rows in a box that holds few enough, found by halving."""
+    while len(x) > SAMPLE_ROWS:
+        along = x @ rng.normal(size=x.shape[1])
+        is_kept = along < np.median(along[:: len(x) // 1000])
+        x = x[is_kept] if is_kept.any() else x[::2]
+    return x
+
+
+def _leaders(x: np.ndarray, reach: float, rng: np.random.Generator) -> np.ndarray:
+    """(rows,) the row that each follows: the first within reach in its cell of some random grid.
+
+    Only leaders go on to the next grid, so the work shrinks, and no chain joins far rows.
+    """
+    leader, free, idle = np.arange(len(x)), np.arange(len(x)), 0
+    width = reach * np.sqrt(x.shape[1])
+    for _ in range(MOST_PASSES):
+        cells = np.floor(x / width + rng.random(x.shape[1]))
+        cell, first = numbered(np.einsum("rc,c->r", cells, rng.random(x.shape[1])))
+        later = np.flatnonzero(first[cell] != np.arange(len(x)))
+        gaps = x[later] - x[first[cell[later]]]
+        later = later[np.einsum("rc,rc->r", gaps, gaps) < reach**2]
+        leader[free[later]] = free[first[cell[later]]]
+        free, x = np.delete(free, later), np.delete(x, later, axis=0)
+        if (idle := idle + (len(later) <= len(free) / 1000)) == 3:
+            break
+    while ((above := leader[leader]) != leader).any():
+        leader = above
+    return leader
+
+
+def _are_repeats(
+    x: np.ndarray,
+    rows: np.ndarray,
+    outcomes: np.ndarray,
+    cluster: np.ndarray,
+    features: Features | None,
+) -> bool:
+    """Whether clusters are alike in every input, have a target to give away, and have no label."""
+    rng, leaders = np.random.default_rng(0), numbered(cluster)[1]
+    later = np.delete(np.arange(len(cluster)), leaders)
+    later = rng.choice(later, min(len(later), SAMPLE_ROWS), replace=False)
+    pairs = later, leaders[cluster[later]], rng.integers(len(cluster), size=len(later))
+
+    def apart(own: np.ndarray, leader: np.ndarray, stranger: np.ndarray) -> np.ndarray:
+        within, between = (np.nan_to_num(np.abs(own - other)) for other in (leader, stranger))
+        return within.mean(axis=0) / between.mean(axis=0).clip(1e-300)
+
+    if apart(*(outcomes[each] for each in pairs)).min() > TARGETS_APART:
+        return False
+    if features is None:
+        return True
+    is_close = apart(*(x[rows[each]] for each in pairs)).max() < INPUTS_APART
+    return is_close and not _labels_decide(features[0](rows[leaders])[:, features[1]])

@@ -1,0 +1,152 @@
+"""Do errors depend on the order of the rows? Judged before any fit, and again after it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from uqflax.data.sketch import Sketch
+
+FALSE_ALARMS = 0.002  # for all the tests of one order together
+MIN_ROWS = 30
+STRETCHES, STRETCH_ROWS = 128, 128  # A longer table is read in so many stretches of rows.
+MOST_VALUES = 1 << 21  # of the inputs in those
+OUTCOMES = 4
+MOST_SORTED_PARTS = 10  # as when several sorted files were joined
+MIN_RUN = 20  # Among fewer rows that tie in a sort, order says nothing.
+MOST_KINDS = 12  # Up to so many values may have been sorted in any order.
+PILOT_INPUTS, PILOT_FEATURES, PILOT_ROWS = 48, 96, 4096
+
+
+class Sorting(NamedTuple):
+    """What a table was sorted by."""
+
+    keys: list[int]  # columns, the outermost first
+    run: np.ndarray  # (rows,) from 0, equal for adjacent rows that tie in all of them
+
+    @classmethod
+    def of(cls, columns: np.ndarray) -> "Sorting":
+        """From (rows, columns) in their order."""
+        keys: list[int] = []
+        is_tied, steps = np.ones(len(columns) - 1, bool), np.diff(columns, axis=0)
+        while is_tied.sum() >= MIN_ROWS / 2:
+            ups, downs = np.sum(steps[is_tied] > 0, axis=0), np.sum(steps[is_tied] < 0, axis=0)
+            changes, against = ups + downs, np.minimum(ups, downs)
+            is_sorted = (against < MOST_SORTED_PARTS) & (against <= changes / 10)
+            if not keys:
+                few = np.flatnonzero(changes < MOST_KINDS)
+                is_sorted[few] |= changes[few] < [len(pd.unique(columns[:, c])) for c in few]
+            if not len(found := np.flatnonzero(is_sorted & (changes > 0))):
+                break
+            keys.append(int(found[changes[found].argmin()]))
+            is_tied &= ~(np.abs(steps[:, keys[-1]]) > 0)
+        return cls(keys, np.append(0, np.cumsum(~is_tied)))
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it leaves the rows no order of their own."""
+        return bool(self.keys) and len(self.run) < MIN_RUN * (self.run[-1] + 1)
+
+
+class Serial(NamedTuple):
+    """What one order of the rows shows."""
+
+    is_dependent: bool  # Rows that are close in it err alike.
+    is_telling: bool  # It is no sort, along which even a fit to independent rows would err alike.
+
+
+def examine(x: np.ndarray, outcomes: np.ndarray, keys: np.ndarray, inputs: int) -> Serial:
+    """Fit a cheap model, and test its errors. All arrays have their rows in the order to examine.
+
+    In a random order, the errors of even a poor model are exchangeable, so the test keeps its size.
+
+    Args:
+        x: (rows, ...) the inputs.
+        outcomes: (rows, few) the targets, as numbers.
+        keys: (rows, columns) all that the table may have been sorted by, the `inputs` first.
+    """
+    if len(x) < MIN_ROWS:
+        return Serial(False, False)
+    sorting, sketch = Sorting.of(keys), Sketch.of(x, PILOT_INPUTS).apply(x)
+    run, is_telling = sorting.run, all(key < inputs for key in sorting.keys)
+    if sorting.is_complete:
+        # Where time is an input, the other inputs move together too. After a mere sort they do not.
+        others = np.delete(keys[:, :inputs], [k for k in sorting.keys if k < inputs], axis=1)
+        if not _wander(others[:, :PILOT_INPUTS], keys[:, sorting.keys]):
+            return Serial(False, False)
+        run, is_telling = np.zeros_like(run), True
+    errors = _errors(sketch, normal_scores(outcomes))
+    is_dependent = chance_of_order(np.hstack([errors, np.abs(errors)]), run) < FALSE_ALARMS
+    return Serial(is_dependent, is_telling and (is_dependent or not sorting.keys))
+
+
+def stretches(rows: int, values_per_row: int) -> np.ndarray:
+    """The places of the rows that stand for a table of this size."""
+    count = int(np.clip(MOST_VALUES // (values_per_row * STRETCH_ROWS), 8, STRETCHES))
+    if rows <= count * STRETCH_ROWS:
+        return np.arange(rows)
+    starts = np.linspace(0, rows - STRETCH_ROWS, count).astype(int)
+    return (starts[:, None] + np.arange(STRETCH_ROWS)).ravel()
+
+
+def few_outcomes(y: np.ndarray, are_classes: bool) -> np.ndarray:
+    """(rows, targets) numbers or (rows, 1) class indices -> (rows, few) that stand for them."""
+    if not are_classes:
+        return y[:, :: -(-y.shape[1] // OUTCOMES)]
+    labels = y[:, 0].astype(int)
+    size = labels.max() + 1, min(max(labels.max(), 1), OUTCOMES)
+    return np.random.default_rng(0).normal(size=size)[labels]
+
+
+def chance_of_order(series: np.ndarray, run: np.ndarray | None = None) -> float:
+    """The p-value of (rows, series) being in a random order, or in one within each `run`.
+
+    It joins a test for a trend with F tests of the means of 2, 4, 8, ... adjacent rows.
+    """
+    scores, rows = normal_scores(series), len(series)
+    run = np.zeros(rows, int) if run is None else run
+    means = np.add.reduceat(scores, np.flatnonzero(np.diff(run, prepend=-1)))
+    scores -= (means / np.bincount(run)[:, None])[run]
+    total = np.sum(scores**2, axis=0).clip(1e-300)
+    line = np.linspace(-1, 1, rows)
+    explained = [((line @ scores) ** 2 / (line @ line), 1)]
+    for size in 2 ** np.arange(1, int(np.log2(rows))):
+        edges = np.arange(0, rows, size)
+        sums, counts = np.add.reduceat(scores, edges), np.diff(edges, append=rows)
+        explained.append((np.sum(sums**2 / counts[:, None], axis=0), len(edges) - 1))
+    tails = [
+        special.betainc((rows - 1 - freedom) / 2, freedom / 2, (1 - squares / total).clip(0))
+        for squares, freedom in explained
+    ]
+    return min(1.0, float(np.min(tails) * np.size(tails)))
+
+
+def normal_scores(values: np.ndarray) -> np.ndarray:
+    """(rows, columns) with each column's ranks mapped to a standard normal. Ties share theirs."""
+    return special.ndtri(pd.DataFrame(values).rank().to_numpy() / (len(values) + 1))
+
+
+def _errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Of ridge regression on random features, too few to learn any stretch of rows by heart."""
+    rng, x = np.random.default_rng(0), np.arcsinh(x)
+    count = min(len(x) // 16, PILOT_FEATURES)
+    directions = rng.normal(size=(x.shape[1], count)) * rng.uniform(0.3, 2, count)
+    waves = np.sin(
+        (x @ directions / x.shape[1] ** 0.5 + rng.uniform(0, 2 * np.pi, count)).astype(np.float32)
+    )
+    features = np.column_stack([np.ones(len(x)), x[:, : len(x) // 8], waves])
+    fit = features[:: 1 + len(x) // PILOT_ROWS]
+    gram = fit.T @ fit + 0.01 * np.eye(fit.shape[1])
+    return y - features @ np.linalg.solve(gram, fit.T @ y[:: 1 + len(x) // PILOT_ROWS])
+
+
+def _wander(columns: np.ndarray, keys: np.ndarray) -> bool:
+    """Whether any of (rows, columns) moves in small steps that the sort keys do not explain."""
+    if not columns.size:
+        return False
+    scores, keys = (normal_scores(np.nan_to_num(values)) for values in (columns, keys))
+    errors = _errors(keys, scores)
+    variance, steps = errors.var(axis=0), np.mean(np.diff(errors, axis=0) ** 2, axis=0) / 2
+    limit = min(0.5, 1 - 5 / len(errors) ** 0.5)
+    return bool(np.any((variance > 0.2 * scores.var(axis=0)) & (steps < limit * variance)))

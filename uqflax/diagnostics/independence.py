@@ -1,0 +1,156 @@
+"""The checks take rows as independent. Which rows are, and do the errors drift over time?"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from uqflax.data.dataset import hash_rows
+from uqflax.data.repeats import find_repeats, numbered
+from uqflax.data.serial import (
+    FALSE_ALARMS,
+    MIN_ROWS,
+    chance_of_order,
+    examine,
+    few_outcomes,
+    stretches,
+)
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence
+from uqflax.diagnostics.findings import FALSE_ALARMS as VERDICT_ALARMS
+from uqflax.diagnostics.findings import TOLERANCE, Finding, Remedy
+from uqflax.diagnostics.regression_checks import BIAS_TOLERANCE, CAP
+from uqflax.diagnostics.residuals import autocorrelation, z_scores
+
+LEAST_CORRELATION = 0.02  # A slow error with this share of the variance costs next to no coverage.
+MOST_SERIES = 8
+DRIFT_SHARE = 0.1  # The test of drift has this much of a verdict's false alarms, on top of those.
+DRIFT = Remedy(
+    "an input that explains the change, or calibrating and testing on the latest rows",
+    ("--time_ordered",),
+)
+
+
+class Independent(NamedTuple):
+    """Evidence, reduced to rows that are independent of each other."""
+
+    units: np.ndarray | None  # (rows,) from 0, equal for rows that are not; None if all are
+    rows: np.ndarray  # the indices of those to check: one from each unit, drawn at random
+    span: int  # how many of the groups or rows that are neighbours in time make a unit
+    drift: tuple[str, Finding] | None  # the clearest, by target, if there is an order to test
+
+    @classmethod
+    def of(cls, evidence: Evidence) -> "Independent":
+        rng = np.random.default_rng(0)
+        units = None if evidence.units is None else numbered(evidence.units)[0]
+        rows = _one_of_each(units, len(evidence), rng)
+        units = None if len(rows) == len(evidence) else units
+        if evidence.times is None or len(rows) < MIN_ROWS or len(evidence.lines_not_finite()):
+            return cls(units, rows, 1, None)
+        order = rng.permutation(len(rows))
+        order = order[np.argsort(evidence.times[rows[order]], kind="stable")]
+        names, errors, sizes = _series(evidence, rows[order])
+        span = _span(np.hstack([errors, sizes]))
+        drifts = zip(names, _drifts(errors, sizes), strict=True)
+        name, drift = min(drifts, key=lambda pair: pair[1].p_value)
+        drift = drift._replace(p_value=min(1.0, drift.p_value * len(names) / DRIFT_SHARE))
+        if span == 1:
+            return cls(units, rows, 1, (name, drift))
+        merged = np.argsort(order) // span
+        units = merged if units is None else merged[units]
+        if drift.p_value < VERDICT_ALARMS:  # It fails anyway, and all rows say best what else does.
+            return cls(units, rows, 1, (name, drift))
+        return cls(units, _one_of_each(units, len(evidence), rng), span, (name, drift))
+
+
+def with_dependence(evidence: Any) -> Any:
+    """Anyone's evidence, with the repeats and the order that its rows show, unless it has them."""
+    if isinstance(evidence, ClassEvidence):
+        top = evidence.probs.argmax(axis=1)
+        predicted = np.column_stack([top, evidence.probs.max(axis=1), evidence.probs[:, :2]])
+        truth = np.column_stack([evidence.y, top == evidence.y, evidence.joint_log_prob])
+    else:
+        y, mean, std = (a[:, :MOST_SERIES] for a in (evidence.y, evidence.mean, evidence.std))
+        errors = np.hstack([y - mean, (y - mean) / std])
+        predicted, truth = np.hstack([mean, std]), np.hstack([y, errors, np.abs(errors)])
+    if len(evidence) < MIN_ROWS or len(evidence.lines_not_finite()):
+        return evidence
+    rows, units, times = np.arange(len(evidence)), evidence.units, evidence.times
+    outcomes = _series(evidence, rows)[1]
+    columns = [
+        *(numbered(labels)[0] for labels in evidence.groups.values()),
+        *evidence.inputs.values(),
+    ]
+    x = np.column_stack([*columns, predicted]).astype(float, copy=False)
+    if units is None and evidence.inputs:
+        is_label = np.arange(len(columns)) < len(evidence.groups)
+        features = (lambda chosen: x[chosen, : len(columns)]), is_label
+        units = find_repeats(x, rows, hash_rows(x), outcomes, features)[0]
+    if times is None:
+        counted = rows if units is None else numbered(units)[1]
+        read = counted[stretches(len(counted), x.shape[1])]
+        keys = np.hstack([x[read], truth[read]])
+        times = rows if examine(x[read], outcomes[read], keys, len(columns)).is_telling else None
+    return dataclasses.replace(evidence, units=units, times=times)
+
+
+def _one_of_each(units: np.ndarray | None, count: int, rng: np.random.Generator) -> np.ndarray:
+    """In the order of the units' numbers."""
+    if units is None:
+        return np.arange(count)
+    rows, shuffled = np.empty(units.max() + 1, int), rng.permutation(count)
+    rows[units[shuffled]] = shuffled
+    return rows
+
+
+def _series(e: Any, rows: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Targets' names, (rows, targets) errors in sds, and (rows, any) sizes with a mean of 1."""
+    if isinstance(e, ClassEvidence):
+        scores = few_outcomes(np.arange(len(e.classes))[:, None], are_classes=True)
+        probs = e.probs[rows]
+        surprise = (probs.argmax(axis=1) == e.y[rows]) - probs.max(axis=1)
+        errors = np.column_stack([surprise, scores[e.y[rows]] - probs @ scores])
+        errors = errors / errors.std(axis=0).clip(1e-12)
+        return list(e.names) * errors.shape[1], errors, errors[:, :0]
+    step = -(-len(e.names) // MOST_SERIES)
+    z = z_scores(e.pit[rows, ::step]).clip(-CAP, CAP)
+    sizes = np.abs(z - z.mean(axis=0))
+    return list(e.names[::step]), z, sizes / sizes.mean(axis=0).clip(1e-12)
+
+
+def _span(series: np.ndarray) -> int:
+    """The longest integrated autocorrelation time of (rows, series), if any is beyond chance."""
+    if not chance_of_order(series[:: 1 + len(series) // 100_000]) < FALSE_ALARMS / 2:
+        return 1
+    return round(max(_correlation_time(column) for column in series.T))
+
+
+def _correlation_time(values: np.ndarray) -> float:
+    """The sum runs over lags in bands of doubling width, until one has no correlation left."""
+    excess = autocorrelation(values, len(values) // 2) - LEAST_CORRELATION
+    bands = np.add.reduceat(excess, 2 ** np.arange(int(np.log2(len(excess))) + 1) - 1)
+    return 1 + 2 * bands[np.logical_and.accumulate(bands > 0)].sum()
+
+
+def _drifts(errors: np.ndarray, sizes: np.ndarray) -> Iterator[Finding]:
+    """For each series, whether a trend takes its last rows beyond the tolerance."""
+    for t, error in enumerate(errors.T):
+        change, p_value = _trend(error, BIAS_TOLERANCE * max(error.std(), 1))
+        measured = f"the mean error moves by {2 * change:+.2f} sd from the first rows to the last"
+        if sizes.size and (of_size := _trend(sizes[:, t], TOLERANCE - 1))[1] < p_value:
+            change, p_value = of_size
+            first, last = max(1 - change, 0), max(1 + change, 0)
+            measured = f"the errors' size goes from {first:.2f} to {last:.2f} times its mean"
+        fault = "the errors drift with the order of the rows"
+        yield Finding("drift", min(1.0, 2 * p_value), measured, fault, DRIFT)
+
+
+def _trend(values: np.ndarray, tolerance: float) -> tuple[float, float]:
+    """A fitted line's rise over the second half, and the p-value of its being within tolerance."""
+    line = np.linspace(-1, 1, len(values))
+    rise = line @ values / (line @ line)
+    rest = values - values.mean() - rise * line
+    span = _correlation_time(rest)
+    error = max(rest.std() * np.sqrt(span / (line @ line)), 1e-12)
+    return rise, 2 * special.stdtr(max(len(values) / span - 2, 1), (tolerance - abs(rise)) / error)
