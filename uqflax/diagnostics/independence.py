@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
-from uqflax.data.dataset import hash_rows
 from uqflax.data.repeats import find_repeats, numbered
 from uqflax.data.serial import (
     FALSE_ALARMS,
@@ -86,7 +86,8 @@ def with_dependence(evidence: Any) -> Any:
     if units is None and evidence.inputs:
         is_label = np.arange(len(columns)) < len(evidence.groups)
         features = (lambda chosen: x[chosen, : len(columns)]), is_label
-        units = find_repeats(x, rows, hash_rows(x), outcomes, features)[0]
+        hashes = pd.util.hash_pandas_object(pd.DataFrame(x), index=False).to_numpy()
+        units = find_repeats(x, rows, hashes, outcomes, features)[0]
     if times is None:
         counted = rows if units is None else numbered(units)[1]
         read = counted[stretches(len(counted), x.shape[1])]
