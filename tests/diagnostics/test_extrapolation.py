@@ -43,3 +43,54 @@ def test_few_distinct_rows_are_all_inside():
     x = np.eye(3)[np.arange(300) % 3]
     assert not territory(x).is_outside(x).any()
     assert territory(x[x[:, 2] == 0]).is_outside(np.eye(3)).tolist() == [False, False, True]
+
+
+def apart(rng, shape):
+    """Uniform on [-2, 2], but the first input avoids (-0.6, 0.6)."""
+    x = rng.uniform(-2, 2, shape)
+    x[:, 0] = rng.choice([-1, 1], len(x)) * rng.uniform(0.6, 2, len(x))
+    return x
+
+
+@pytest.mark.parametrize(("rows", "least"), [(150, 0.85), (2000, 0.98)])
+@pytest.mark.parametrize("features", [4, 50])
+def test_a_gap_within_one_input_is_flagged(features, rows, least):
+    rng = np.random.default_rng(0)
+    known, new = territory(apart(rng, (rows, features))), apart(rng, (2000, features))
+    assert known.is_outside(new).mean() < 0.03
+    new[:, 0] = rng.uniform(-0.6, 0.6, len(new))
+    assert known.is_outside(new).mean() > least
+
+
+@pytest.mark.parametrize("change", ["rounded", "strays"])
+def test_rounding_and_stray_rows_do_not_hide_a_gap(change):
+    rng = np.random.default_rng(0)
+    x, new = apart(rng, (2000, 8)), apart(rng, (500, 8))
+    if change == "rounded":
+        x = x.round(1)
+    else:
+        x[:2, 0] = -0.2, 0.3
+    new[:, 0] = rng.uniform(-0.55, 0.55, len(new))
+    assert territory(x).is_outside(new).mean() > 0.95
+
+
+def test_the_levels_of_a_grid_have_no_gaps_between_them():
+    rng = np.random.default_rng(0)
+    levels = [[0, 1], range(5), np.linspace(0, 1, 30), [1, 2, 5, 10, 20, 50, 100]]
+    x = np.column_stack([rng.choice(each, 2000) for each in levels])
+    assert territory(x).gaps is None
+
+
+def test_many_inputs_with_thin_valleys_keep_false_flags_rare():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(6000, 100)) + rng.choice([-4, 4], (6000, 100))
+    assert territory(x[:1000]).is_outside(x[1000:]).mean() < 0.025
+
+
+def test_blank_images_are_flagged_unless_training_had_them():
+    x = np.random.default_rng(0).uniform(0, 255, (300, 12))
+    x[:50] /= 3  # dark ones, to which faint ones are near
+    new = np.array([0 * x[60], x[60] / 255, x[60]])
+    assert territory(x).with_channels(3).is_off_scale(new).tolist() == [True, True, False]
+    x[0] = 0
+    assert territory(x).with_channels(3).is_off_scale(new).tolist() == [False, True, False]

@@ -1,5 +1,7 @@
 """Which inputs lie far from the training rows."""
 
+import statistics
+from collections.abc import Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,6 +14,11 @@ NEIGHBOURS = 5
 FALSE_ALARMS = 0.01
 MARGINS = 0.5, 2.0  # the least and the most, in units of a column's range
 
+GAP_NEIGHBOURS = 16  # distinct values on each side, which say how many rows a gap should hold
+LEAST_GAP_ROWS, LEAST_GAP_STEPS, LEAST_GAP_SHARE = 25, 4, 0.03  # The last is of the input's range.
+ROWS_PER_GAP = 200  # A new row falls in each gap about as often as on one training row.
+DIMMEST = 0.25  # of the contrast that all but 1% of training rows have
+
 
 class Territory(NamedTuple):
     """Where the training rows lie, on the standardised scale."""
@@ -21,9 +28,13 @@ class Territory(NamedTuple):
     low: np.ndarray  # (inputs,)
     high: np.ndarray
     margin: np.ndarray  # how far past those a row may lie, in units of the range
+    gaps: np.ndarray | None = None  # (gaps, 3) an input, and the ends of a stretch that it avoids
+    least_contrast: np.ndarray | None = None  # (channels,) of an image or a sequence
 
     @classmethod
-    def of(cls, sample: np.ndarray, low: np.ndarray, high: np.ndarray) -> Self:
+    def of(
+        cls, sample: np.ndarray, low: np.ndarray, high: np.ndarray, *, find_gaps: bool = True
+    ) -> Self:
         """From a random sample of (rows, inputs) training rows, and the range of all of them."""
         sample = sample[:THRESHOLD_ROWS]
         first_seen = {row.tobytes(): row for row in sample}
@@ -33,20 +44,106 @@ class Territory(NamedTuple):
         own = _distance(reference, reference, NEIGHBOURS + 1)
         distances = np.concatenate([own, _distance(others, reference, NEIGHBOURS)])
         radius = np.quantile(distances, 1 - FALSE_ALARMS, method="weibull")
-        return cls(reference, np.asarray(radius), low, high, _margin(distinct))
+        gaps = _gaps(sample) if find_gaps else None
+        return cls(reference, np.asarray(radius), low, high, _margin(distinct), gaps)
+
+    def with_channels(self, channels: int) -> Self:
+        """For rows that are flattened images or sequences, (..., channels): flag faint ones too.
+
+        Pixels in [0, 1] are within the range of pixels up to 255, and near every dark image.
+        """
+        contrast = _contrast(self.reference, channels)
+        contrast = contrast[contrast.any(axis=1)] if contrast.any() else contrast
+        return self._replace(least_contrast=DIMMEST * np.quantile(contrast, FALSE_ALARMS, axis=0))
 
     def distance(self, x: np.ndarray) -> np.ndarray:
         """(rows,) the distance of (rows, inputs) to their fifth neighbour, in radii."""
         return _distance(x, self.reference, NEIGHBOURS) / (self.radius + 1e-6)
 
     def is_outside(self, x: np.ndarray) -> np.ndarray:
-        """(rows,) True for rows that are far from their neighbours, or well out of range.
+        """(rows,) True for rows that are far from their neighbours, well out of range, or in a gap.
 
-        Among many columns, one wild value hardly moves the distance; the range catches that.
+        Among many columns, one odd value hardly moves the distance; the other tests catch that.
         """
-        margin = self.margin * (self.high - self.low) + 1e-6
-        out_of_range = ((x < self.low - margin) | (x > self.high + margin)).any(axis=-1)
-        return out_of_range | (self.distance(x) > 1)
+        is_outside = _is_beyond(x, self.low, self.high, self.margin) | self._is_faint(x)
+        if self.gaps is not None:
+            columns, starts, ends = self.gaps.T
+            values = x[:, columns.astype(int)]
+            is_outside |= ((starts < values) & (values < ends)).any(axis=-1)
+        return is_outside | (self.distance(x) > 1)
+
+    def channel_range(self) -> np.ndarray:
+        """(2, channels) the least and the greatest training value, after `with_channels`."""
+        low, high = (end.reshape(-1, np.size(self.least_contrast)) for end in (self.low, self.high))
+        return np.array([low.min(axis=0), high.max(axis=0)])
+
+    def is_off_scale(self, x: np.ndarray) -> np.ndarray:
+        """(rows,) True for images or sequences whose values seem to be in other units."""
+        if self.least_contrast is None:
+            return np.zeros(len(x), bool)
+        by_channel = x.reshape(len(x), -1, len(self.least_contrast))
+        low, high = self.channel_range()
+        return _is_beyond(by_channel, low, high, self.margin).any(axis=-1) | self._is_faint(x)
+
+    def _is_faint(self, x: np.ndarray) -> np.ndarray:
+        if self.least_contrast is None:
+            return np.zeros(len(x), bool)
+        channels = len(self.least_contrast)
+        contrast = _contrast(x, channels)
+        is_faint, is_blank = (contrast <= self.least_contrast).all(axis=1), ~contrast.any(axis=1)
+        if is_blank.any() and not _contrast(self.reference, channels).any(axis=1).all():
+            return is_faint & ~is_blank  # Some training rows are blank too.
+        return is_faint
+
+
+def _is_beyond(x: np.ndarray, low: np.ndarray, high: np.ndarray, margin: np.ndarray) -> np.ndarray:
+    reach = margin * (high - low) + 1e-6
+    return ((x < low - reach) | (x > high + reach)).any(axis=-1)
+
+
+def _contrast(x: np.ndarray, channels: int) -> np.ndarray:
+    """(rows, values) -> (rows, channels) the span of each row's values."""
+    return np.column_stack([np.ptp(x[:, channel::channels], axis=1) for channel in range(channels)])
+
+
+def _gaps(sample: np.ndarray) -> np.ndarray | None:
+    """The clearest gaps of all inputs: few enough that new rows seldom fall in one by chance."""
+    found = [
+        (missing, column, start, end)
+        for column, values in enumerate(sample.T)
+        for missing, start, end in _gaps_along(values)
+    ]
+    kept = sorted(found, reverse=True)[: max(3, len(sample) // ROWS_PER_GAP)]
+    return np.array(kept)[:, 1:] if kept else None
+
+
+def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, float]]:
+    """How many rows each gap lacks, at the density of its sparser side, and its two ends.
+
+    A thin tail has wide steps, and so have the levels of a grid; neither is a gap.
+    """
+    levels, counts = np.unique(values.astype(float), return_counts=True)
+    steps, rows_up_to = np.diff(levels), counts.cumsum()
+    if len(steps) < LEAST_GAP_STEPS:
+        return
+    low, high = levels[rows_up_to.searchsorted(np.array([0.01, 0.99]) * len(values))]
+    is_inner = np.minimum(rows_up_to, len(values) - rows_up_to)[:-1] >= NEIGHBOURS
+    least = max(LEAST_GAP_SHARE * (high - low), LEAST_GAP_STEPS * np.quantile(steps, 0.25))
+    for i in np.flatnonzero(is_inner & (steps > least)):
+        before, after = slice(max(i - GAP_NEIGHBOURS, 0), i), slice(i + 1, i + 1 + GAP_NEIGHBOURS)
+        # Medians, so that a stray row or two within a gap do not hide it.
+        sides = [
+            (statistics.median(steps[side]), statistics.median(rows[side]))
+            for side, rows in ((before, counts[1:]), (after, counts))
+            if len(steps[side])
+        ]
+        per_row = max(step / rows for step, rows in sides)
+        # The last step of a geometric grid is the widest, but not by much.
+        usual = max(sides)[0] if len(sides) > 1 else max(sides[0][0], steps[i - 1 if i else 1])
+        if steps[i] > max(LEAST_GAP_STEPS * usual, LEAST_GAP_ROWS * per_row):
+            # The true ends lie a little past the last rows that were seen.
+            inset = max(3 * per_row, 1e-3 * steps[i])
+            yield steps[i] / per_row, levels[i] + inset, levels[i + 1] - inset
 
 
 def _margin(x: np.ndarray) -> np.ndarray:
