@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from uqflax.diagnostics import RegressionEvidence, check_probs
+from uqflax.diagnostics import RegressionEvidence, check_gaussian, check_probs
 from uqflax.diagnostics.advice import advise
 
 
@@ -40,3 +40,44 @@ def test_classes_have_patterns_too():
     y = (rng.random(500) < probs).astype(int)
     assert not check_probs(y, probs, inputs={"x": x}).advice
     assert "along 'x'" in " ".join(check_probs(y, np.full(500, 0.5), inputs={"x": x}).advice)
+
+
+def copies(advice):
+    return [sentence for sentence in advice if "copies" in sentence]
+
+
+@pytest.mark.parametrize(
+    ("make", "is_copy"),
+    [
+        (lambda y, noise: y, True),
+        (lambda y, noise: 7 - 1000 * y, True),
+        (lambda y, noise: np.exp(3 * y), True),
+        (lambda y, noise: y.round(1), True),
+        (lambda y, noise: y + noise / 1000, True),
+        (lambda y, noise: np.where(noise > 1, np.nan, y), True),
+        (lambda y, noise: y + noise / 20, False),
+        (lambda y, noise: y > 0, False),
+        (lambda y, noise: 0 * y, False),
+    ],
+)
+def test_an_input_that_copies_the_target_is_named(make, is_copy):
+    y, noise, other = np.random.default_rng(0).normal(size=(3, 200))
+    verdict = check_gaussian(y, y + noise, 1, inputs={"other": other, "leak": make(y, noise)})
+    assert [("'leak'" in each, "'other'" in each) for each in copies(verdict.advice)] == [
+        (True, False)
+    ] * is_copy
+
+
+def test_a_function_of_the_only_input_is_no_copy():
+    x = np.linspace(0, 1, 100)
+    assert not copies(check_gaussian(x**2, x**2, 1, inputs={"x": x}).advice)
+    assert copies(check_gaussian(x, x, 1, inputs={"x": x}).advice)
+
+
+def test_a_class_label_under_other_names_is_a_copy():
+    rng = np.random.default_rng(0)
+    y = rng.choice(3, 300, p=[0.9, 0.05, 0.05])
+    inputs = {"code": np.array([5, 9, 7])[y], "id": np.arange(300), "flat": np.zeros(300)}
+    groups = {"name": np.array(["b", "a", "c"])[y], "site": rng.choice(["p", "q"], 300)}
+    (sentence,) = copies(check_probs(y, np.eye(3)[y], inputs=inputs, groups=groups).advice)
+    assert sentence.startswith("The input 'code', 'name' copies")

@@ -171,13 +171,12 @@ def test_advice_names_lines_and_leaves_the_verdict_alone():
     assert "leverage" in leverage and "line 11." in leverage
 
 
-def test_advice_on_no_skill_and_serial_correlation():
-    z = np.sort(quantiles(200))
+def test_advice_on_no_skill():
+    z = np.random.default_rng(0).permutation(quantiles(200))
     verdict = check_gaussian(z, 0 * z, 1)
-    no_skill, serial = verdict.advice
+    (no_skill,) = verdict.advice
     assert verdict.status == "pass"
     assert "no better than a constant" in no_skill
-    assert "correlated" in serial
     y = np.random.default_rng(0).integers(2, size=200)
     assert "no better than a constant" in check_probs(y, np.full(200, 0.5)).advice[0]
 

@@ -5,23 +5,27 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from uqflax.data.names import few
+from uqflax.data.names import few, listing
 from uqflax.diagnostics.evidence import ClassEvidence, Columns, Evidence, RegressionEvidence
-from uqflax.diagnostics.residuals import autocorrelation, leverage, z_scores
+from uqflax.diagnostics.residuals import leverage, z_scores
 
 CHANCE = 0.01  # of each kind of advice, where nothing is amiss
 LEAST_SKILL = 0.02  # the share of a constant prediction's squared error that must go
-LEAST_CORRELATION = 0.2
 LEAST_UNLEARNED = 0.05  # the share of a target's variance that a pattern in the errors must hold
 PATTERN_ROWS = 2000
 MAX_LEVERAGE_INPUTS = 500
 LINES_SHOWN = 5
+LEAST_COPY_ROWS = 20
+NOISY_COPY, ROUNDED_COPY = 0.9999, 0.999  # rank correlations
+COPY_MISTAKES = 0.02
+UNSTABLE_MEAN = 5  # times the median. There, an sd that is 10% off moves the mean by 40%.
 
 
 def advise(evidence: Evidence) -> Iterator[str]:
     """A sentence or two on each finding."""
     if isinstance(evidence, RegressionEvidence):
         yield from _for_numbers(evidence)
+        yield from _unstable_means(evidence)
     elif isinstance(evidence, ClassEvidence):
         yield from _for_classes(evidence)
     yield from _high_leverage(evidence)
@@ -33,10 +37,10 @@ def _for_numbers(evidence: RegressionEvidence) -> Iterator[str]:
     columns = zip(evidence.names, evidence.y.T, evidence.mean.T, evidence.pit.T, strict=True)
     for name, y, mean, pit in columns:
         z = z_scores(pit)
+        yield from _copies(evidence, name, y, is_ordered=True)
         if np.ptp(y) and (skill := 1 - np.mean((y - mean) ** 2) / y.var()) < LEAST_SKILL:
             yield _no_skill(name, f"R² {skill:z.2f}")
         yield from _unlearned(name, y[:, None], mean[:, None], evidence.inputs, chance)
-        yield from _serial(name, z, chance)
         # Error bars that are all too narrow do not make outliers of ordinary rows.
         typical = max(1, np.median(np.abs(z)) / special.ndtri(0.75))
         if outliers := _lines(evidence, np.abs(z), limit * typical):
@@ -45,6 +49,7 @@ def _for_numbers(evidence: RegressionEvidence) -> Iterator[str]:
 
 def _for_classes(evidence: ClassEvidence) -> Iterator[str]:
     probs, y, (name,) = evidence.probs, evidence.y, evidence.names
+    yield from _copies(evidence, name, y, is_ordered=False)
     of_truth = probs[np.arange(len(y)), y]
     brier = np.mean(np.vecdot(probs, probs) - 2 * of_truth + 1)
     of_constant = 1 - np.sum((np.bincount(y) / len(y)) ** 2)
@@ -52,7 +57,6 @@ def _for_classes(evidence: ClassEvidence) -> Iterator[str]:
         yield _no_skill(name, f"Brier score {brier:.3f} against {of_constant:.3f}")
     is_true = y[:, None] == np.arange(probs.shape[1])
     yield from _unlearned(name, is_true, probs, evidence.inputs, CHANCE)
-    yield from _serial(name, (probs.argmax(axis=1) == y) - probs.max(axis=1), CHANCE)
     limit = CHANCE / len(y)
     if outliers := _lines(evidence, -of_truth, -limit):
         yield f"The true {name!r} has a probability below {limit:.1g} in {outliers}. Check them."
@@ -72,7 +76,7 @@ def _unlearned(
 
     The mean product of their errors is the variance of the pattern, since noise cancels from it.
     """
-    rows = np.random.default_rng(0).permutation(len(y))[:PATTERN_ROWS]  # Ties fall at random.
+    rows = _sample(len(y))  # Ties fall at random.
     errors, variance = y[rows] - mean[rows], y[rows].var(axis=0).sum()
     errors -= errors.mean(axis=0)
     along = {repr(n): x for n, x in inputs.items()} | {"the prediction": mean.max(axis=1)}
@@ -90,14 +94,71 @@ def _unlearned(
         )
 
 
-def _serial(name: str, residuals: np.ndarray, chance: float) -> Iterator[str]:
-    (correlation,) = autocorrelation(residuals, lags=1)
-    by_chance = -special.ndtri(chance / 2) / len(residuals) ** 0.5
-    if abs(correlation) > max(LEAST_CORRELATION, by_chance):
+def _copies(evidence: Evidence, name: str, y: np.ndarray, is_ordered: bool) -> Iterator[str]:
+    """Inputs that are the (rows,) target again: under other labels, or on another scale."""
+    rows = _sample(len(y))
+    y, columns = y[rows], evidence.inputs | evidence.groups
+
+    def is_copy(label: str, x: np.ndarray) -> bool:
+        known = ~np.isnan(x) if label in evidence.inputs else np.ones(len(x), bool)
+        x, target = x[known], y[known]
+        if len(x) < LEAST_COPY_ROWS:
+            return False
+        if len(columns) == 1:  # The target may well be a function of its only input.
+            return np.array_equal(x, target) and is_ordered
+        is_numeric = is_ordered and label in evidence.inputs
+        return (is_numeric and _has_same_order(x, target)) or _has_same_labels(x, target)
+
+    if copies := [label for label, x in columns.items() if is_copy(label, x[rows])]:
         yield (
-            f"Errors in {name!r} are correlated from row to row ({correlation:+.2f}). The checks "
-            "take rows as independent; if these are a series, test on a later stretch of it."
+            f"The input {listing(copies, 3)} copies the target {name!r}, so the scores may say "
+            "nothing of new rows. Leave it out, unless it is known before the target is."
         )
+
+
+def _has_same_order(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether x rises or falls with y almost perfectly; or without fail, as if it were rounded."""
+    x, y = _ranks(x), _ranks(y)
+    correlation = x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1)
+    if abs(correlation) < ROUNDED_COPY:
+        return False
+    x = x * np.sign(correlation)
+    return bool(abs(correlation) > NOISY_COPY or (np.diff(x[np.lexsort([x, y])]) >= 0).all())
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Centred on 0, with the mean rank for ties."""
+    _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - counts / 2)[codes] - len(values) / 2
+
+
+def _has_same_labels(x: np.ndarray, y: np.ndarray) -> bool:
+    """Whether each value of x stands for one value of y, and they repeat too often for chance."""
+    (labels, x), (outcomes, y) = (np.unique(a, return_inverse=True) for a in (x, y))
+    if not len(labels) <= len(outcomes) <= len(y) / 2:
+        return False
+    counts = np.bincount(x * len(outcomes) + y, minlength=len(labels) * len(outcomes))
+    wrong = len(y) - counts.reshape(len(labels), -1).max(axis=1).sum()
+    to_tell = len(y) - np.bincount(y).max()  # the rows that a constant gets wrong
+    return bool(to_tell >= LEAST_COPY_ROWS / 4 and wrong <= COPY_MISTAKES * to_tell)
+
+
+def _unstable_means(evidence: RegressionEvidence) -> Iterator[str]:
+    """The mean of a log target grows as exp(sd² / 2), so a wide error bar sets it alone."""
+    if evidence.median is None:
+        return
+    for name, mean, median in zip(evidence.names, evidence.mean.T, evidence.median.T, strict=True):
+        ratio = mean / np.where(median > 0, median, np.inf)
+        if lines := _lines(evidence, ratio, UNSTABLE_MEAN):
+            yield (
+                f"The predicted mean of {name!r} is unstable: a far tail puts it at up to "
+                f"{ratio.max():,.0f} times the median, in {lines}. Use the median and the "
+                "interval, and not the mean, the sd or the RMSE."
+            )
+
+
+def _sample(rows: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows)[:PATTERN_ROWS]
 
 
 def _high_leverage(evidence: Evidence) -> Iterator[str]:
