@@ -42,6 +42,6 @@ def test_gaps_chunks_and_skipped_columns(monkeypatch):
     monkeypatch.setattr(scaling, "CHUNK_VALUES", 20)
     values = np.random.default_rng(0).normal(5, 3, (50, 2, 3))
     values[::3, 0, 0] = np.nan
-    shift, scale = Scaler.fit(values, np.arange(50), skip=np.array([False, False, True]))
+    shift, scale, _ = Scaler.fit(values, np.arange(50), skip=np.array([False, False, True]))
     assert shift == pytest.approx([*np.nanmean(values, (0, 1))[:2], 0])
     assert scale == pytest.approx([*np.nanstd(values, (0, 1))[:2], 1])

@@ -12,24 +12,33 @@ class Scaler(NamedTuple):
 
     shift: Any  # (columns,)
     scale: Any  # (columns,)
+    limits: Any = None  # (2, columns) on the standard scale, to which wild values are clipped
 
     @classmethod
     def identity(cls, columns: int) -> Self:
         return cls(np.zeros(columns), np.ones(columns))
 
     @classmethod
-    def fit(cls, values: np.ndarray, rows: np.ndarray, skip: np.ndarray | None = None) -> Self:
+    def fit(
+        cls,
+        values: np.ndarray,
+        rows: np.ndarray,
+        skip: np.ndarray | None = None,
+        within: np.ndarray | None = None,
+    ) -> Self:
         """The mean and sd of each column of `values[rows]`, (rows, ..., columns), less NaNs.
 
-        Columns marked in `skip` are left as they are. A constant column is ignored: other values
-        would reach untrained weights in their physical units, and wreck the error bars.
+        Values outside the (2, columns) bounds `within` do not count. Columns marked in `skip` are
+        left as they are. A constant column is ignored: other values would reach untrained weights
+        in their physical units, and wreck the error bars.
         """
         rows = np.sort(rows)  # A file is read fastest in order.
         parts = [rows[part] for part in row_chunks(len(rows), values[0].size)]
 
         def over_rows(ufunc: np.ufunc, function: Any) -> np.ndarray:
             chunks = (values[part].reshape(-1, values.shape[-1]) for part in parts)
-            return ufunc.reduce([ufunc.reduce(function(c.astype(float))) for c in chunks])
+            counted = (nan_outside(chunk.astype(float), within) for chunk in chunks)
+            return ufunc.reduce([ufunc.reduce(function(chunk)) for chunk in counted])
 
         low, high = (np.nan_to_num(over_rows(f, np.asarray)) for f in (np.fmin, np.fmax))
         span = np.where(high > low, high - low, 1.0)
@@ -43,8 +52,15 @@ class Scaler(NamedTuple):
             return cls(shift, scale)
         return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale))
 
+    def clipping(self, bounds: np.ndarray) -> Self:
+        """This scaler, with values clipped to (2, columns) bounds in their own units."""
+        scale = np.where(np.isinf(self.scale), 1.0, self.scale)
+        limits = np.where(np.isinf(self.scale), [[-np.inf], [np.inf]], bounds - self.shift) / scale
+        return self._replace(limits=limits)
+
     def apply(self, values: Any) -> Any:
-        return (values - self.shift) / self.scale
+        standard = (values - self.shift) / self.scale
+        return standard if self.limits is None else standard.clip(self.limits[0], self.limits[1])
 
     def undo(self, standard: Any) -> Any:
         return standard * np.where(np.isinf(self.scale), 0.0, self.scale) + self.shift
@@ -58,8 +74,8 @@ class Scaler(NamedTuple):
         return out
 
     def for_distances(self, values: np.ndarray) -> np.ndarray:
-        """As `to_float32`, but an ignored column is 1 where it has changed, whatever its units."""
-        standard, ignored = self.to_float32(values), np.isinf(self.scale)
+        """As `to_float32` with no limits, but an ignored column is 1 where it has changed."""
+        standard, ignored = self._replace(limits=None).to_float32(values), np.isinf(self.scale)
         usual = self.shift[ignored]
         rounding = np.finfo(np.float32).eps * np.abs(usual)
         standard[..., ignored] = np.abs(values[..., ignored] - usual) > rounding
@@ -68,7 +84,14 @@ class Scaler(NamedTuple):
     def after(self, first: "Scaler") -> "Scaler":
         """The scaler that has this one's effect on values that `first` has already scaled."""
         scale = self.scale / np.where(np.isinf(self.scale), 1.0, first.scale)  # never inf / inf
-        return Scaler(first.apply(self.shift), scale)
+        return Scaler(first.apply(self.shift), scale, self.limits)
+
+
+def nan_outside(values: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:
+    """(..., columns) values, with NaN for those outside any (2, columns) bounds."""
+    if bounds is None:
+        return values
+    return np.where((values < bounds[0]) | (values > bounds[1]), np.nan, values)
 
 
 def row_chunks(rows: int, values_per_row: int) -> list[slice]:

@@ -48,10 +48,19 @@ class Streamed:
         return jax.make_array_from_callback(shape, sharding, lambda at: of_device(at[0].start))  # type: ignore[index]
 
 
+def is_streamed(x: np.ndarray, hardware: Hardware) -> bool:
+    """Whether these inputs stay off the devices."""
+    return _held_bytes(x) > hardware.memory / 2 if hardware.stream is None else hardware.stream
+
+
+def _held_bytes(x: np.ndarray) -> int:
+    return math.prod(x.shape) * (1 if x.dtype == np.uint8 else 4)
+
+
 def data_for(x: np.ndarray, tasks: Sequence[Task], hardware: Hardware) -> Resident | Streamed:
     """The data of a batch of tasks: on the devices if they fit there, and else streamed."""
-    size = math.prod(x.shape) * (1 if x.dtype == np.uint8 else 4)
-    if not (size > hardware.memory / 2 if hardware.stream is None else hardware.stream):
+    size = _held_bytes(x)
+    if not is_streamed(x, hardware):
         if size > hardware.memory:
             raise InputError(
                 f"The inputs take {size / 1e9:.3g} GB, too much to hold. Let them stream."

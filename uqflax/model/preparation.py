@@ -19,6 +19,10 @@ from uqflax.networks.architecture import Architecture, Weights
 from uqflax.predictive.mixture import Units
 
 SAMPLE_ROWS = 1000
+# How far past its column's range a wild cell is put, as a share of that. There a network can tell
+# its row from the others; among them, the row would pass for noise and widen their error bars.
+WILD_MARGIN = 0.5
+NO_LOG_TARGETS = "log_targets goes with neither classes nor known errors. Drop one."
 
 
 class Prepared(NamedTuple):
@@ -33,25 +37,38 @@ def prepare(
 ) -> Prepared:
     """Scale by these training rows alone, and settle the config for them."""
     config = config.for_data(data, len(rows))
-    is_scaled = config.scaling.standardise
-    x_scaler = scaler_for(data, rows) if is_scaled else Scaler.identity(data.x.shape[-1])
+    is_scaled, is_robust = config.scaling.standardise, config.scaling.robust
+    x_scaler = scaler_for(data, rows, is_robust) if is_scaled else Scaler.identity(data.x.shape[-1])
     units = _units(data, config, rows)
     y, errors = standard_targets(data, rows, units)
     config = config.replace(likelihood=config.likelihood.adapted(y, units.scale))
     recipe = recipe_for(config, data.schema)
-    if units.logged is not None:  # Refuse now what could not be reported after training.
-        outputs = jax.ShapeDtypeStruct((recipe.architecture.width,), np.float32)
-        jax.eval_shape(
-            lambda o: recipe.likelihood.exp_moments(recipe.distribution(o), o[:1]), outputs
-        )
+    check_likelihood(recipe, units.logged is not None, errors is not None)
     weights = None if start is None else _stacked(recipe.architecture, start)
     task = Task(recipe, rows, x_scaler, y, errors, config.seed, stream, weights)
     return Prepared(config, task, units, _merged_notes(data, rows, x_scaler, units))
 
 
-def scaler_for(data: Dataset, rows: np.ndarray) -> Scaler:
-    """Indicators stay 0 or 1."""
-    return Scaler.fit(data.x, rows, None if data.schema.shape else data.schema.indicators)
+def check_likelihood(recipe: Recipe, is_logged: bool, has_errors: bool) -> None:
+    """Refuse now what could not be trained, or could not be reported after training."""
+    if is_logged and has_errors:
+        raise InputError(NO_LOG_TARGETS)
+
+    def use(outputs: jax.Array) -> Any:
+        p = recipe.distribution(outputs, outputs[: recipe.targets] if has_errors else None)
+        return recipe.likelihood.exp_moments(p, outputs[:1]) if is_logged else p
+
+    if is_logged or has_errors:
+        jax.eval_shape(use, jax.ShapeDtypeStruct((recipe.architecture.width,), np.float32))
+
+
+def scaler_for(data: Dataset, rows: np.ndarray, robust: bool = True) -> Scaler:
+    """Indicators stay 0 or 1. If `robust`, the rows' wild cells set no scale, and are clipped."""
+    skip = None if data.schema.shape else data.schema.indicators
+    if not robust or data.wild is None or not np.isin(data.wild.rows, rows).any():
+        return Scaler.fit(data.x, rows, skip)
+    scaler = Scaler.fit(data.x, rows, skip, within=data.wild.bounds())
+    return scaler.clipping(data.wild.bounds(WILD_MARGIN))
 
 
 def standard_targets(data: Dataset, rows: np.ndarray, units: Units) -> tuple[np.ndarray, Any]:
@@ -77,10 +94,10 @@ def recipe_for(config: Config, schema: Schema) -> Recipe:
 
 def _units(data: Dataset, config: Config, rows: np.ndarray) -> Units:
     names, logs = data.schema.targets, config.scaling.log_targets
-    units = Units(*Scaler.identity(len(names)))
+    units = Units(np.zeros(len(names)), np.ones(len(names)))
     if logs:
         if data.schema.classes or data.errors is not None:
-            raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
+            raise InputError(NO_LOG_TARGETS)
         units = units._replace(logged=np.isin(names, find_columns(logs, names)))
         check_positive(data, units)
     if data.schema.classes:
@@ -90,7 +107,8 @@ def _units(data: Dataset, config: Config, rows: np.ndarray) -> Units:
         raise InputError(f"The target {listing(constant)} is the same in every training row.")
     if not config.scaling.standardise:
         return units
-    return Units(*Scaler.fit(y, np.arange(len(y))), units.logged)
+    scaler = Scaler.fit(y, np.arange(len(y)))
+    return Units(scaler.shift, scaler.scale, units.logged)
 
 
 def check_positive(data: Dataset, units: Units) -> None:

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+
+from uqflax.data import wild as module
+from uqflax.data.wild import Wild
+
+HONEST = {
+    "uniform": lambda rng, shape: rng.uniform(-2, 2, shape),
+    "normal": lambda rng, shape: rng.normal(5, 2, shape),
+    "skewed": lambda rng, shape: rng.lognormal(size=shape),
+    "heavy": lambda rng, shape: rng.standard_t(3, shape),
+    "sparse": lambda rng, shape: (rng.random(shape) < 0.05) * rng.lognormal(size=shape),
+    "counts": lambda rng, shape: rng.poisson(0.3, shape).astype(float),
+    "switch": lambda rng, shape: (rng.random(shape) < 0.2).astype(float),
+    "gaps": lambda rng, shape: np.where(rng.random(shape) < 0.5, np.nan, rng.normal(size=shape)),
+}
+
+
+def cells(wild):
+    return list(zip(wild.rows.tolist(), wild.columns.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("kind", HONEST)
+@pytest.mark.parametrize("rows", [200, 5000])
+def test_honest_columns_are_seldom_wild(kind, rows):
+    wild = Wild.find(HONEST[kind](np.random.default_rng(0), (rows, 100)))
+    assert wild is None or (kind in ("heavy", "sparse") and len(wild.rows) <= 3)
+
+
+@pytest.mark.parametrize("kind", HONEST)
+def test_wild_cells_of_any_size_are_found_at_both_ends(kind):
+    x = HONEST[kind](np.random.default_rng(0), (2000, 3))
+    x[[3, 5, 8, 13], 0], x[8, 2] = [-9999, 1e30, -9999, 99999], -1e300
+    wild = Wild.find(x)
+    assert cells(wild) == [(3, 0), (5, 0), (8, 0), (8, 2), (13, 0)]
+    others = np.delete(x[:, 0], [3, 5, 8, 13])
+    assert wild.bounds().tolist() == [
+        [np.nanmin(others), -np.inf, np.nanmin(np.delete(x[:, 2], 8))],
+        [np.nanmax(others), np.inf, np.inf],
+    ]
+
+
+@pytest.mark.parametrize("kind", ["uniform", "normal"])
+def test_twenty_sds_are_wild_and_six_are_not(kind):
+    x = HONEST[kind](np.random.default_rng(0), (1000, 2))
+    x[7] = x.mean(axis=0) + [20, 6] * x.std(axis=0)
+    assert cells(Wild.find(x)) == [(7, 0)]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        [0.0] * 999 + [5000.0],  # a rare switch
+        [0.0] * 990 + [1, 1, 2, 3, 5, 8, 13, 21, 34, 9000],  # too sparse to judge
+        [*np.linspace(0, 1, 900), *np.linspace(1000, 1001, 100)],  # two populations
+        [0, 1, 2, 1e12],
+        [np.nan] * 100,
+    ],
+)
+def test_these_are_not_wild(column):
+    assert Wild.find(np.array(column, float)[:, None]) is None
+
+
+def test_a_step_of_a_sequence_is_found_in_any_chunk(monkeypatch):
+    monkeypatch.setattr(module, "CHUNK_VALUES", 10)
+    x = np.random.default_rng(0).normal(size=(3000, 6, 2)).astype(np.float32)
+    x[[10, 2990], [4, 0], 1] = -9999
+    assert cells(Wild.find(x)) == [(10, 1), (2990, 1)]
