@@ -94,6 +94,9 @@ class Dependence(NamedTuple):
         return rows[np.argsort(rng.permutation(block.max() + 1)[block], kind="stable")]
 
 
+INDEPENDENT = Dependence()
+
+
 def _given_groups(data: Dataset, groups: Any) -> np.ndarray:
     """(usable rows,) counted from 0 in order of appearance."""
     if isinstance(groups, str):

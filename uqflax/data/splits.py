@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.dependence import Dependence
+from uqflax.data.dependence import INDEPENDENT, Dependence
 from uqflax.data.rare_classes import calibration_rows_for
 from uqflax.errors import InputError
 from uqflax.options import Options, option
@@ -72,20 +72,20 @@ class Splits(Options):
     def dependence(self, data: Dataset) -> Dependence:
         """Which rows go together. It takes up to a second, so ask once."""
         if self.independent:
-            return Dependence()
+            return INDEPENDENT
         return Dependence.of(data, self.groups, self.time_ordered)
 
-    def for_rows(self, rows: Any, dependence: Dependence = Dependence()) -> Self:  # noqa: B008
-        rows = np.arange(rows) if isinstance(rows, int) else rows
-        blocks = dependence.block_numbers(rows).max() + 1
+    def for_rows(self, count: int, blocks: int | None = None) -> Self:
+        """These options with `folds` settled, for so many rows in so many blocks or groups."""
+        blocks = blocks or count
         is_open = self.test_fraction is None and self.calibration_fraction is None
-        is_few = blocks < CROSS_FIT_BELOW and len(rows) <= CROSS_FIT_ROWS
+        is_few = blocks < CROSS_FIT_BELOW and count <= CROSS_FIT_ROWS
         default = DEFAULT_FOLDS if is_open and is_few and not self.time_ordered else 0
-        if dependence.blocks is not None:
+        if blocks < count:
             default = min(default, max(blocks, 2))
         return self.replace(folds=default if self.folds is None else self.folds)
 
-    def divide(self, rows: np.ndarray, seed: int, dependence: Dependence = Dependence()) -> Rows:  # noqa: B008
+    def divide(self, rows: np.ndarray, seed: int, dependence: Dependence = INDEPENDENT) -> Rows:
         """Split row indices, and part no block. Folds are made of the training rows."""
         rng = np.random.default_rng(seed)
         if dependence.is_time_ordered:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.dependence import Dependence
+from uqflax.data.dependence import INDEPENDENT, Dependence
 from uqflax.data.scaling import row_chunks
 from uqflax.data.splits import Rows, folds_of, with_rare_classes
 from uqflax.diagnostics.evidence import Evidence
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     rows: Rows
     stream: int = 0  # Plans with one seed and one stream make the same random choices.
     start: Any = None  # see `fit`
-    dependence: Dependence = Dependence()
+    dependence: Dependence = INDEPENDENT
     extra: Any = ()  # calibration rows that were chosen for their rare class
 
     @classmethod
@@ -71,7 +71,7 @@ class Plan(NamedTuple):
 def plan_for(data: Dataset, config: Config, has_test: bool) -> Plan:
     """The plan of one fit to all the rows. Test rows from elsewhere replace the test split."""
     dependence = config.splits.dependence(data)
-    splits = config.splits.for_rows(data.usable, dependence)
+    splits = config.splits.for_rows(len(data.usable), dependence.block_numbers(data.usable).max() + 1)
     splits = splits.replace(test_fraction=0.0) if has_test else splits
     return Plan.of(data, config.replace(splits=splits), data.usable, dependence)
 

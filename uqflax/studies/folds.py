@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.dependence import Dependence
+from uqflax.data.dependence import INDEPENDENT, Dependence
 from uqflax.data.npz import arrays_in
 from uqflax.data.splits import DEFAULT_FOLDS, Splits
 from uqflax.errors import InputError
@@ -57,7 +57,7 @@ def plans_for(
     inner = config.replace(splits=config.splits.replace(test_fraction=0.0))
     quiet = dependence._replace(notes=())  # The study tells of them once.
     if config.splits.independent or (config.splits.groups is None and _mix(splits, dependence)):
-        quiet = Dependence()  # Calibration rows must be like the rows that are scored.
+        quiet = INDEPENDENT  # Calibration rows must be like the rows that are scored.
     plans = [Plan.of(data, inner, split.known, quiet, k) for k, split in enumerate(splits)]
     config = config.for_tasks(data, [len(plan.rows.train) for plan in plans])
     return [plan._replace(config=config) for plan in plans]
