@@ -158,17 +158,31 @@ def _leaders(x: np.ndarray, reach: float, rng: np.random.Generator) -> np.ndarra
     width = reach * np.sqrt(x.shape[1])
     for _ in range(MOST_PASSES):
         cells = np.floor(x / width + rng.random(x.shape[1]))
-        cell, first = numbered(np.einsum("rc,c->r", cells, rng.random(x.shape[1])))
-        later = np.flatnonzero(first[cell] != np.arange(len(x)))
-        gaps = x[later] - x[first[cell[later]]]
-        later = later[np.einsum("rc,rc->r", gaps, gaps) < reach**2]
-        leader[free[later]] = free[first[cell[later]]]
-        free, x = np.delete(free, later), np.delete(x, later, axis=0)
+        later, first = _later_equals(np.einsum("rc,c->r", cells, rng.random(x.shape[1])))
+        gaps = x.take(later, axis=0) - x.take(first, axis=0)
+        is_near = np.einsum("rc,rc->r", gaps, gaps) < reach**2
+        later, first = later[is_near], first[is_near]
+        leader[free[later]] = free[first]
+        stays = np.delete(np.arange(len(x)), later)
+        free, x = free[stays], x.take(stays, axis=0)
         if (idle := idle + (len(later) <= len(free) / 1000)) == 3:
             break
     while ((above := leader[leader]) != leader).any():
         leader = above
     return leader
+
+
+def _later_equals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of floats that equal an earlier one, and of the first of those.
+
+    A hash shares each word with its index, since sorting words is far faster than `argsort`.
+    """
+    bits = len(values).bit_length()
+    hashes = (values.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> bits << bits
+    words = np.sort(hashes | np.arange(len(values), dtype=np.uint64))
+    index, is_later = (words % (1 << bits)).astype(int), np.append(False, np.diff(words >> bits) == 0)
+    start = np.maximum.accumulate(np.where(is_later, 0, np.arange(len(words))))
+    return index[is_later], index[start[is_later]]
 
 
 def _are_repeats(
@@ -186,6 +200,8 @@ def _are_repeats(
 
     def apart(own: np.ndarray, leader: np.ndarray, stranger: np.ndarray) -> np.ndarray:
         within, between = (np.nan_to_num(np.abs(own - other)) for other in (leader, stranger))
+        most = np.quantile(between, 0.95, axis=0)  # so that no wild value decides
+        within, between = np.minimum(within, most), np.minimum(between, most)
         return within.mean(axis=0) / between.mean(axis=0).clip(1e-300)
 
     if apart(*(outcomes[each] for each in pairs)).min() > TARGETS_APART:
