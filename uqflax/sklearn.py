@@ -66,7 +66,10 @@ class _Estimator(BaseEstimator):
         return self.model_.predict(validate_data(self, X, reset=False, dtype=float))
 
     def _validated(self, X: Any, y: Any, **checks: Any) -> tuple[np.ndarray, np.ndarray]:
-        require_same_rows(X=X, y=row_labels(y))
+        groups = getattr(self.splits, "groups", None)
+        if isinstance(groups, str):
+            raise InputError("Every column of X is an input here. Give the groups' values instead.")
+        require_same_rows(X=X, y=row_labels(y), groups=row_labels(groups))
         X, y = _with_names(X, "X"), _with_names(y, "y")
         self._labels, self._targets = _numeric_labels(X), column_names(y, "y")
         return validate_data(self, X, y, **checks, **CHECKS)

@@ -41,13 +41,15 @@ def workbook(path, **sheets):
 def test_a_sheet_is_read_like_a_text_file(tmp_path, decimal):
     day = datetime.date(2024, 2, 1)
     rows = [["Results"], [], ["mass\n(kg)", "y", "day"], [0.123456789, 2, day], [1.234, None, day]]
-    path = workbook(tmp_path / "a.xlsx", empty=[], runs=[*rows, ["Total", 2]], more=[["z"], [1]])
+    path = workbook(
+        tmp_path / "a.xlsx", about=[["Our runs"]], runs=[*rows, ["Total", 2]], more=[["z"], [1]]
+    )
     table = read_table(path, Reading(decimal=decimal))
     assert table.names == ("mass (kg)", "y", "day")
     values = encode_numbers(table, table.names[:2])
     np.testing.assert_array_equal(values, [[0.123456789, 2], [1.234, np.nan]])
     assert (table.frame["day"][0], table.where(1)) == ("2024-02-01", "row 5")
-    assert "'runs', not 'more'" in table.notes[0]
+    assert "'runs', not 'about', 'more'" in table.notes[0]
     assert read_table(f"{path}:More").names == ("z",)
     with pytest.raises(InputError, match="no sheet 'rums'"):
         read_table(f"{path}:rums")
@@ -101,6 +103,10 @@ def test_brackets_are_negatives_but_for_column_numbers(read, text, decimal):
 @pytest.mark.parametrize("name", ["T (°C)", "½×µm", "€", "Å"])
 def test_short_headers_of_symbols_are_decoded(read, name, encoding):
     assert read(f"{name},y\n1,2\n", encoding).names == (name, "y")
+
+
+def test_nuls_may_pad_a_cell(read):
+    assert read("kind,y\np\0\0,1\nq,2\0\n").frame.to_numpy().tolist() == [["p", "1"], ["q", "2"]]
 
 
 def test_escaped_text_is_read_back(read):

@@ -103,6 +103,7 @@ def test_left_out_with_a_reason(name, cells, why):
         ("NO", [3, 5] * (ROWS // 2)),
         ("index", np.linspace(1.3, 1.6, ROWS)),
         ("treated", ["yes", None] * (ROWS // 2)),
+        ("savings", ["< 100 DM", "< 100 DM", "101 - 500 DM", "> 500 DM"] * (ROWS // 4)),
     ],
 )
 def test_real_features_are_kept(name, cells):

@@ -54,6 +54,8 @@ def holds_numbers(table: Table, name: str) -> bool:
     if not cells:  # The column is too sparse for a sample.
         values, stray = table.numbers(name)
         return bool(np.isfinite(values).sum() >= stray.sum())
+    if all(cell[0] in "<>≤≥" for cell in cells if NUMBER_LIKE.fullmatch(cell)):
+        return False  # Bounds with no measurement beside them are bands: <100, 100-500, >500.
     # Distinct values count too, so that a column full of "n.d." is still one of measurements.
     return any(_mostly(NUMBER_LIKE, group) for group in (cells, list(set(cells))))
 

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 
-from uqflax.data.arrays import as_array, column_names, require_same_rows, row_labels
+from uqflax.data.arrays import as_array, column_names, names_columns, require_same_rows, row_labels
 from uqflax.data.encoding import encode_numbers
 from uqflax.data.measurement import sd_table, sds_of
 from uqflax.data.names import few, find_columns, listing, match
@@ -200,6 +201,13 @@ def inputs_with_errors(
         index = None if table is None else table.index
         errors = sds_of(_named_errors(errors, table), index, schema.targets, schema.errors)
     return inputs(schema, x if table is None else table), errors
+
+
+def index_of(schema: Schema, x: Any) -> pd.Index | None:
+    """The labels of the rows of `x`, if it has any. Those of one row are its features' names."""
+    index = x.index if isinstance(x, Table) else row_labels(x)
+    is_row = index is not None and names_columns(index, [f.name for f in schema.features])
+    return None if is_row else index
 
 
 def _named_errors(errors: Any, table: Table | None) -> Any:

@@ -58,13 +58,10 @@ def decode(raw: bytes | bytearray, encoding: str | None) -> tuple[str, str]:
 
 def read_delimited(text: str, reading: Reading) -> Delimited:
     """Read the text of a CSV, TSV or whitespace-separated file."""
-    text = text.removeprefix("\ufeff").rstrip("\x1a\0").replace("\r\n", "\n").replace("\r", "\n")
-    if (place := text.find("\0")) >= 0:
-        line = text.count("\n", 0, place) + 1
-        raise InputError(
-            f"Line {line} has a NUL character, which is not text. Remove it, or name the "
-            "encoding, as in --encoding=utf-16-le."
-        )
+    text = (
+        text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    )
+    text = _without_nuls(text) if "\0" in text else text
     if not text or text.isspace():
         raise InputError("The file is empty. Export it again.")
     sample_lines = SAMPLE_LINES + (reading.header_row or 0)
@@ -78,6 +75,17 @@ def read_delimited(text: str, reading: Reading) -> Delimited:
     frame, lines, skipped = _without_empty_rows(columns, lines, comments)
     frame, notes = frame.set_axis(layout.names, axis=1), [*layout.notes, *skipped]
     return Delimited(frame, lines, notes + _bracket_notes(data), delimiter, decimal)
+
+
+def _without_nuls(text: str) -> str:
+    """Fixed-width exports pad the end of a cell with NULs. Anywhere else they are no text."""
+    if stray := re.search(r'\0[^\0\s,;|"]', text):
+        line = text.count("\n", 0, stray.start()) + 1
+        raise InputError(
+            f"Line {line} has a NUL character inside a cell. Remove it, or name the encoding, "
+            "as in --encoding=utf-16-le."
+        )
+    return text.replace("\0", "")
 
 
 def _choose_delimiter(lines: list[str], reading: Reading) -> str:

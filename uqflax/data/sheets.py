@@ -16,7 +16,7 @@ CELL_BYTES = 64  # for the library's grid and Python's lists, even where a cell 
 
 
 def read_sheet(path: Path, name: str | None, decimal: str) -> tuple[str, list[str]]:
-    """A line for each row of the named sheet, or of the first with cells; and notes."""
+    """A line for each row of the named sheet, or of the first with a table; and notes."""
     with zipfile.ZipFile(path) as archive:
         require_memory(sum(member.file_size for member in archive.infolist()))
     try:
@@ -38,13 +38,18 @@ def _choose(book: CalamineWorkbook, name: str | None) -> tuple[Any, list[str]]:
         if (found := match(name, book.sheet_names)) is None:
             raise InputError(f"There is no sheet {name!r}. {suggest(name, book.sheet_names)}")
         names = [found]
-    for place, title in enumerate(names):
+    sheets = []
+    for title in names:
         sheet = book.get_sheet_by_name(title, load_merged_cells=False)
-        if sheet.start is not None:
-            others = listing(names[place + 1 :], 3)
-            note = f"Read the sheet {title!r}, not {others}. Name another as FILE.xlsx:SHEET."
-            return sheet, [note] if others else []
-    raise InputError("The sheet is empty. Name another as FILE.xlsx:SHEET.")
+        sheets += [sheet] if sheet.start is not None else []
+        if min(sheet.height, sheet.width) > 1:  # Any sheet before it holds only a title or notes.
+            sheets = [sheet]
+            break
+    if not sheets:
+        raise InputError("The sheet is empty. Name another as FILE.xlsx:SHEET.")
+    others = listing([title for title in names if title != sheets[0].name], 3)
+    note = f"Read the sheet {sheets[0].name!r}, not {others}. Name another as FILE.xlsx:SHEET."
+    return sheets[0], [note] if others else []
 
 
 def _as_typed(cell: Any, decimal: str) -> str:

@@ -13,6 +13,7 @@ from uqflax.data.sentinels import find_sentinels
 from uqflax.data.table import Table
 from uqflax.diagnostics import ClassEvidence, RegressionEvidence, judge
 from uqflax.diagnostics.evidence import ROUNDING
+from uqflax.diagnostics.independence import with_dependence
 from uqflax.errors import InputError
 from uqflax.reporting.checked import Checked
 from uqflax.reporting.checked.roles import Roles, resolve
@@ -50,6 +51,7 @@ def check_table(table: Table, roles: Roles) -> Checked:
         inputs={name: values[keep] for name, values in inputs.items()},
         groups={name: labels[keep] for name, labels in groups.items()},
     )
+    evidence = with_dependence(evidence)
     verdict = judge(evidence, own_fit=False)
     if any(f"{target}_aleatoric_std" in table.names for target in roles.target):
         notes.append(AS_NORMAL)
@@ -64,7 +66,7 @@ def check_table(table: Table, roles: Roles) -> Checked:
     lines = [
         paragraph(text, label) for label, text in [*facts.items(), *(("Note", n) for n in notes)]
     ]
-    metrics = {"status": verdict.status, "rows": verdict.rows, "verdict": verdict.to_json()}
+    metrics = {"status": verdict.status, "rows": len(evidence), "verdict": verdict.to_json()}
     return Checked(
         "\n".join([f"Read {len(table):,} rows", *lines, "", verdict_text(verdict)]),
         metrics | {"columns": used, "missing_lines": missing, "notes": notes},
