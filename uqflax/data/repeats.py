@@ -192,7 +192,7 @@ def _are_repeats(
     cluster: np.ndarray,
     features: Features | None,
 ) -> bool:
-    """Whether clusters are alike in every input, have a target to give away, and have no label."""
+    """Whether clusters are alike in every input, give a target away, and have no label."""
     rng, leaders = np.random.default_rng(0), numbered(cluster)[1]
     later = np.delete(np.arange(len(cluster)), leaders)
     later = rng.choice(later, min(len(later), SAMPLE_ROWS), replace=False)

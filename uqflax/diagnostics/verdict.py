@@ -4,7 +4,7 @@ docs/verdict.md gives the method and the tolerances, and docs/results.md the err
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -69,6 +69,7 @@ def judge(
     *,
     own_fit: bool = True,
     in_use: Collection[str] = (),
+    accepts: Callable[[str], bool] | None = None,
     is_later: bool = False,
 ) -> Verdict:
     """The verdict on predictions for rows that they never learned from.
@@ -77,6 +78,7 @@ def judge(
         broken: Sentences about a broken fit, such as a diverged member. Any of them fails it.
         own_fit: Whether `uqflax fit` made the predictions, so that its flags are remedies.
         in_use: Flags not to suggest, such as "--folds" or "--likelihood=student_t".
+        accepts: Whether the fit would take a flag. It is asked only of those about to be suggested.
         is_later: Whether these rows come after all that the predictions learned from.
     """
     checker: Any = regression_checks if isinstance(evidence, RegressionEvidence) else class_checks
@@ -92,6 +94,7 @@ def judge(
 
     def suggest(remedy: Remedy) -> str:
         flags = [f for f in remedy.flags if own_fit and not {f, f.split("=")[0]} & set(in_use)]
+        flags = list(filter(accepts, flags))
         return f"try {remedy.words}" + (f" ({' or '.join(flags)})" if flags else "")
 
     if len(lines):

@@ -10,10 +10,8 @@ import pandas as pd
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.dependence import INDEPENDENT, Dependence
-from uqflax.data.scaling import row_chunks
 from uqflax.data.splits import Rows, folds_of, with_rare_classes
 from uqflax.diagnostics.evidence import Evidence
-from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
 from uqflax.engine.layout import Hardware
 from uqflax.engine.progress import progress_bar
 from uqflax.engine.session import Session
@@ -27,6 +25,8 @@ from uqflax.model.evaluation import evidence_of, supported_levels
 from uqflax.model.model import Model
 from uqflax.model.predictor import Predictor
 from uqflax.model.preparation import Prepared, prepare
+from uqflax.model.territory import territory_of
+from uqflax.model.wild_cells import fit_notes, without_wild
 
 FOLD_STREAMS = 1 << 24  # Plans number their own streams below this.
 
@@ -51,6 +51,7 @@ class Plan(NamedTuple):
         stream: int = 0,
     ) -> Self:
         """Split these rows of the data as the config says."""
+        rows = without_wild(data, rows, config)
         divided, extra = config.splits.divide(rows, config.seed, dependence), rows[:0]
         if data.schema.classes and config.sets == "per_class":
             labels = np.nan_to_num(data.y[:, 0]).astype(int)
@@ -71,7 +72,9 @@ class Plan(NamedTuple):
 def plan_for(data: Dataset, config: Config, has_test: bool) -> Plan:
     """The plan of one fit to all the rows. Test rows from elsewhere replace the test split."""
     dependence = config.splits.dependence(data)
-    splits = config.splits.for_rows(len(data.usable), dependence.block_numbers(data.usable).max() + 1)
+    splits = config.splits.for_rows(
+        len(data.usable), dependence.block_numbers(data.usable).max() + 1
+    )
     splits = splits.replace(test_fraction=0.0) if has_test else splits
     return Plan.of(data, config.replace(splits=splits), data.usable, dependence)
 
@@ -119,7 +122,9 @@ def fit_tasks(
     """Run each task's method, on batches of the tasks that can share a program."""
     batches: dict[Any, list[Task]] = {}
     for task in tasks:
-        batches.setdefault(jax.tree.structure((task.recipe, task.start)), []).append(task)
+        batches.setdefault(jax.tree.structure((task.recipe, task.start, task.x_scaler)), []).append(
+            task
+        )
     fitted: dict[Task, Draws] = {}
     with progress_bar(progress) as report:
         session = dataclasses.replace(session or Session(), progress=report)
@@ -160,20 +165,19 @@ def _finish(data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws
     pairs = zip(others or [own], plan.folds or [plan.rows.calibration], strict=True)
     held_out = [Fold.of(predictor, data, rows, plan.extra) for predictor, rows in pairs]
     predictor, note = recalibrated(own, config.recalibration, held_out)
+    notes = *plan.dependence.notes, *fit_notes(data, config, own), *parts[0].notes, *fitted[0].notes
     model = Model(
         config=config,
         reading=data.reading,
         predictor=predictor,
         folds=tuple(fold for fold, _ in held_out),
-        territory=_territory(data, plan.rows.train, own),
+        territory=territory_of(data, plan.rows.train, own, config.scaling.robust),
         rows=plan.rows,
         row_hashes=data.row_hashes,
         unseen=fitted[0].unseen,
         history=pd.DataFrame(fitted[0].history),
         report=fitted[0].report,
-        notes=tuple(
-            filter(None, (*plan.dependence.notes, *parts[0].notes, *fitted[0].notes, note))
-        ),
+        notes=tuple(filter(None, (*notes, note))),
         metrics={},
         origin={},
     )
@@ -201,17 +205,8 @@ def _out_of_fold(model: Model, data: Dataset, plan: Plan, held_out: list) -> Evi
         else:
             conformal = Conformal(others, fold.x, [p] * len(others))
         calibrated, train = predictor.calibrated(p), model.rows.train
-        territory = _territory(data, train[~np.isin(train, own_rows)], predictor)
+        territory = territory_of(data, train[~np.isin(train, own_rows)], predictor, robust=False)
         distance = territory.distance(predictor.standardised(fold.x))
         more = {"distance": distance, **plan.dependence.of_rows(own_rows)}
         parts.append(evidence_of(calibrated, conformal, levels, data, own_rows, **more))
     return type(parts[0]).joined(parts)
-
-
-def _territory(data: Dataset, rows: np.ndarray, predictor: Predictor) -> Territory:
-    low, high = np.full(data.x[0].size, np.inf), np.full(data.x[0].size, -np.inf)
-    in_order = np.sort(rows)
-    for part in row_chunks(len(rows), data.x[0].size):
-        chunk = predictor.standardised(data.x[in_order[part]])
-        low, high = np.minimum(low, chunk.min(axis=0)), np.maximum(high, chunk.max(axis=0))
-    return Territory.of(predictor.standardised(data.x[rows[:THRESHOLD_ROWS]]), low, high)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,7 @@ def evidence_of(
     arrays = {"y": y, "mean": p.mean, "std": p.std, "aleatoric_std": p.aleatoric_std}
     arrays |= {"pit": p.cdf(y), "pit_before": before.cdf(y), "log_prob": p.log_prob(y)}
     arrays |= {"crps": p.crps(y)} | ({"epistemic_std": p.epistemic_std} if p.draws > 1 else {})
+    arrays |= {} if p.units.logged is None else {"median": p.quantile(0.5)}
     return RegressionEvidence(
         lower={level: p.as_matrix(lower) for level, (lower, _) in bounds.items()},
         upper={level: p.as_matrix(upper) for level, (_, upper) in bounds.items()},
@@ -73,6 +74,7 @@ def metrics_of(
     coverage: float,
     draws: dict[str, Any],
     overlap: Overlap | None,
+    accepts: Callable[[str], bool] | None = None,
 ) -> dict[str, Any]:
     """The scores and the verdict, with the metrics of the `draws`, which can break that."""
     chains = draws.get("convergence", {})
@@ -88,7 +90,9 @@ def metrics_of(
         verdict = Verdict("too little data", sentence, len(evidence), (), ())
     else:
         is_later = config.splits.time_ordered and not config.splits.folds and overlap is None
-        verdict = judge(evidence, broken, in_use=config.flags_in_use(), is_later=is_later)
+        verdict = judge(
+            evidence, broken, in_use=config.flags_in_use(), accepts=accepts, is_later=is_later
+        )
     seen = {"rows_seen_in_fit": overlap.repeats} if overlap else {}
     return finite(metrics | {"verdict": verdict.to_json()}) | draws | seen
 

@@ -119,7 +119,7 @@ def compare(
         ):
             raise InputError(f"Give groups and time_ordered to compare, and not to {name}.")
     dependence = base.splits.dependence(data)
-    splits = Folding(folds=folds, test_rows=test_rows).divide(data, dependence, base.seed)
+    splits = Folding(folds=folds, test_rows=test_rows).divide(data, dependence, base)
     warn(dependence.notes)
 
     scored, failures = {}, {}

@@ -13,6 +13,7 @@ from uqflax.data.splits import DEFAULT_FOLDS, Splits
 from uqflax.errors import InputError
 from uqflax.model import Config
 from uqflax.model.batches import Plan
+from uqflax.model.wild_cells import without_wild
 from uqflax.options import Options, option
 
 
@@ -31,10 +32,12 @@ class Folding(Options):
         None, "In place of folds: an NPZ file whose `test` has each split's row indices, from 0."
     )
 
-    def divide(self, data: Dataset, dependence: Dependence, seed: int) -> list[Split]:
+    def divide(self, data: Dataset, dependence: Dependence, config: Config) -> list[Split]:
         if self.test_rows is None:
             folds = DEFAULT_FOLDS if self.folds is None else self.folds
-            return _into_folds(data.usable, dependence, folds, seed)
+            return _into_folds(
+                without_wild(data, data.usable, config), dependence, folds, config.seed
+            )
         if self.folds is not None or dependence.is_time_ordered:
             raise InputError("test_rows sets the splits. Leave out folds and time_ordered.")
         return _as_given(data, self.test_rows)

@@ -62,7 +62,7 @@ def kfold(
     config = with_dependence(Config(**options), groups, time_ordered)
     data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
     dependence, usable = config.splits.dependence(data), data.usable
-    splits = Folding(folds=folds).divide(data, dependence, config.seed)
+    splits = Folding(folds=folds).divide(data, dependence, config)
     plans = plans_for(data, config, splits, dependence)
     models = fit_all(data, plans, lambda plan: f"Fold {plan.stream}", progress, hardware)
     warn([*dependence.notes, *(note for model in models for note in model.notes)])
