@@ -81,3 +81,10 @@ def test_a_class_label_under_other_names_is_a_copy():
     groups = {"name": np.array(["b", "a", "c"])[y], "site": rng.choice(["p", "q"], 300)}
     (sentence,) = copies(check_probs(y, np.eye(3)[y], inputs=inputs, groups=groups).advice)
     assert sentence.startswith("The input 'code', 'name' copies")
+
+
+def test_the_shared_error_of_repeats_is_no_pattern():
+    rng, units = np.random.default_rng(0), np.arange(1000) // 10
+    x, offset = rng.normal(size=(2, 100))[:, units]
+    evidence = RegressionEvidence.from_gaussian(x + offset, x, 1, inputs={"x": x}, units=units)
+    assert not [sentence for sentence in advise(evidence) if "pattern" in sentence]

@@ -94,3 +94,15 @@ def test_blank_images_are_flagged_unless_training_had_them():
     assert territory(x).with_channels(3).is_off_scale(new).tolist() == [True, True, False]
     x[0] = 0
     assert territory(x).with_channels(3).is_off_scale(new).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("jitter", [0, 0.01])
+def test_new_specimens_are_no_further_than_the_others_were(jitter):
+    rng = np.random.default_rng(0)
+    groups = rng.permutation(3000) % 150
+    x = apart(rng, (150, 4))[groups] + rng.normal(0, jitter, (3000, 4))
+    known = Territory.of(x, x.min(axis=0), x.max(axis=0), groups=groups)
+    new = apart(rng, (2000, 4))
+    assert known.is_outside(new).mean() < 0.05
+    new[:, 0] = rng.uniform(-0.5, 0.5, 2000)
+    assert known.is_outside(new).mean() > 0.9

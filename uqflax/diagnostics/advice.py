@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from uqflax.data.names import few, listing
-from uqflax.diagnostics.evidence import ClassEvidence, Columns, Evidence, RegressionEvidence
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.residuals import leverage, z_scores
 
 CHANCE = 0.01  # of each kind of advice, where nothing is amiss
@@ -40,7 +40,7 @@ def _for_numbers(evidence: RegressionEvidence) -> Iterator[str]:
         yield from _copies(evidence, name, y, is_ordered=True)
         if np.ptp(y) and (skill := 1 - np.mean((y - mean) ** 2) / y.var()) < LEAST_SKILL:
             yield _no_skill(name, f"R² {skill:z.2f}")
-        yield from _unlearned(name, y[:, None], mean[:, None], evidence.inputs, chance)
+        yield from _unlearned(name, y[:, None], mean[:, None], evidence, chance)
         # Error bars that are all too narrow do not make outliers of ordinary rows.
         typical = max(1, np.median(np.abs(z)) / special.ndtri(0.75))
         if outliers := _lines(evidence, np.abs(z), limit * typical):
@@ -56,7 +56,7 @@ def _for_classes(evidence: ClassEvidence) -> Iterator[str]:
     if of_constant and brier > (1 - LEAST_SKILL) * of_constant:
         yield _no_skill(name, f"Brier score {brier:.3f} against {of_constant:.3f}")
     is_true = y[:, None] == np.arange(probs.shape[1])
-    yield from _unlearned(name, is_true, probs, evidence.inputs, CHANCE)
+    yield from _unlearned(name, is_true, probs, evidence, CHANCE)
     limit = CHANCE / len(y)
     if outliers := _lines(evidence, -of_truth, -limit):
         yield f"The true {name!r} has a probability below {limit:.1g} in {outliers}. Check them."
@@ -70,16 +70,16 @@ def _no_skill(name: str, score: str) -> str:
 
 
 def _unlearned(
-    name: str, y: np.ndarray, mean: np.ndarray, inputs: Columns, chance: float
+    name: str, y: np.ndarray, mean: np.ndarray, evidence: Evidence, chance: float
 ) -> Iterator[str]:
     """Do rows that are neighbours along an input err alike? Arrays are (rows, outcomes).
 
     The mean product of their errors is the variance of the pattern, since noise cancels from it.
     """
-    rows = _sample(len(y))  # Ties fall at random.
+    rows = _sample(evidence)  # Ties fall at random.
     errors, variance = y[rows] - mean[rows], y[rows].var(axis=0).sum()
     errors -= errors.mean(axis=0)
-    along = {repr(n): x for n, x in inputs.items()} | {"the prediction": mean.max(axis=1)}
+    along = {repr(n): x for n, x in evidence.inputs.items()} | {"the prediction": mean.max(axis=1)}
     limit, found = -special.ndtri(chance / len(along)), {}
     for label, x in along.items():
         ordered = errors[np.argsort(x[rows], kind="stable")]
@@ -96,7 +96,7 @@ def _unlearned(
 
 def _copies(evidence: Evidence, name: str, y: np.ndarray, is_ordered: bool) -> Iterator[str]:
     """Inputs that are the (rows,) target again: under other labels, or on another scale."""
-    rows = _sample(len(y))
+    rows = _sample(evidence)
     y, columns = y[rows], evidence.inputs | evidence.groups
 
     def is_copy(label: str, x: np.ndarray) -> bool:
@@ -157,8 +157,12 @@ def _unstable_means(evidence: RegressionEvidence) -> Iterator[str]:
             )
 
 
-def _sample(rows: int) -> np.ndarray:
-    return np.random.default_rng(0).permutation(rows)[:PATTERN_ROWS]
+def _sample(evidence: Evidence) -> np.ndarray:
+    """Rows in a random order, and only one of each unit, since those are alike anyway."""
+    rows = np.random.default_rng(0).permutation(len(evidence))
+    if evidence.units is not None:
+        rows = rows[np.sort(np.unique(evidence.units[rows], return_index=True)[1])]
+    return rows[:PATTERN_ROWS]
 
 
 def _high_leverage(evidence: Evidence) -> Iterator[str]:

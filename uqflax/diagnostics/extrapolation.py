@@ -33,18 +33,24 @@ class Territory(NamedTuple):
 
     @classmethod
     def of(
-        cls, sample: np.ndarray, low: np.ndarray, high: np.ndarray, *, find_gaps: bool = True
+        cls,
+        sample: np.ndarray,
+        low: np.ndarray,
+        high: np.ndarray,
+        *,
+        groups: np.ndarray | None = None,
+        find_gaps: bool = True,
     ) -> Self:
-        """From a random sample of (rows, inputs) training rows, and the range of all of them."""
+        """From a random sample of (rows, inputs) training rows, and the range of all of them.
+
+        (rows,) integer `groups` are equal for rows that go together, where new rows will not.
+        """
         sample = sample[:THRESHOLD_ROWS]
-        first_seen = {row.tobytes(): row for row in sample}
-        distinct = np.array(list(first_seen.values()))
-        reference, others = distinct[:REFERENCE_ROWS], distinct[REFERENCE_ROWS:]
-        # A reference row is its own nearest neighbour, which a new row will not be.
-        own = _distance(reference, reference, NEIGHBOURS + 1)
-        distances = np.concatenate([own, _distance(others, reference, NEIGHBOURS)])
-        radius = np.quantile(distances, 1 - FALSE_ALARMS, method="weibull")
-        gaps = _gaps(sample) if find_gaps else None
+        rows = np.array(list({row.tobytes(): i for i, row in enumerate(sample)}.values()))
+        distinct, groups = sample[rows], rows if groups is None else groups[rows]
+        reference = distinct[:REFERENCE_ROWS]
+        radius = np.quantile(_spacings(distinct, groups), 1 - FALSE_ALARMS, method="weibull")
+        gaps = _gaps(distinct, groups) if find_gaps else None
         return cls(reference, np.asarray(radius), low, high, _margin(distinct), gaps)
 
     def with_channels(self, channels: int) -> Self:
@@ -106,15 +112,36 @@ def _contrast(x: np.ndarray, channels: int) -> np.ndarray:
     return np.column_stack([np.ptp(x[:, channel::channels], axis=1) for channel in range(channels)])
 
 
-def _gaps(sample: np.ndarray) -> np.ndarray | None:
+def _spacings(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """(rows,) each row's distance to the reference rows, as if it were new, and its group too."""
+    reference, others = x[:REFERENCE_ROWS], x[REFERENCE_ROWS:]
+    sizes = np.unique(groups[:REFERENCE_ROWS], return_counts=True)[1]
+    if len(np.unique(groups)) < len(x) and len(reference) - sizes.max() >= NEIGHBOURS:
+        return _distance(x, reference, NEIGHBOURS, groups[:, None] == groups[:REFERENCE_ROWS])
+    own = _distance(reference, reference, NEIGHBOURS + 1)  # The nearest is the row itself.
+    return np.concatenate([own, _distance(others, reference, NEIGHBOURS)])
+
+
+def _gaps(x: np.ndarray, groups: np.ndarray) -> np.ndarray | None:
     """The clearest gaps of all inputs: few enough that new rows seldom fall in one by chance."""
+    count = len(np.unique(groups))
     found = [
         (missing, column, start, end)
-        for column, values in enumerate(sample.T)
-        for missing, start, end in _gaps_along(values)
+        for column, own in enumerate(x.T.astype(float))
+        for missing, start, end in _gaps_along(own if count == len(x) else _thinned(own, groups))
     ]
-    kept = sorted(found, reverse=True)[: max(3, len(sample) // ROWS_PER_GAP)]
+    kept = sorted(found, reverse=True)[: max(3, count // ROWS_PER_GAP)]
     return np.array(kept)[:, 1:] if kept else None
+
+
+def _thinned(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Values that are close within one group count once, or gaps would open between all groups."""
+    width = LEAST_GAP_SHARE * np.ptp(np.quantile(values, [0.01, 0.99])) or 1.0
+    order = np.lexsort([values, groups])
+    values, groups = values[order], groups[order]
+    first = values[groups.searchsorted(groups)]
+    bins = (values - first) // width
+    return values[np.append(True, (np.diff(groups) != 0) | (np.diff(bins) != 0))]
 
 
 def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, float]]:
@@ -122,7 +149,7 @@ def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, float]]:
 
     A thin tail has wide steps, and so have the levels of a grid; neither is a gap.
     """
-    levels, counts = np.unique(values.astype(float), return_counts=True)
+    levels, counts = np.unique(values, return_counts=True)
     steps, rows_up_to = np.diff(levels), counts.cumsum()
     if len(steps) < LEAST_GAP_STEPS:
         return
@@ -156,7 +183,10 @@ def _margin(x: np.ndarray) -> np.ndarray:
     return np.asarray(np.clip(np.quantile(overstep, 1 - FALSE_ALARMS, method="lower"), *MARGINS))
 
 
-def _distance(x: np.ndarray, reference: np.ndarray, neighbour: int) -> np.ndarray:
+def _distance(
+    x: np.ndarray, reference: np.ndarray, neighbour: int, skip: np.ndarray | None = None
+) -> np.ndarray:
+    """(rows,) to that neighbour, less the pairs that (rows, reference rows) `skip` marks."""
     reference, nth = reference.astype(float), min(neighbour, len(reference)) - 1
     lifted = np.vstack([-2 * reference.T, (reference**2).sum(axis=-1)])
     squared = np.empty(len(x))
@@ -164,6 +194,8 @@ def _distance(x: np.ndarray, reference: np.ndarray, neighbour: int) -> np.ndarra
     for part in row_chunks(len(x), max(reference.shape)):
         rows = x[part].astype(float)
         less_own_norm = np.column_stack([rows, np.ones(len(rows))]) @ lifted
+        if skip is not None:
+            less_own_norm[skip[part]] = np.inf
         less_own_norm.partition(nth, axis=-1)
         squared[part] = less_own_norm[:, nth] + (rows**2).sum(axis=-1)
     return np.sqrt(np.maximum(squared, 0))

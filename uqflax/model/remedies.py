@@ -37,6 +37,8 @@ def is_accepted(flag: str, config: Config, schema: Schema, rows: Rows) -> bool:
         training_rows += len(rows.calibration)
         if training_rows * (1 - 1 / int(value)) < MIN_TRAINING_ROWS:
             return False
+    if name == "time_ordered" and config.splits.groups is not None:
+        return False  # Their rows may be interleaved.
     try:
         config = _changed(config, name, value, schema)
         recipe = recipe_for(config, schema)
@@ -50,6 +52,8 @@ def is_accepted(flag: str, config: Config, schema: Schema, rows: Rows) -> bool:
 def _changed(config: Config, name: str, value: str, schema: Schema) -> Config:
     if name == "folds":
         return config.replace(splits=config.splits.replace(folds=int(value)))
+    if name == "time_ordered":
+        return config.replace(splits=config.splits.replace(time_ordered=True))
     if name == "log_targets":
         return config.replace(scaling=config.scaling.replace(log_targets=schema.targets))
     changed = config.replace(**{name: value})

@@ -10,8 +10,17 @@ from uqflax.model.predictor import Predictor
 SCALE_ROWS = 32  # enough to tell whether most rows are in other units
 
 
-def territory_of(data: Dataset, rows: np.ndarray, predictor: Predictor, robust: bool) -> Territory:
-    """Where these rows lie. Unless `robust`, it knows only their distances and their range."""
+def territory_of(
+    data: Dataset,
+    rows: np.ndarray,
+    predictor: Predictor,
+    robust: bool,
+    groups: np.ndarray | None = None,
+) -> Territory:
+    """Where these shuffled rows lie. Unless `robust`, it knows only their distances and range.
+
+    (rows,) `groups` count from 0, and are equal for rows that go together.
+    """
     wild = None if predictor.x_scaler.limits is None else data.wild
     bounds, shape = wild and wild.bounds(), data.x.shape[1:]
 
@@ -23,8 +32,12 @@ def territory_of(data: Dataset, rows: np.ndarray, predictor: Predictor, robust: 
     for part in row_chunks(len(rows), data.x[0].size):
         chunk = standardised(in_order[part])
         low, high = np.minimum(low, chunk.min(axis=0)), np.maximum(high, chunk.max(axis=0))
+    groups = groups if robust else None
+    if groups is not None and groups.max() + 1 < len(rows):  # Their rows are adjacent.
+        order = np.random.default_rng(0).permutation(len(rows))
+        rows, groups = rows[order], groups[order]
     sample, is_table = standardised(rows[:THRESHOLD_ROWS]), len(shape) == 1
-    territory = Territory.of(sample, low, high, find_gaps=robust and is_table)
+    territory = Territory.of(sample, low, high, groups=groups, find_gaps=robust and is_table)
     return territory.with_channels(shape[-1]) if robust and not is_table else territory
 
 
