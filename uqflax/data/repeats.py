@@ -14,7 +14,7 @@ SAMPLE_ROWS, QUERY_ROWS = 4096, 256
 RADII = 1.3 ** np.arange(-52, 1.0)  # as shares of the usual distance between rows
 WINDOW = 3  # of those radii. It spans over a factor of 2, so that no step of a lattice looks empty.
 FLAT = 0.75  # Independent rows fill one dimension at least, so their slope is 1 or more.
-TIGHT, VERY_TIGHT, MANY_CLUSTERS = 0.25, 0.07, 20  # Few clusters may be kinds, and not specimens.
+TIGHT, VERY_TIGHT, MANY_CLUSTERS = 0.25, 0.09, 20  # Few clusters may be kinds, and not specimens.
 # How far apart a cluster's rows may be, against any two rows: in every input, and in some target.
 INPUTS_APART, TARGETS_APART = 0.35, 0.9
 MOST_PASSES = 12
@@ -137,7 +137,7 @@ def _cluster_reach(x: np.ndarray) -> float | None:
         return None
     # The first gap that is as flat as any: a later one would part kinds of specimens.
     start = np.flatnonzero(is_gap & (slopes < slopes[is_gap].min() + 0.1))[0]
-    return float(RADII[start + WINDOW - 1])
+    return float(RADII[start + WINDOW])
 
 
 def _region(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:

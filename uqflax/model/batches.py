@@ -12,6 +12,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.dependence import INDEPENDENT, Dependence
 from uqflax.data.splits import Rows, folds_of, with_rare_classes
 from uqflax.diagnostics.evidence import Evidence
+from uqflax.diagnostics.extrapolation import Territory
 from uqflax.engine.layout import Hardware
 from uqflax.engine.progress import progress_bar
 from uqflax.engine.session import Session
@@ -171,7 +172,7 @@ def _finish(data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws
         reading=data.reading,
         predictor=predictor,
         folds=tuple(fold for fold, _ in held_out),
-        territory=territory_of(data, plan.rows.train, own, config.scaling.robust),
+        territory=_territory(data, plan, plan.rows.train, own),
         rows=plan.rows,
         row_hashes=data.row_hashes,
         unseen=fitted[0].unseen,
@@ -205,8 +206,13 @@ def _out_of_fold(model: Model, data: Dataset, plan: Plan, held_out: list) -> Evi
         else:
             conformal = Conformal(others, fold.x, [p] * len(others))
         calibrated, train = predictor.calibrated(p), model.rows.train
-        territory = territory_of(data, train[~np.isin(train, own_rows)], predictor, robust=False)
+        territory = _territory(data, plan, train[~np.isin(train, own_rows)], predictor)
         distance = territory.distance(predictor.standardised(fold.x))
         more = {"distance": distance, **plan.dependence.of_rows(own_rows)}
         parts.append(evidence_of(calibrated, conformal, levels, data, own_rows, **more))
     return type(parts[0]).joined(parts)
+
+
+def _territory(data: Dataset, plan: Plan, rows: np.ndarray, predictor: Predictor) -> Territory:
+    robust = plan.config.scaling.robust
+    return territory_of(data, rows, predictor, robust, plan.dependence.clusters(rows))
