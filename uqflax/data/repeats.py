@@ -165,7 +165,7 @@ def _leaders(x: np.ndarray, reach: float, rng: np.random.Generator) -> np.ndarra
         leader[free[later]] = free[first]
         stays = np.delete(np.arange(len(x)), later)
         free, x = free[stays], x.take(stays, axis=0)
-        if (idle := idle + (len(later) <= len(free) / 1000)) == 3:
+        if (idle := idle + (len(later) < len(free) // 1000)) == 3:  # The few left matter little.
             break
     while ((above := leader[leader]) != leader).any():
         leader = above
