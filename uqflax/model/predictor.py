@@ -117,7 +117,7 @@ class Predictor:
                 return _over_devices(mesh)(*self._on_devices, chunk, key)
 
             # A reader may be in a float64 scope on the CPU, and the network must not follow it.
-            with jax.enable_x64(False), jax.default_device(None):
+            with jax.enable_x64(self.recipe.architecture.needs_x64), jax.default_device(None):
                 return self._offset(in_chunks(one_chunk, len(standard[rows]), most, axis=1))
 
         return Outputs.computed((draws, len(x), width), read)
