@@ -80,7 +80,7 @@ def test_a_config_file_with_overrides_and_its_own_network(uqflax):
     line = "fit --config=configs/run.py --config.members=2 --workdir=out"
     assert uqflax(f"{line} --width=3").refuses("--width is for --network=mlp")
     assert uqflax(line).status == 0
-    model = uq.load("out")
+    model = uq.load("out", trust_code=True)
     assert (model.config.method.members, model.config.seed) == (2, 7)
     assert list(model.predictor.arrays["params"]) == ["kernel"]
 

@@ -158,7 +158,7 @@ def test_a_second_fit_in_the_directory_is_refused(tmp_path, model):
     assert_same(fit(*curve(), workdir=tmp_path, log=Rival()), model)
 
 
-@pytest.mark.parametrize("target", ["0-3/2", "model-1", "history.csv"])
+@pytest.mark.parametrize("target", ["0-3/2", "model-1", "new-history.csv", "out/history.csv"])
 def test_a_failed_write_fails_the_command_and_loses_nothing(target, tmp_path, monkeypatch, capsys):
     def full(move):
         def moved(old, new, **options):
@@ -168,14 +168,19 @@ def test_a_failed_write_fails_the_command_and_loses_nothing(target, tmp_path, mo
 
         return moved
 
+    def full_on_opening(file, mode="r", *more, plain=open, **options):
+        if "w" in mode and "0-3" not in target and target in str(file):
+            raise OSError("No space left on device")
+        return plain(file, mode, *more, **options)
+
     table().to_csv(tmp_path / "runs.csv", index=False)
     flags = [f"--data={tmp_path}/runs.csv", "--target=energy", f"--workdir={tmp_path}/out", *FLAGS]
     with monkeypatch.context() as patch:
         patch.setattr(os, "rename", full(os.rename))
-        patch.setattr(os, "replace", full(os.replace))
-        assert main(["fit", *flags, f"--checkpoint_every={0 if '/' in target else 60}"]) == 1
+        patch.setattr("builtins.open", full_on_opening)
+        assert main(["fit", *flags, f"--checkpoint_every={0 if '0-3' in target else 60}"]) == 1
     assert "No space left" in capsys.readouterr().err
-    assert "/" not in target or list(tmp_path.glob("out/checkpoints/progress/*/1"))
+    assert "0-3" not in target or list(tmp_path.glob("out/checkpoints/progress/*/1"))
     assert main(["fit", *flags]) == 0
     whole = fit(tmp_path / "runs.csv", "energy")
     resumed = uq.load(tmp_path / "out")

@@ -43,7 +43,7 @@ def test_a_fresh_process_with_other_devices_predicts_the_same(tmp_path, monkeypa
     script = """
 import jax, numpy as np, uqflax as uq
 jax.config.update("jax_num_cpu_devices", 2)
-np.save("bounds.npy", uq.load("out/run1").interval(np.load("x.npy")))
+np.save("bounds.npy", uq.load("out/run1", trust_code=True).interval(np.load("x.npy")))
 """
     subprocess.run(
         [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": root}
@@ -53,7 +53,7 @@ np.save("bounds.npy", uq.load("out/run1").interval(np.load("x.npy")))
 
 def test_a_loaded_ensemble_has_dropout_off_and_its_stored_statistics(tmp_path):
     small.fit(*small.curve(), network=own.Normalised).save(tmp_path)
-    model = uq.load(tmp_path)
+    model = uq.load(tmp_path, trust_code=True)
     outputs = model.predict(X).outputs.read(slice(None))
     other = model.predict(X[:5], key=jax.random.key(1)).outputs.read(slice(None))
     alone = [member(model.predictor.standardised(X)) for member in model.networks()]
@@ -83,7 +83,7 @@ def test_a_network_with_no_name_is_passed_again(model, tmp_path):
 
     dataclasses.replace(model, config=model.config.replace(network=network)).save(tmp_path)
     with pytest.raises(uq.InputError, match="pass network= to uqflax"):
-        uq.load(tmp_path)
+        uq.load(tmp_path, trust_code=True)
     assert (uq.load(tmp_path, network=network).predict(X).mean == model.predict(X).mean).all()
     with pytest.raises(uq.InputError, match=r"hidden\.1\.bias is absent"):
         uq.load(tmp_path, network=uq.MLP(width=16, depth=2))
@@ -152,4 +152,4 @@ def test_a_failed_write_leaves_the_earlier_run(model, saved, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         dataclasses.replace(model, notes=("other",)).save(saved, overwrite=True)
     assert uq.load(saved).notes == model.notes
-    assert not list(saved.glob(".saving*"))
+    assert not list(saved.glob(".uqflax*"))

@@ -132,7 +132,8 @@ def test_a_range_gives_whole_numbers_where_the_option_needs_them():
 
 
 def fail_the_winner(monkeypatch, workdir, error):
-    def fail(*_):
+    def fail(data, plans, progress, session):
+        session.checkpoints.begin()
         (workdir / PROGRESS).mkdir(parents=True, exist_ok=True)
         raise error
 

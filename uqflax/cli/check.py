@@ -11,7 +11,7 @@ from uqflax.cli.flags import Values, build
 from uqflax.cli.shared import Json, Results, Strict
 from uqflax.data.reading import Reading
 from uqflax.data.table import read_table
-from uqflax.files import METRICS, PAGE, write_texts
+from uqflax.files import METRICS, PAGE
 from uqflax.options import Options, option
 from uqflax.report import Report, render
 from uqflax.reporting.checked.draws import check_draws, read_draws
@@ -29,15 +29,13 @@ COMMON = ("data", "target", "mean", "std", "probs", "groups", "json", "strict", 
 
 def main(values: Values) -> int:
     data, roles = Path(build(Check, values, ["data"]).data).expanduser(), build(Roles, values)
-    results = build(Results, values)
-    results.check_room((METRICS, PAGE))
-    if not roles.target and (draws := read_draws(data)):
-        checked = check_draws(draws)
-    else:
-        checked = check_table(read_table(data, build(Reading, values)), roles)
-    if results.workdir:
-        page = render(Report(title=f"Check of {data.name}", **checked.report))
-        metrics = json.dumps(checked.metrics, indent=2) + "\n"
-        write_texts(results.workdir, {METRICS: metrics, PAGE: page})
+    with build(Results, values).locked((METRICS, PAGE)) as directory:
+        if not roles.target and (draws := read_draws(data)):
+            checked = check_draws(draws)
+        else:
+            checked = check_table(read_table(data, build(Reading, values)), roles)
+        if directory:
+            page = render(Report(title=f"Check of {data.name}", **checked.report))
+            directory.save({METRICS: json.dumps(checked.metrics, indent=2) + "\n", PAGE: page})
     print(json.dumps(checked.metrics) if build(Json, values).json else checked.text)
     return build(Strict, values).exit_status(checked.metrics["status"])

@@ -13,7 +13,7 @@ from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
 from uqflax.engine.layout import Hardware
 from uqflax.reporting import terminal
-from uqflax.reporting.enough import PICTURE, TABLE, print_curve, save
+from uqflax.reporting.enough import PICTURE, TABLE, files_of, print_curve
 from uqflax.studies.enough import Questions, enough
 
 GROUPS = {
@@ -29,13 +29,15 @@ COMMON = ("data", "target", "method", *vars(Questions()), *vars(Results()), "con
 def main(values: Values) -> None:
     results, asked = build(Results, values), build(Questions, values)
     source, reading = build(Source, values, ["data"]), build(Reading, values)
-    results.check_room((TABLE, PICTURE))
-    data = Dataset.infer(*source.open(reading), build(Columns, values), reading)
-    config = choices.config_from(values, data)
-    terminal.print_data(source.data, data)
-    curves = enough(data, hardware=build(Hardware, values), **vars(asked), **vars(config))
-    for curve in curves:
-        print_curve(curve)
-    if results.workdir:
-        save(curves, results.workdir)
-        terminal.say(f"\nSaved {TABLE} and {PICTURE} in {results.workdir}")
+    with results.locked((TABLE, PICTURE)) as directory:
+        data = Dataset.infer(
+            *source.open(reading), build(Columns, values), reading, groups=values.get("groups")
+        )
+        config = choices.config_from(values, data)
+        terminal.print_data(source.data, data)
+        curves = enough(data, hardware=build(Hardware, values), **vars(asked), **vars(config))
+        for curve in curves:
+            print_curve(curve)
+        if directory:
+            directory.save(files_of(curves))
+            terminal.say(f"\nSaved {TABLE} and {PICTURE} in {results.workdir}")

@@ -4,14 +4,13 @@ uqflax evaluate --workdir=out --data=test.csv
 """
 
 import json
-from pathlib import Path
 
 from uqflax.cli.flags import Values, build
 from uqflax.cli.saved import Saved, open_data, open_model
 from uqflax.cli.shared import Json, Strict
 from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.errors import InputError
+from uqflax.files import check_file, save_file
 from uqflax.options import Options, option
 from uqflax.reporting import terminal
 
@@ -22,19 +21,17 @@ class Evaluate(Options):
 
 
 GROUPS = {"Evaluation": (Saved, Source, Json, Strict, Evaluate), "Reading": (Reading,)}
-COMMON = ("workdir", "data", "coverage", "json", "strict", "report")
+COMMON = ("workdir", "data", "coverage", "json", "strict", "report", "trust_code")
 
 
 def main(values: Values) -> int:
     options = build(Evaluate, values)
-    page = Path(options.report).expanduser()
-    if options.report and page.exists() and not options.overwrite:
-        raise InputError(f"{page} exists. Choose another name, or pass --overwrite.")
+    if options.report:
+        check_file(options.report, options.overwrite)
     model = open_model(values)
     model = model.tested(*open_data(model, values), coverage=build(Saved, values).coverage)
     if options.report:
-        page.parent.mkdir(parents=True, exist_ok=True)
-        page.write_text(model.report_html(), encoding="utf-8")
+        save_file(options.report, model.report_html(), options.overwrite)
     if build(Json, values).json:
         print(json.dumps(model.metrics))
     else:

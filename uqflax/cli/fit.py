@@ -19,6 +19,7 @@ from uqflax.engine.layout import Hardware
 from uqflax.engine.session import Session
 from uqflax.files import PAGE
 from uqflax.model.fitting import Saving, fit_dataset
+from uqflax.model.migration import began_in_format_1
 from uqflax.options import Options, option
 from uqflax.reporting import terminal
 from uqflax.reporting.wandb_log import Tracking
@@ -59,7 +60,9 @@ def main(values: Values) -> int:
 def read_data(source: Source, values: Values) -> tuple[Dataset, Dataset | None]:
     """The rows to fit, and those of any --test_data."""
     reading, test_data = build(Reading, values), build(Fit, values).test_data
-    data = Dataset.infer(*source.open(reading), build(Columns, values), reading)
+    data = Dataset.infer(
+        *source.open(reading), build(Columns, values), reading, groups=values.get("groups")
+    )
     if not test_data:
         return data, None
     opened = source.replace(data=test_data).open(data.reading)
@@ -72,9 +75,13 @@ def _fit(values: Values) -> int:
     data, test = read_data(source, values)
     config = choices.config_from(values, data)
     terminal.print_data(source.data, data)
-    model = fit_dataset(data, config, test, None, True, saving, session)
+    with saving.locked() as directory:
+        model = fit_dataset(data, config, test, None, True, saving, session, directory)
     terminal.print_fit(model)
     was_done = isinstance(model.page, str)
     terminal.say(f"\n{'The same run was already in' if was_done else 'Saved in'} {saving.workdir}")
+    if began_in_format_1(model.origin):
+        terminal.say("An earlier uqflax began it, so it keeps that one's splits, scaling and sets.")
+        terminal.say("--overwrite fits it again with today's.")
     terminal.say(f"The evidence is in {saving.workdir.rstrip('/')}/{PAGE}")
     return build(Strict, values).exit_status(model.verdict.status)

@@ -16,6 +16,8 @@ from uqflax.cli.help import COMMANDS
 from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning
 
 HELP = {"--help", "-help", "-h"}
+# Run from within someone else's work directory, these must find none of its modules unasked.
+LOADING = {"predict", "evaluate", "recalibrate", "suggest"}
 
 
 def run() -> NoReturn:
@@ -29,7 +31,8 @@ def run() -> NoReturn:
 
         use_all_cores()
         use_compile_cache()
-        sys.path.append("")  # finds a network or likelihood in the working directory
+        if arguments[0] not in LOADING:
+            sys.path.append("")  # finds a network or likelihood in the working directory
         logging.disable(logging.ERROR)  # Orbax logs pages about an error that we put in one line.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main(arguments))

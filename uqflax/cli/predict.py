@@ -17,7 +17,7 @@ class Predict(TableOutput):
 
 
 GROUPS = {"Prediction": (Saved, Source, Predict), "Reading": (Reading,)}
-COMMON = ("workdir", "data", "output", "coverage", "overwrite")
+COMMON = ("workdir", "data", "output", "coverage", "overwrite", "trust_code")
 
 
 def main(values: Values) -> None:
@@ -26,5 +26,5 @@ def main(values: Values) -> None:
     model = open_model(values)
     x, _ = open_data(model, values)
     frame = predictions.table_of(model, x, coverage, options.passes)
-    predictions.write(frame, options.output)
+    predictions.write(frame, options.output, options.overwrite)
     terminal.print_written(x, frame, options.output)

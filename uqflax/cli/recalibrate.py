@@ -8,8 +8,7 @@ from uqflax.cli.saved import Saved, open_data, open_model
 from uqflax.cli.shared import Strict
 from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.errors import InputError
-from uqflax.model.workdir import holds_run
+from uqflax.model import claim, storage, workdir
 from uqflax.options import Options, option
 from uqflax.reporting import terminal
 
@@ -22,18 +21,19 @@ class Recalibrate(Options):
 
 
 GROUPS = {"Recalibration": (Saved, Source, Recalibrate, Strict), "Reading": (Reading,)}
-COMMON = ("workdir", "data", "output", "recalibration", "test_data", "strict", "overwrite")
+COMMON = ("workdir", "data", *vars(Recalibrate()), "strict", "trust_code")
 
 
 def main(values: Values) -> int:
-    options, model = build(Recalibrate, values, ["output"]), open_model(values)
-    if holds_run(options.output) and not options.overwrite:
-        raise InputError(f"{options.output} holds a run. Choose another, or pass --overwrite.")
-    model = model.recalibrate(*open_data(model, values), recalibration=options.recalibration)
-    if options.test_data:
-        test = open_data(model, values | {"data": options.test_data})
-        model = model.tested(*test, coverage=build(Saved, values).coverage)
-    model.save(options.output, overwrite=options.overwrite)
+    options = build(Recalibrate, values, ["output"])
+    with workdir.locked(options.output) as directory:  # before loading, since it may be --workdir
+        model = open_model(values)
+        claim.check_room(directory, options.overwrite)
+        model = model.recalibrate(*open_data(model, values), recalibration=options.recalibration)
+        if options.test_data:
+            test = open_data(model, values | {"data": options.test_data})
+            model = model.tested(*test, coverage=build(Saved, values).coverage)
+        claim.save(directory, storage.to_run(model, model.report_html()))
     terminal.print_fit(model)
     terminal.say(f"\nSaved in {options.output}")
     return build(Strict, values).exit_status(model.verdict.status)

@@ -17,7 +17,7 @@ from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
 from uqflax.errors import InputError
 from uqflax.factories import Factory, describe
-from uqflax.files import PAGE, write_texts
+from uqflax.files import PAGE
 from uqflax.model.config import CHOICES, Config
 from uqflax.options import Options, option
 from uqflax.report import Report, render
@@ -67,15 +67,15 @@ COMMON = (
 
 
 def main(values: Values) -> int:
-    results, study = build(Results, values), vars(build(Replicates, values))
-    results.check_room((RESULTS, PAGE))
-    test = _own_model if given(values, Own) else _our_method
-    result, model = test(values, study | {"quantities": build(Quantities, values).quantities})
-    described = {"model": model, "seed": study["seed"], **result.to_json()}
-    if results.workdir:
-        text = json.dumps(described | {"ranks": result.ranks.tolist()}) + "\n"
-        page = Report(title="Simulation-based calibration", ranks=result, facts=model)
-        write_texts(results.workdir, {RESULTS: text, PAGE: render(page)})
+    results, study = build(Results, values), dict(vars(build(Replicates, values)))
+    study |= {"quantities": build(Quantities, values).quantities}
+    with results.locked((RESULTS, PAGE)) as directory:
+        result, model = (_own_model if given(values, Own) else _our_method)(values, study)
+        described = {"model": model, "seed": study["seed"], **result.to_json()}
+        if directory:
+            text = json.dumps(described | {"ranks": result.ranks.tolist()}) + "\n"
+            page = Report(title="Simulation-based calibration", ranks=result, facts=model)
+            directory.save({RESULTS: text, PAGE: render(page)})
     if build(Json, values).json:
         print(json.dumps(described))
     else:

@@ -1,9 +1,11 @@
 """Options that several commands have."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
 from uqflax.cli import status
-from uqflax.files import check_room
+from uqflax.errors import InputError
+from uqflax.files import CHECKPOINT, PAGE, Directory
 from uqflax.options import Options, option
 
 
@@ -26,9 +28,31 @@ class Results(Options):
     workdir: str = option("", "A directory to keep the results in.")
     overwrite: bool = option(False, "Replace the results that the directory holds.")
 
+    @contextlib.contextmanager
+    def locked(self, names: Collection[str]) -> Iterator[Directory | None]:
+        """The directory, if any, held for these files. Enter it first, so that it costs no fit."""
+        if not self.workdir:
+            yield None
+            return
+        self._check_room(directory := Directory(self.workdir), names)
+        with directory.locked():
+            self._check_room(directory, names)
+            yield directory
+
     def check_room(self, names: Collection[str]) -> None:
         if self.workdir:
-            check_room(self.workdir, names, self.overwrite)
+            self._check_room(Directory(self.workdir), names)
+
+    def _check_room(self, directory: Directory, names: Collection[str]) -> None:
+        if PAGE in names and (directory.path / CHECKPOINT).exists():
+            raise InputError(
+                f"{self.workdir} holds a fit, whose report this would replace. Choose another."
+            )
+        for file in (directory.path / name for name in names):
+            if file.is_dir():
+                raise InputError(f"{file} is a directory. Choose another --workdir.")
+            if file.exists() and not self.overwrite:
+                raise InputError(f"{file} exists. Choose another --workdir, or pass --overwrite.")
 
 
 class TableOutput(Options):

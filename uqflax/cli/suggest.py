@@ -5,12 +5,11 @@ uqflax suggest --workdir=out --bounds=mass=1:5,metal=iron:tin --training_range
 """
 
 from uqflax.cli.flags import Values, build
-from uqflax.cli.saved import open_data
+from uqflax.cli.saved import Loading, open_data
 from uqflax.cli.shared import TableOutput
 from uqflax.data.reading import Reading
 from uqflax.data.table import Table, as_table
 from uqflax.errors import InputError
-from uqflax.model import load
 from uqflax.options import option
 from uqflax.reporting import predictions, terminal
 from uqflax.studies.bounds import candidates_within, parse_bounds
@@ -18,7 +17,6 @@ from uqflax.studies.suggest import Batch, suggest
 
 
 class Suggest(TableOutput):
-    workdir: str = option("", "The directory that fit wrote.")
     candidates: str = option("", "A table of the inputs to choose from.")
     bounds: tuple[str, ...] = option(
         (), "Or choose within these: name=low:high, name=value or name=label:label."
@@ -27,16 +25,17 @@ class Suggest(TableOutput):
     exclude: str = option("", "A table of inputs that are done or queued, such as the fit's own.")
 
 
-GROUPS = {"Suggestion": (Suggest, Batch), "Reading": (Reading,)}
-COMMON = (*vars(Suggest()), "count")
+GROUPS = {"Suggestion": (Loading, Suggest, Batch), "Reading": (Reading,)}
+COMMON = (*vars(Loading()), *vars(Suggest()), "count")
 
 
 def main(values: Values) -> None:
-    options, batch = build(Suggest, values, ["workdir"]), build(Batch, values)
+    loading = build(Loading, values, ["workdir"])
+    options, batch = build(Suggest, values), build(Batch, values)
     if bool(options.candidates) == bool(options.bounds or options.training_range):
         raise InputError("Give either --candidates, or --bounds or --training_range.")
     predictions.check_destination(options.output, options.overwrite)
-    model = load(options.workdir)
+    model = loading.load()
     if options.candidates:
         table, _ = open_data(model, values | {"data": options.candidates})
     else:
@@ -47,6 +46,6 @@ def main(values: Values) -> None:
     exclude = open_data(model, values | {"data": options.exclude})[0] if options.exclude else None
     rows = suggest(model, table, batch.count, exclude=exclude, seed=batch.seed)
     frame = predictions.own_columns(table).iloc[rows]
-    predictions.write(frame, options.output)
+    predictions.write(frame, options.output, options.overwrite)
     far = model.territory.is_outside(model.predictor.standardised(model.inputs(table)[rows]))
     terminal.print_written(table, frame.assign(extrapolating=far), options.output)

@@ -10,11 +10,12 @@ from uqflax.cli.shared import Strict
 from uqflax.data.sources import Source
 from uqflax.engine.layout import Hardware
 from uqflax.engine.session import Session
+from uqflax.model.config import Config
 from uqflax.model.fitting import Saving
+from uqflax.model.workdir import TABLE
 from uqflax.reporting import terminal
 from uqflax.reporting.sweep import print_sweep
 from uqflax.reporting.wandb_log import Tracking
-from uqflax.studies.cell_store import TABLE
 from uqflax.studies.search import Search
 from uqflax.studies.sweep import sweep_dataset
 
@@ -28,15 +29,12 @@ def main(values: Values) -> int:
     session = Session(build(Hardware, values), build(Tracking, values).listeners())
     data, test = fit.read_data(source, values)
     terminal.print_data(source.data, data)
-    result = sweep_dataset(
-        data,
-        search,
-        lambda setting: choices.config_from(values | setting, data),
-        test,
-        True,
-        saving,
-        session,
-    )
+
+    def configure(setting: Values) -> Config:
+        return choices.config_from(values | setting, data)
+
+    with saving.locked() as directory:
+        result = sweep_dataset(data, search, configure, test, True, saving, session, directory)
     print_sweep(result)
     terminal.print_fit(result.model)
     terminal.say(f"\nThe winner, its report and {TABLE} are in {saving.workdir}")

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,27 @@ Arrays = dict[str, Any]
 
 
 class Checkpoints:
-    """The latest checkpoint of each stage of a fit. All hosts call each method together."""
+    """The latest checkpoint of each stage of a fit. All hosts call each method together.
 
-    def __init__(self, directory: epath.Path, every: float):
-        self.directory, self.every = directory, every
+    `begin` is called once the first block runs, before anything is logged or saved. Unless
+    `is_resumed`, what the directory holds until then is another run's.
+    """
+
+    def __init__(
+        self, directory: epath.Path, every: float, is_resumed: bool, begin: Callable[[], None]
+    ):
+        self.directory, self.every, self.is_resumed, self.begin = (
+            directory,
+            every,
+            is_resumed,
+            begin,
+        )
         self._start = self._last_save = time.monotonic()
         self._signal = self._agreed_signal = 0  # that this host has had, and that any has had
         self._open: dict[str, Any] = {}
 
     def is_due(self, stage_ends: bool = False) -> bool:
+        self.begin()
         now = time.monotonic()
         is_time = now - self._last_save >= self.every
         is_time |= stage_ends and now - self._start >= QUICK_START
@@ -49,7 +61,7 @@ class Checkpoints:
 
     def holds(self, stage: str) -> bool:
         with self._damage(stage):
-            is_begun = (self.directory / stage).exists()
+            is_begun = self.is_resumed and (self.directory / stage).exists()
             return is_begun and self._checkpointer(stage).latest is not None
 
     def restore(self, stage: str, targets: Arrays) -> Arrays:

@@ -56,12 +56,14 @@ class LocalLog(Listener):
         self._lines.append(json.dumps(line) + "\n")
         if self.appends or time.monotonic() - self._last_write > REWRITE_EVERY:
             with contextlib.suppress(OSError):  # Training goes on, and the lines wait.
-                self._write()
+                self.flush()
 
     def finish(self, model: Any) -> None:
-        self._write()
+        self.flush()
 
-    def _write(self) -> None:
+    def flush(self) -> None:
+        if not self._lines:
+            return
         self._last_write = time.monotonic()
         earlier = "" if self.appends or not self.path.exists() else self.path.read_text()
         with self.path.open("a" if self.appends else "w") as file:

@@ -1,131 +1,131 @@
-"""A fit's hold on its work directory: whether it may write there, and what it can resume."""
+"""Whether a fit may write to its work directory, what it can resume, and what it replaces."""
 
-import contextlib
+import dataclasses
 import json
 import uuid
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-import filelock
-from etils import epath
+from uqflax.data.schema import Schema
+from uqflax.engine.devices import greatest, write_once
+from uqflax.errors import InputError
+from uqflax.files import CELL, Content, Place, write
+from uqflax.model import probes, workdir
+from uqflax.model.config import Config
+from uqflax.model.migration import ADDED, began_in_format_1
+from uqflax.model.workdir import (
+    CONFIG,
+    FIT_ENTRIES,
+    LOG,
+    NEXT_LOG,
+    PROGRESS,
+    REPLACING,
+    TABLE,
+    UNFINISHED,
+    Run,
+    Workdir,
+)
 
-from uqflax.engine.devices import greatest, is_first_host, write_once
-from uqflax.errors import FitError, InputError
-from uqflax.files import CHECKPOINT, Place, is_local, resolve, write_texts
-from uqflax.model import workdir
-from uqflax.model.workdir import LOG, PROGRESS, UNFINISHED
-
-LOCK = ".lock"
 BULKY = ("data", "test data", "columns", "start")  # parts of an origin that no message can quote
+ADVICE = "Choose another --workdir, or pass --overwrite."
 
 
-class Claim(NamedTuple):
-    path: epath.Path
-    run_id: str | None  # None if this very run is already finished
+@dataclasses.dataclass
+class Claim:
+    """A fit's right to a locked directory. All hosts call each method together."""
+
+    directory: Workdir
+    record: dict[str, Any]  # of unfinished.json
+    is_resumed: bool
+    log: str
+    has_begun: bool = False
+
+    def begin(self) -> None:
+        """Change the directory for the first time. Until then, a refusal leaves it as it was."""
+
+        def replace_stopped_fit() -> None:
+            if not self.is_resumed:
+                self.directory.remove(*FIT_ENTRIES, self.log)
+            self.directory.record(UNFINISHED, PROGRESS, self.log)
+            if not self.is_resumed:
+                write(self.directory.path / UNFINISHED, json.dumps(self.record))
+
+        if not self.has_begun:
+            write_once(replace_stopped_fit)
+            self.has_begun = True
+
+    def give_up(self) -> None:
+        """Drop the progress of a fit that would only fail again."""
+        if self.has_begun:
+            write_once(lambda: self.directory.remove(PROGRESS))
+
+    def finish(self, run: Run, table: str | None, overwrite: bool) -> None:
+        """Save the run, with its log. `table` is that of the sweep which it won, if any."""
+        files: dict[str, Content] = {} if table is None else {TABLE: table}
+        removed = [TABLE, REPLACING] + [LOG] * (self.log != LOG)
+        if self.log != LOG and (log := self.directory.path / self.log).exists():
+            files[LOG] = log.read_bytes()
+        if table is None and (overwrite or self.directory.holds_run()):
+            removed += self.directory.names_like(CELL)
+        workdir.write(self.directory, run, files, removed)
 
 
-@contextlib.contextmanager
-def claimed(place: Place, origin: dict[str, Any], overwrite: bool) -> Iterator[Claim]:
-    """Hold the directory for the run with this origin. Another run's results are refused."""
-    path = resolve(place)
-    workdir.holds_run(path)
-    is_new = not path.exists()
-    with _locked(path, place):
-        run_id = _run_id(path, place, origin, overwrite)
-        try:
-            yield Claim(path, run_id)
-        except FitError:  # Resuming would only fail again.
-            _remove(path, PROGRESS)
-            raise
-        except InputError:
-            if run_id and not (path / PROGRESS).exists():
-                leftovers = () if workdir.holds_run(path) else (CHECKPOINT,)
-                _remove(path, *leftovers, LOG, UNFINISHED)
-                if is_new and _is_locking(path) and [e.name for e in path.iterdir()] == [LOCK]:
-                    path.rmtree()
-            raise
-        if _unfinished(path).get("origin", origin) == origin:
-            _remove(path, UNFINISHED, PROGRESS)  # So half-removed progress is never resumed.
-
-
-def _run_id(path: epath.Path, place: Place, origin: dict[str, Any], overwrite: bool) -> str | None:
-    run_id = _decide(path, place, origin, overwrite)
-    is_new = run_id is not None and run_id != _unfinished(path).get("id")
-    greatest(0)  # Every host has decided before anything changes.
-
-    def begin() -> None:
-        _remove(path, PROGRESS, LOG)
-        write_texts(path, {UNFINISHED: json.dumps({"id": run_id, "origin": origin})})
-
-    if is_new:
-        write_once(begin)
-    return run_id
-
-
-def _decide(path: epath.Path, place: Place, origin: dict[str, Any], overwrite: bool) -> str | None:
-    """The id of the run to resume, a new id, or None if the run is finished."""
-    unfinished, is_kept = _unfinished(path), workdir.holds_run(path) and not overwrite
-    finished = workdir.read_description(place).get("origin", {}) if is_kept else {}
-    if finished == origin and not workdir.was_moving(path):
+def claim(
+    directory: Workdir, origin: dict[str, Any], config: Config, schema: Schema, overwrite: bool
+) -> Claim | None:
+    """None if this very run is already finished. Another run's results are refused."""
+    place, unfinished, has_run = directory.place, directory.unfinished(), directory.holds_run()
+    finished = directory.description().get("origin", {}) if has_run and not overwrite else None
+    stopped = directory.resumable_origin()
+    log = NEXT_LOG if has_run else LOG
+    greatest(0)  # Every host has looked before anything changes.
+    if finished == origin:
+        if unfinished.get("origin") == origin:
+            write_once(lambda: directory.remove(*FIT_ENTRIES))
         return None
     if unfinished.get("origin") == origin:
-        return unfinished["id"]
-    if is_kept:
-        _refuse_another(place, "run", finished, origin)
-        return None
-    if not overwrite and (stopped := resumable_origin(path)) is not None:
-        _refuse_another(place, "unfinished run", stopped, origin)
-    return uuid.uuid4().hex[:12]
+        if probes.starts_as_before(config, schema, unfinished.get("outputs")):
+            # A fit that format 1 began has no outputs, and has always written to LOG.
+            return Claim(directory, unfinished, True, log if "outputs" in unfinished else LOG)
+        if stopped is not None and not overwrite:
+            raise InputError(
+                f"{place} holds a different unfinished run: its network has the same name, but "
+                f"gave other outputs. {ADVICE}"
+            )
+    if finished is not None:
+        raise _another(place, "run", finished, origin)
+    if stopped is not None and not overwrite:
+        raise _another(place, "unfinished run", stopped, origin)
+    outputs = probes.first_outputs(config, schema)
+    record = {"id": uuid.uuid4().hex[:12], "origin": origin, "outputs": outputs}
+    return Claim(directory, record, False, log)
 
 
-def resumable_origin(path: epath.Path) -> dict[str, Any] | None:
-    """The origin of a stopped run whose progress is here, if there is one."""
-    return _unfinished(path).get("origin", {}) if (path / PROGRESS).exists() else None
+def check_room(directory: Workdir, overwrite: bool) -> None:
+    """Refuse to save a model over another run, finished or not, unless asked to."""
+    if (directory.holds_run() or directory.resumable_origin()) and not overwrite:
+        raise InputError(
+            f"{directory.place} already holds a run. Choose another, or pass --overwrite."
+        )
 
 
-def _refuse_another(place: Place, what: str, saved: dict, origin: dict[str, Any]) -> None:
+def save(directory: Workdir, run: Run) -> None:
+    """A model by itself. The log and the sweep that are here stay only if they trained it."""
+    earlier = directory.read_json(CONFIG).get("origin")
+    is_same = bool(earlier) and _training(earlier) == _training(run.description["origin"])
+    others = LOG, TABLE, REPLACING, *directory.names_like(CELL)
+    workdir.write(directory, run, {}, () if is_same else others)
+
+
+def _training(origin: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in origin.items() if name != "recalibration"}
+
+
+def _another(place: Place, what: str, saved: dict, origin: dict[str, Any]) -> InputError:
+    saved, origin = (ADDED | each if began_in_format_1(each) else each for each in (saved, origin))
     changes = [
         f"its {name} {'differ' if name in BULKY else f'was {saved.get(name)}, not {value}'}"
         for name, value in (dict.fromkeys(saved) | origin).items()
         if saved.get(name) != value
     ]
-    if changes:
-        raise InputError(
-            f"{place} holds a different {what}: {'; '.join(changes[:3])}. "
-            "Choose another --workdir, or pass --overwrite."
-        )
-
-
-def _unfinished(path: epath.Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((path / UNFINISHED).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):  # A passing fault must not restart a run.
-        return {}
-
-
-def _remove(path: epath.Path, *names: str) -> None:
-    for entry in (path / name for name in names if is_first_host()):
-        if entry.exists():
-            entry.rmtree() if entry.is_dir() else entry.unlink()
-
-
-def _is_locking(path: epath.Path) -> bool:
-    return is_first_host() and is_local(path)
-
-
-@contextlib.contextmanager
-def _locked(path: epath.Path, place: Place) -> Iterator[None]:
-    """The system frees the lock when a process dies. A bucket has no such lock."""
-    with contextlib.ExitStack() as stack:
-        is_taken = False
-        if _is_locking(path):
-            path.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(filelock.FileLock(path / LOCK, timeout=0))
-            except filelock.Timeout:
-                is_taken = True
-        if greatest(is_taken):
-            raise InputError(
-                f"Another fit is running in {place}. Wait, or choose another --workdir."
-            )
-        yield
+    return InputError(f"{place} holds a different {what}: {'; '.join(changes[:3])}. {ADVICE}")

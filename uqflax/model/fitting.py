@@ -16,20 +16,26 @@ from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.data.splits import Splits
 from uqflax.engine.checkpoints import Checkpoints
-from uqflax.engine.devices import is_first_host
+from uqflax.engine.devices import is_first_host, write_once
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener, LocalLog
 from uqflax.engine.session import Session
 from uqflax.engine.training import Training
 from uqflax.errors import FitError, warn
 from uqflax.files import Place, is_local
-from uqflax.likelihoods import LIKELIHOODS
 from uqflax.model.assessment import with_convergence
 from uqflax.model.batches import Plan, fit_many
-from uqflax.model.claim import claimed
+from uqflax.model.claim import claim
 from uqflax.model.config import Config, Scaling
+from uqflax.model.migration import (
+    began_in_format_1,
+    format_1_config,
+    format_1_data,
+    format_1_origin,
+)
 from uqflax.model.model import Model, load
-from uqflax.model.workdir import LOG, PROGRESS, digest_of
+from uqflax.model.storage import own_choices, to_run
+from uqflax.model.workdir import PROGRESS, TABLE, Workdir, digest_of, locked
 from uqflax.options import Options, option
 
 
@@ -39,6 +45,9 @@ class Saving(Options):
     )
     overwrite: bool = option(False, "Replace another run that the directory holds.")
     checkpoint_every: float = option(60.0, "Seconds between checkpoints.", at_least=0)
+
+    def locked(self) -> contextlib.AbstractContextManager[Workdir | None]:
+        return locked(self.workdir) if self.workdir else contextlib.nullcontext()
 
 
 def fit(
@@ -97,7 +106,7 @@ def fit(
         seed=seed,
         **given,
     )
-    data = Dataset.of(x, y, task, errors, columns, reading)
+    data = Dataset.of(x, y, task, errors, columns, reading, vars(config.splits).get("groups"))
     if test is not None:
         parts = test if isinstance(test, tuple) else (test,)
         test = Dataset.following(data.schema, data.reading, *parts)
@@ -105,7 +114,8 @@ def fit(
         workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
     )
     session = Session(hardware or Hardware(), [log] if log else [])
-    model = fit_dataset(data, config, test, start, progress, saving, session)
+    with saving.locked() as directory:
+        model = fit_dataset(data, config, test, start, progress, saving, session, directory)
     warn(model.notes)
     return model
 
@@ -118,21 +128,28 @@ def fit_dataset(
     progress: bool,
     saving: Saving,
     session: Session,
+    directory: Workdir | None,
+    table: str | None = None,
 ) -> Model:
-    """`fit`, for data that have been read. A model that is loaded has text for its `page`."""
-    origin, plan = origin_of(data, config, test, start), _plan(data, config, test)
+    """`fit`, for data that have been read and a directory that is locked.
+
+    `table` is that of a sweep, to be saved with its winner. A model that is loaded has text for
+    its `page`.
+    """
+    data, test, plan, origin = _identified(data, config, test, start, directory, saving.overwrite)
     listeners, run_id, model = list(session.listeners), uuid.uuid4().hex[:12], None
     with contextlib.ExitStack() as stack:
-        if saving.workdir:
-            claim = stack.enter_context(claimed(saving.workdir, origin, saving.overwrite))
-            if claim.run_id is None:
-                return load(
-                    saving.workdir, network=plan.settled(data).network, likelihood=_own(config)
-                )
-            session.checkpoints = Checkpoints(claim.path / PROGRESS, saving.checkpoint_every)
-            stack.callback(session.checkpoints.close)
-            local = LocalLog(claim.path / LOG, appends=is_local(claim.path))
-            listeners, run_id = [local, *listeners], claim.run_id
+        if directory:
+            settled = plan.settled(data)
+            if not (hold := claim(directory, origin, settled, data.schema, saving.overwrite)):
+                return _finished(directory, settled, table)
+            session.checkpoints = checkpoints = Checkpoints(
+                directory.path / PROGRESS, saving.checkpoint_every, hold.is_resumed, hold.begin
+            )
+            stack.push(lambda _, error, __: hold.give_up() if isinstance(error, FitError) else None)
+            stack.callback(checkpoints.close)
+            local = LocalLog(directory.path / hold.log, appends=is_local(directory.path))
+            listeners, run_id = [local, *listeners], hold.record["id"]
         session.listeners = listeners if is_first_host() else []
         for listener in session.listeners:
             listener.start(run_id, origin, saving.workdir or None)
@@ -142,18 +159,49 @@ def fit_dataset(
             raise fitted
         fitted = with_convergence(dataclasses.replace(fitted, origin=origin), data)
         fitted = fitted if test is None else fitted.tested(test)
-        if saving.workdir:
-            fitted.save(saving.workdir, overwrite=True)
+        if directory and hold:
+            hold.begin()  # in case the method never ran the loop
+            checkpoints.close()
+            write_once(local.flush)
+            hold.finish(to_run(fitted, fitted.report_html()), table, saving.overwrite)
         model = fitted
     return model
 
 
-def _own(config: Config) -> Any:
-    """A likelihood that `load` might not find by its name."""
-    return None if type(config.likelihood) in LIKELIHOODS.values() else config.likelihood
+def _finished(directory: Workdir, config: Config, table: str | None) -> Model:
+    model = load(directory.place, **own_choices(config))
+    file = directory.path / TABLE
+    if table is not None and not (file.exists() and file.read_bytes() == table.encode()):
+        directory.save({TABLE: table})  # A larger sweep has the same winner.
+    return model
 
 
-def origin_of(data: Dataset, config: Config, test: Dataset | None, start: Any) -> dict[str, Any]:
+def _identified(
+    data: Dataset,
+    config: Config,
+    test: Dataset | None,
+    start: Any,
+    directory: Workdir | None,
+    overwrite: bool,
+) -> tuple[Dataset, Dataset | None, Plan, dict[str, Any]]:
+    """What to fit, and its origin. Repeated on a run of format 1, a call means what it did then."""
+    stopped = directory.resumable_origin() if directory else None
+    is_kept = directory and directory.holds_run() and not overwrite
+    finished = directory.description().get("origin") if directory and is_kept else None
+    if old := [saved for saved in (finished, stopped) if saved and began_in_format_1(saved)]:
+        old_data, old_test = format_1_data(data, test, old[-1])
+        plan = _plan(old_data, format_1_config(config), old_test)
+        origin = format_1_origin(origin_of(old_data, plan.config, old_test, start, plan))
+        # If it is refused anyway, the message should name what the user has changed.
+        if origin in old or not (overwrite or stopped not in (None, *old)):
+            return old_data, old_test, plan, origin
+    plan = _plan(data, config, test)
+    return data, test, plan, origin_of(data, config, test, start, plan)
+
+
+def origin_of(
+    data: Dataset, config: Config, test: Dataset | None, start: Any, plan: Plan | None = None
+) -> dict[str, Any]:
     """All that decides a run's results, in the form that JSON gives back."""
     origin = {
         "data": data.fingerprint,
@@ -161,7 +209,7 @@ def origin_of(data: Dataset, config: Config, test: Dataset | None, start: Any) -
         "start": start and _digest(start),
         "columns": {k: v for k, v in data.schema.to_json().items() if k != "left_out"},
     }
-    for name, value in _plan(data, config, test).settled(data).to_json().items():
+    for name, value in (plan or _plan(data, config, test)).settled(data).to_json().items():
         origin |= value if isinstance(value, dict) else {name: value}
     return json.loads(json.dumps(origin))
 

@@ -23,7 +23,7 @@ from uqflax.diagnostics.verdict import Verdict
 from uqflax.errors import InputError, NotAssessableError, warn
 from uqflax.files import Place
 from uqflax.methods.base import weights_in
-from uqflax.model import storage, workdir
+from uqflax.model import claim, storage, workdir
 from uqflax.model.calibrating import NO_TEMPERATURE, ByRow, Conformal, Fold, recalibrated
 from uqflax.model.config import Config
 from uqflax.model.evaluation import evidence_of, metrics_of, supported_levels
@@ -194,9 +194,9 @@ class Model:
 
     def save(self, path: Place, *, overwrite: bool = False) -> None:
         """Write a work directory. One that holds a run is replaced only with `overwrite`."""
-        if workdir.holds_run(path) and not overwrite:
-            raise InputError(f"{path} already holds a run. Choose another, or ask to overwrite it.")
-        workdir.write(path, storage.to_run(self, self.report_html()))
+        with workdir.locked(path) as directory:
+            claim.check_room(directory, overwrite)
+            claim.save(directory, storage.to_run(self, self.report_html()))
 
     def report_html(self) -> str:
         """The verdict, the scores and the pictures, as one self-contained page."""
@@ -252,11 +252,18 @@ class Model:
         return OutOfBag(self.predictor, data, self.rows.train, self.unseen)
 
 
-def load(path: Place, *, network: Any = None, likelihood: Any = None) -> Model:
+def load(
+    path: Place,
+    *,
+    network: Any = None,
+    likelihood: Any = None,
+    method: Any = None,
+    trust_code: bool = False,
+) -> Model:
     """Open a work directory, on any devices.
 
-    A network or likelihood of your own is imported by its saved name. Where it has none that
-    can be imported, as with a lambda, pass it again.
+    For a network, likelihood or method of your own, pass it again, or let `trust_code` import it
+    by its saved name, which runs its module. Code that predicts otherwise than it did is refused.
     """
-    run = workdir.read(path)
-    return Model(**storage.from_run(run, str(path), network=network, likelihood=likelihood))
+    given = {"network": network, "likelihood": likelihood, "method": method}
+    return Model(**storage.from_run(workdir.read(path), str(path), trust_code, **given))

@@ -1,5 +1,6 @@
 """A model's parts as the plain values and arrays that a work directory holds, and back."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -11,10 +12,14 @@ from uqflax.data.scaling import Scaler
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Rows
 from uqflax.diagnostics.extrapolation import Territory
+from uqflax.engine.training import OPTAX
 from uqflax.errors import InputError
+from uqflax.factories import Deferred, Factory, importing
 from uqflax.likelihoods.floors import Floored
+from uqflax.model import probes
 from uqflax.model.calibrating import Fold
-from uqflax.model.config import Config
+from uqflax.model.config import CHOICES, Config
+from uqflax.model.migration import migrated
 from uqflax.model.predictor import Predictor
 from uqflax.model.preparation import recipe_for
 from uqflax.model.workdir import Run
@@ -23,6 +28,7 @@ from uqflax.predictive.mixture import Units
 
 def to_run(model: Any, page: str) -> Run:
     predictor, is_crossed = model.predictor, len(model.folds) > 1
+    has_own_code = bool(own_choices(model.config))
     description = {
         "origin": model.origin,
         "config": model.config.to_json(),
@@ -46,14 +52,39 @@ def to_run(model: Any, page: str) -> Run:
         "rows": model.rows._asdict(),
         "row_hashes": model.row_hashes,
         "unseen": model.unseen,
+        "probe": probes.predictions(predictor, model.folds[0].x) if has_own_code else None,
     }
     return Run(description, arrays, model.metrics, model.history, page)
 
 
-def from_run(run: Run, source: str, **given: Any) -> dict[str, Any]:
-    """The fields of a `Model`. `given` may replace the saved network and likelihood."""
+def own_choices(config: Config) -> dict[str, Any]:
+    """Those of the method, the network and the likelihood that are the user's own code."""
+    chosen = {name: getattr(config, name) for name in CHOICES}
+    return {name: each for name, each in chosen.items() if type(each) not in CHOICES[name].values()}
+
+
+def from_run(run: Run, source: str, trust_code: bool, **given: Any) -> dict[str, Any]:
+    """The fields of a `Model`. `given` may replace the saved method, network and likelihood."""
+    run = run._replace(description=migrated(run.description))
+    given = {name: value for name, value in given.items() if value is not None}
+    fields = _fields(run, source, _config(run.description["config"], given, trust_code))
+    probe = run.arrays.get("probe")
+    if probe is None and given:  # If the saved choices are built in, they show what is right.
+        with contextlib.suppress(InputError):
+            saved = _fields(run, source, _config(run.description["config"], {}, False))
+            probe = probes.predictions(saved["predictor"], saved["folds"][0].x)
+    if probe is not None and not probes.predicts_as_before(fields["predictor"], probe):
+        raise InputError(
+            f"{source} holds a different run: with its weights, this "
+            f"{' or '.join(given | own_choices(fields['config']))} gives other predictions than "
+            "it saved. Give the code that it was fitted with, or fit again with --overwrite."
+        )
+    return fields
+
+
+def _fields(run: Run, source: str, config: Config) -> dict[str, Any]:
     description, arrays = run.description, run.arrays
-    config, schema = _config(description["config"], given), Schema.from_json(description["schema"])
+    schema = Schema.from_json(description["schema"])
     recipe = recipe_for(config, schema)
     recipe.architecture.check(description["weights"], source)
     if isinstance(recipe.likelihood, Floored):  # One given to `load` needs room for the saved ones.
@@ -67,13 +98,12 @@ def from_run(run: Run, source: str, **given: Any) -> dict[str, Any]:
             raise InputError(f"{source} was fitted with another likelihood. Give that one.")
         own = recipe.replace(likelihood=jax.tree.unflatten(structure, floats))
         scaling = Scaler(**saved["x_scaler"]), Units(**saved["units"])
-        return Predictor(schema, own, saved["draws"], *scaling, description["is_flat"], config.seed)
+        parts = schema, own, saved["draws"], *scaling, description["is_flat"], config.seed
+        return Predictor(*parts, logit_offsets=saved.get("logit_offsets"))
 
     def fold_from(saved: dict[str, Any]) -> Fold:
         own = predictor_from(saved["predictor"]) if "predictor" in saved else predictor
-        return Fold(
-            own, saved["x"], saved["y"], saved.get("errors"), saved["hashes"], saved["summary"]
-        )
+        return Fold(**dict.fromkeys(Fold._fields) | saved | {"predictor": own})
 
     predictor = predictor_from(arrays["predictor"])
     recalibration = {"temperature": arrays["temperature"], "cdf_map": arrays.get("cdf_map")}
@@ -101,19 +131,29 @@ def _arrays_of(predictor: Predictor) -> dict[str, Any]:
         "x_scaler": predictor.x_scaler._asdict(),
         "units": predictor.units._asdict(),
         "likelihood": np.array(jax.tree.leaves(predictor.recipe.likelihood), float),
+        "logit_offsets": predictor.logit_offsets,
     }
 
 
-def _config(saved: dict[str, Any], given: dict[str, Any]) -> Config:
-    chosen = {name: saved[name] if value is None else value for name, value in given.items()}
-    for name, value in chosen.items():
-        try:
-            Config(**{name: value})
-        except InputError as error:
-            raise InputError(f"{error} Or pass {name}= to uqflax.load.") from None
-    try:
-        return Config.from_json(saved | chosen)
-    except InputError:
-        # Prediction needs no optimiser or schedule, so one that cannot be imported is let go.
-        training = saved["training"] | {"optimizer": "adamw", "schedule": None}
-        return Config.from_json(saved | chosen | {"training": training})
+def _config(saved: dict[str, Any], given: dict[str, Any], trust_code: bool) -> Config:
+    chosen = {name: getattr(Config(**{name: value}), name) for name, value in given.items()}
+    with importing(trust_code):
+        for name in (name for name in CHOICES if name not in given):
+            try:
+                Config(**{name: saved[name]})
+            except InputError as error:
+                raise InputError(f"{error} Or pass {name}= to uqflax.load.") from None
+        training = saved["training"]
+        factories = {n: _for_training(training, n, trust_code) for n in ("optimizer", "schedule")}
+        return Config.from_json(saved | chosen | {"training": training | factories})
+
+
+def _for_training(saved: dict[str, Any], name: str, trust_code: bool) -> Factory | None:
+    """Prediction needs no optimiser or schedule, so loading never imports one."""
+    if saved[name] is None:
+        return None
+    with contextlib.suppress(InputError), importing(False):
+        return Factory.of(saved[name], OPTAX)
+    decays = saved["weight_decay"] is not None
+    signature: Any = (lambda rate=0, weight_decay=0: None) if decays else (lambda rate=0: None)
+    return Deferred(signature, saved=saved[name], known=OPTAX, is_trusted=trust_code)

@@ -1,11 +1,13 @@
 """A comparison of methods as one table: for the terminal, and as CSV, Markdown and a report."""
 
+import re
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from uqflax.files import PAGE, write_texts
+from uqflax.data.formulas import escaped
+from uqflax.files import PAGE, Directory
 from uqflax.plots.labels import LABELS
 from uqflax.report import Report, render
 from uqflax.report.markup import bullets, table, tag
@@ -18,6 +20,7 @@ from uqflax.studies.paired import COVERAGE
 CSV, MARKDOWN = "comparison.csv", "comparison.md"
 FILES = CSV, MARKDOWN, PAGE
 METHODS_A_TABLE = 3
+MARKUP = r"[<>&|\\`*~$\[\]]|(?<![^\W_])_|_(?![^\W_])|^#"  # An underscore within a word is none.
 SCORES = {"nll": "NLL", **LABELS, "coverage": f"Coverage at {COVERAGE:.0%}"}
 SCORES |= {"width": "Interval width", "size": "Set size"}
 
@@ -31,13 +34,19 @@ def print_comparison(result: Compared) -> None:
 
 
 def write_comparison(result: Compared, place: str) -> None:
+    with Directory(place).locked() as directory:
+        directory.save(files_of(result))
+
+
+def files_of(result: Compared) -> dict[str, str]:
     cells, caption, findings = _cells(result), _caption(result), _findings(result)
     head, body = ["", *cells.columns], cells.reset_index().to_numpy().tolist()
     lines = [
-        f"| {' | '.join(cell.replace('|', '&#124;') for cell in row)} |"
-        for row in (head, ["---"] * len(head), *body)
+        f"| {' | '.join(map(_as_markdown, row))} |" for row in (head, ["---"] * len(head), *body)
     ]
-    markdown = "\n".join([caption, "", *lines, "", *(f"- {each}" for each in findings), ""])
+    markdown = "\n".join(
+        [caption, "", *lines, "", *(f"- {_as_markdown(each)}" for each in findings), ""]
+    )
     evidence, elpd = next(iter(result.scored.values())).evidence, next(iter(result.elpds.values()))
     if result.seeds > 1:
         caption += " The errors under the plots leave out the seeds, so quote those of the table."
@@ -51,8 +60,16 @@ def write_comparison(result: Compared, place: str) -> None:
         },
         notes=tuple(f"{n}: {note}" for n, each in result.scored.items() for note in each.notes),
     )
-    texts = {CSV: result.table.to_csv(index=False), MARKDOWN: markdown}
-    write_texts(place, texts | {PAGE: render(report)})
+    return {
+        CSV: escaped(result.table).to_csv(index=False),
+        MARKDOWN: markdown,
+        PAGE: render(report),
+    }
+
+
+def _as_markdown(text: str) -> str:
+    """On one line, with character references for all that could be markup."""
+    return re.sub(MARKUP, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))
 
 
 def _cells(result: Compared) -> pd.DataFrame:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from uqflax.files import write_texts
+from uqflax.data.formulas import escaped
+from uqflax.files import Content
 from uqflax.plots import sizes
 from uqflax.report.score_tables import plus_minus
 from uqflax.reporting.terminal import say
@@ -26,7 +27,7 @@ def print_curve(curve: Curve) -> None:
     say(paragraph(curve.summary))
 
 
-def save(curves: Sequence[Curve], place: str) -> None:
+def files_of(curves: Sequence[Curve]) -> dict[str, Content]:
     from matplotlib.figure import Figure
 
     tables = pd.concat({(c.of, c.target): c.table for c in curves}, names=["of", "target"])
@@ -35,4 +36,4 @@ def save(curves: Sequence[Curve], place: str) -> None:
         sizes.gain_vs_size(axes[0], curve.table, curve.of, curve.tolerance, curve.target)
         sizes.uncertainty_vs_size(axes[1], curve.table, curve.of, curve.target)
     figure.savefig(png := io.BytesIO(), format="png", dpi=150)
-    write_texts(place, {TABLE: tables.to_csv(), PICTURE: png.getvalue()})
+    return {TABLE: escaped(tables.reset_index()).to_csv(index=False), PICTURE: png.getvalue()}

@@ -1,7 +1,7 @@
 """The table that `uqflax predict` writes."""
 
+import io
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,15 +10,16 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.cells import NUMBER
+from uqflax.data.formulas import escaped
 from uqflax.data.names import listing
 from uqflax.data.table import Table
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.files import check_file, save_file
 from uqflax.model import Model
 from uqflax.model.calibrating import Conformal
 from uqflax.predictive import ClassPredictive, RegressionPredictive
 
 SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
-FORMULA = r"[=@\t\r]|[-+].*[^-+]"  # how a cell starts that a spreadsheet would run
 
 
 def table_of(model: Model, x: Any, coverage: float, passes: int | None = None) -> pd.DataFrame:
@@ -33,7 +34,8 @@ def table_of(model: Model, x: Any, coverage: float, passes: int | None = None) -
         warnings.warn(message, UqflaxWarning, stacklevel=2)
     p = model.predict(x, errors=errors, passes=passes)
     # The guarantee is for the draws that were calibrated, not for another number of passes.
-    conformal = Conformal.of(model.folds, model.inputs(x), errors, None if passes else p)
+    calibrated = None if passes else p
+    conformal = Conformal.of(model.folds, model.inputs(x), errors, calibrated, model.config.sets)
     columns_of = _class_columns if isinstance(p, ClassPredictive) else _number_columns
     columns = columns_of(conformal, p, coverage) | {"extrapolating": model.extrapolating(x)}
     if taken := [name for name in columns if name in own]:
@@ -42,35 +44,31 @@ def table_of(model: Model, x: Any, coverage: float, passes: int | None = None) -
 
 
 def check_destination(output: str, overwrite: bool) -> None:
-    path = Path(output).expanduser()
-    if output and path.suffix.lower() not in (*SEPARATORS, ".parquet"):
+    if output and Path(output).suffix.lower() not in (*SEPARATORS, ".parquet"):
         raise InputError(f"Cannot write {output}. End its name in .csv, .tsv or .parquet.")
-    if output and path.exists() and not overwrite:
-        raise InputError(f"{output} exists. Choose another name, or pass --overwrite.")
+    if output:
+        check_file(output, overwrite)
 
 
-def write(frame: pd.DataFrame, output: str) -> None:
+def write(frame: pd.DataFrame, output: str, overwrite: bool) -> None:
     """Write the whole file or nothing. With no name, write CSV to standard output."""
     if not output:
-        _as_inert_text(frame).to_csv(sys.stdout, index=False)
-        return
-    path = Path(output).expanduser()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as directory:
-        aside = Path(directory, path.name)
-        if separator := SEPARATORS.get(path.suffix.lower()):
-            _as_inert_text(frame).to_csv(aside, sep=separator, index=False)
-        else:
-            frame.to_parquet(aside, index=False)
-        aside.replace(path)
+        escaped(frame).to_csv(sys.stdout, index=False)
+    elif separator := SEPARATORS.get(Path(output).suffix.lower()):
+        escaped(frame).to_csv(content := io.BytesIO(), sep=separator, index=False)
+        save_file(output, content.getvalue(), overwrite)
+    else:
+        save_file(output, frame.to_parquet(index=False), overwrite)
 
 
 def _number_columns(
     conformal: Conformal, p: RegressionPredictive, coverage: float
 ) -> dict[str, Any]:
     lower, upper = conformal.interval(coverage)
+    logged = p.units.logged  # The mean of such a target can lie far above all its likely values.
     parts = {
         "mean": p.mean,
+        **({} if logged is None else {"median": p.quantile(0.5)}),
         "std": p.std,
         "epistemic_std": p.epistemic_std
         if p.draws > 1
@@ -84,6 +82,7 @@ def _number_columns(
         f"{target}_{part}": values.reshape(len(p), -1)[:, t]
         for t, target in enumerate(conformal.schema.targets)
         for part, values in parts.items()
+        if part != "median" or logged[t]
     }
 
 
@@ -92,7 +91,7 @@ def _class_columns(conformal: Conformal, p: ClassPredictive, coverage: float) ->
     return {
         f"{target}_predicted": p.predicted,
         **{f"{target}_p_{label}": probs for label, probs in zip(labels, p.probs.T, strict=True)},
-        f"{target}_set": ["|".join(labels[row]) for row in conformal.sets(coverage)],
+        f"{target}_set": ["|".join(labels[row]) for row in conformal.sets_with_warning(coverage)],
     }
 
 
@@ -105,17 +104,3 @@ def own_columns(table: Table) -> pd.DataFrame:
             is_number = frame[name].str.contains(",") & pointed.str.strip().str.match(NUMBER)
             frame[name] = frame[name].mask(is_number, pointed)
     return frame
-
-
-def _as_inert_text(frame: pd.DataFrame) -> pd.DataFrame:
-    """Put an apostrophe before text that a spreadsheet would take for a formula."""
-
-    def inert(cells: pd.Series) -> pd.Series:
-        if cells.dtype.kind in "biufmM":
-            return cells
-        text = cells.astype("string").fillna("")
-        is_number = text.str.strip().str.match(NUMBER)
-        return text.mask(text.str.match(FORMULA) & ~is_number, "'" + text)
-
-    columns = {name: inert(cells) for name, cells in frame.items()}
-    return pd.DataFrame(columns).set_axis(inert(frame.columns.to_series()), axis=1)

@@ -18,22 +18,25 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
+from uqflax.data.formulas import escaped
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
-from uqflax.data.splits import Splits
 from uqflax.diagnostics.elpd import compare
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener
 from uqflax.engine.session import Session
 from uqflax.errors import FitError, InputError, UqflaxWarning, warn
-from uqflax.files import Place, resolve, write_texts
+from uqflax.files import Place, resolve
 from uqflax.model import Config, Model
 from uqflax.model.batches import Plan, fit_many
 from uqflax.model.fitting import Saving, fit_dataset, origin_of
+from uqflax.model.migration import format_1_config, format_1_data
 from uqflax.model.preparation import recipe_for
+from uqflax.model.probes import first_outputs
+from uqflax.model.workdir import Workdir
 from uqflax.studies import cell_store
 from uqflax.studies.cell_logs import Recorder, for_log, in_group
-from uqflax.studies.cell_store import TABLE, Result
+from uqflax.studies.cell_store import CellStore, Result
 from uqflax.studies.search import Search, Setting, configured
 
 
@@ -95,7 +98,8 @@ def sweep(
     configure = functools.partial(configured, Config(**options), data)
     saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
     session = Session(hardware or Hardware(), [log] if log else [])
-    result = sweep_dataset(data, how, configure, None, progress, saving, session)
+    with saving.locked() as directory:
+        result = sweep_dataset(data, how, configure, None, progress, saving, session, directory)
     warn(result.model.notes)
     return result
 
@@ -108,10 +112,13 @@ def sweep_dataset(
     progress: bool,
     saving: Saving,
     session: Session,
+    directory: Workdir | None = None,
 ) -> Swept:
-    """`sweep`, for data that have been read."""
-    cells, fraction = _cells(data, search, configure, test), search.selection_fraction
-    results, earlier = cell_store.restore(saving, cells, fraction)
+    """`sweep`, for data that have been read and a directory that is locked."""
+    store = CellStore(directory, saving.overwrite)
+    data, test, cells = _cells_for(store, data, search, configure, test)
+    configs = {key: cell.plan.settled(data) for key, cell in cells.items()}
+    results, earlier = store.restore(configs, data.schema, search.selection_fraction)
     reused = len(results)
     group = resolve(saving.workdir).name if saving.workdir else f"sweep-{uuid.uuid4().hex[:8]}"
 
@@ -129,7 +136,11 @@ def sweep_dataset(
             results |= {key: {"failure": str(error)} for key in keys}
             continue
         results |= {key: _result(data, model) for key, model in zip(keys, fitted, strict=True)}
-        cell_store.keep(saving, {k: results[k] | {"origin": cells[k].origin} for k in keys})
+        if directory:
+            outputs = first_outputs(configs[keys[0]], data.schema)  # They share one network.
+            store.keep(
+                {k: results[k] | {"origin": cells[k].origin, "outputs": outputs} for k in keys}
+            )
         for task, (key, model) in enumerate(zip(keys, fitted, strict=True)):
             for listener in listeners(in_words(cells[key].setting)):
                 listener.start(uuid.uuid4().hex[:12], cells[key].origin, saving.workdir or None)
@@ -141,29 +152,34 @@ def sweep_dataset(
         winner = table.cell[0]
         saving = saving.replace(overwrite=saving.overwrite or bool(earlier - {winner}))
         session = Session(session.hardware, listeners("winner"))
-        model = _fit_winner(data, cells[winner], test, progress, saving, session)
+        text, best = escaped(table).to_csv(index=False), cells[winner]
+        try:
+            model = fit_dataset(
+                data, best.config, test, None, progress, saving, session, directory, text
+            )
+        except FitError as error:
+            words = in_words(best.setting)
+            raise FitError(f"{words} won, but failed on all the training rows. {error}") from error
     except FitError:  # The user may now mend a network, so the next --overwrite must start afresh.
-        cell_store.end_replacing(saving)
+        store.end_replacing()
         raise
-    if saving.workdir:
-        write_texts(saving.workdir, {TABLE: table.to_csv(index=False)})
-    cell_store.end_replacing(saving)
-    return Swept(model, cells[winner].setting, table, cells[winner].plan.rows.calibration, reused)
+    return Swept(model, best.setting, table, best.plan.rows.calibration, reused)
 
 
-def _fit_winner(
+def _cells_for(
+    store: CellStore,
     data: Dataset,
-    cell: Cell,
+    search: Search,
+    configure: Callable[[Setting], Config],
     test: Dataset | None,
-    progress: bool,
-    saving: Saving,
-    session: Session,
-) -> Model:
-    try:
-        return fit_dataset(data, cell.config, test, None, progress, saving, session)
-    except FitError as error:
-        best = in_words(cell.setting)
-        raise FitError(f"{best} won, but failed on all the training rows. {error}") from error
+) -> tuple[Dataset, Dataset | None, dict[str, Cell]]:
+    """Repeated or extended on cells of format 1, a sweep means what it did then."""
+    if old := store.format_1_origins():
+        old_data, old_test = format_1_data(data, test, next(iter(old.values())))
+        cells = _cells(old_data, search, lambda each: format_1_config(configure(each)), old_test)
+        if old.keys() & cells.keys():
+            return old_data, old_test, cells
+    return data, test, _cells(data, search, configure, test)
 
 
 def in_words(setting: Setting) -> str:
@@ -179,7 +195,7 @@ def _cells(
         raise InputError("Cross-fitting would calibrate on the rows that choose. Leave out folds.")
     splits = first.splits.replace(folds=0, **{} if test is None else {"test_fraction": 0.0})
     train = splits.divide(data.usable, first.seed).train
-    inner = Splits(test_fraction=0.0, calibration_fraction=search.selection_fraction)
+    inner = splits.replace(test_fraction=0.0, calibration_fraction=search.selection_fraction)
     rows = inner.divide(train, first.seed)
     if len(rows.calibration) < 2:
         raise InputError("Too few rows would score the settings. Raise selection_fraction.")
