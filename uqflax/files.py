@@ -177,7 +177,6 @@ def writable(place: Place) -> epath.Path:
 def check_file(place: Place, overwrite: bool) -> epath.Path:
     """Refuse a place where a file of results cannot go. Call it first, so that no work is lost."""
     path = resolve(place)
-    writable(path.parent)
     if path.exists():
         if path.is_dir() or (is_local(path) and not Path(path).is_file()):
             raise InputError(f"{place} is no plain file. Choose another name.")

@@ -24,7 +24,7 @@ from uqflax.engine.training import Training
 from uqflax.errors import FitError, warn
 from uqflax.files import Place, is_local
 from uqflax.model.assessment import with_convergence
-from uqflax.model.batches import Plan, fit_many
+from uqflax.model.batches import Plan, fit_many, plan_for
 from uqflax.model.claim import claim
 from uqflax.model.config import Config, Scaling
 from uqflax.model.migration import (
@@ -106,7 +106,7 @@ def fit(
         seed=seed,
         **given,
     )
-    data = Dataset.of(x, y, task, errors, columns, reading, vars(config.splits).get("groups"))
+    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
     if test is not None:
         parts = test if isinstance(test, tuple) else (test,)
         test = Dataset.following(data.schema, data.reading, *parts)
@@ -190,12 +190,12 @@ def _identified(
     finished = directory.description().get("origin") if directory and is_kept else None
     if old := [saved for saved in (finished, stopped) if saved and began_in_format_1(saved)]:
         old_data, old_test = format_1_data(data, test, old[-1])
-        plan = _plan(old_data, format_1_config(config), old_test)
+        plan = plan_for(old_data, format_1_config(config), test is not None)
         origin = format_1_origin(origin_of(old_data, plan.config, old_test, start, plan))
         # If it is refused anyway, the message should name what the user has changed.
         if origin in old or not (overwrite or stopped not in (None, *old)):
             return old_data, old_test, plan, origin
-    plan = _plan(data, config, test)
+    plan = plan_for(data, config, test is not None)
     return data, test, plan, origin_of(data, config, test, start, plan)
 
 
@@ -209,7 +209,8 @@ def origin_of(
         "start": start and _digest(start),
         "columns": {k: v for k, v in data.schema.to_json().items() if k != "left_out"},
     }
-    for name, value in (plan or _plan(data, config, test)).settled(data).to_json().items():
+    plan = plan or plan_for(data, config, test is not None)
+    for name, value in plan.settled(data).to_json().items():
         origin |= value if isinstance(value, dict) else {name: value}
     return json.loads(json.dumps(origin))
 
@@ -217,10 +218,9 @@ def origin_of(
 def _digest(modules: Any) -> str:
     each = [modules] if isinstance(modules, nnx.Module) else modules
     weights = jax.tree.leaves([nnx.state(module, nnx.Not(nnx.RngState)) for module in each])
-    return digest_of(np.asarray(array).tobytes() for array in weights)
+    return digest_of(np.asarray(_plain(array)).tobytes() for array in weights)
 
 
-def _plan(data: Dataset, config: Config, test: Dataset | None) -> Plan:
-    splits = config.splits.for_rows(len(data.usable))
-    splits = splits if test is None else splits.replace(test_fraction=0.0)
-    return Plan(config.replace(splits=splits), splits.divide(data.usable, config.seed))
+def _plain(array: Any) -> Any:
+    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array

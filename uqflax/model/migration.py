@@ -52,8 +52,7 @@ def format_1_data(
 
 def format_1_config(config: Config) -> Config:
     """What the same command or call meant in format 1."""
-    splits = vars(config.splits)
-    is_open = splits.get("groups") is None and not splits.get("time_ordered")
+    is_open = config.splits.groups is None and not config.splits.time_ordered
     return config.replace(
         splits=config.splits.replace(independent=is_open),
         scaling=config.scaling.replace(robust=ADDED["robust"]),
