@@ -222,5 +222,7 @@ def _digest(modules: Any) -> str:
 
 
 def _plain(array: Any) -> Any:
-    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(
+        array.dtype, jax.dtypes.prng_key
+    )
     return jax.random.key_data(array) if is_key else array
