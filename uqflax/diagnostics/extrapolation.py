@@ -1,7 +1,7 @@
 """Which inputs lie far from the training rows."""
 
-import statistics
 from collections.abc import Iterator
+from statistics import median
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -123,14 +123,23 @@ def _spacings(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _gaps(x: np.ndarray, groups: np.ndarray) -> np.ndarray | None:
-    """The clearest gaps of all inputs: few enough that new rows seldom fall in one by chance."""
+    """The sharpest gaps of all inputs: few enough that new rows seldom fall in one by chance."""
     count = len(np.unique(groups))
     found = [
-        (missing, column, start, end)
+        (column, *gap)
         for column, own in enumerate(x.T.astype(float))
-        for missing, start, end in _gaps_along(own if count == len(x) else _thinned(own, groups))
+        for gap in _gaps_along(own if count == len(x) else _thinned(own, groups))
     ]
-    kept = sorted(found, reverse=True)[: max(3, count // ROWS_PER_GAP)]
+    ranked = []
+    for column, start, end, sides in found:
+        # The true ends lie past the last rows seen. The more gaps, the surer each end must be.
+        before, after = (
+            max(3 * side.per_row, np.log(len(found)) * side.tail, 1e-3 * (end - start))
+            for side in sides
+        )
+        if (lost := (before + after) / (end - start)) < 1:
+            ranked.append((lost, column, start + before, end - after))
+    kept = sorted(ranked)[: max(3, count // ROWS_PER_GAP)]
     return np.array(kept)[:, 1:] if kept else None
 
 
@@ -144,8 +153,8 @@ def _thinned(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return values[np.append(True, (np.diff(groups) != 0) | (np.diff(bins) != 0))]
 
 
-def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, float]]:
-    """How many rows each gap lacks, at the density of its sparser side, and its two ends.
+def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, list["_Side"]]]:
+    """The ends and the sides of each stretch that lacks many rows, even by its sparser side.
 
     A thin tail has wide steps, and so have the levels of a grid; neither is a gap.
     """
@@ -157,20 +166,32 @@ def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, float]]:
     is_inner = np.minimum(rows_up_to, len(values) - rows_up_to)[:-1] >= NEIGHBOURS
     least = max(LEAST_GAP_SHARE * (high - low), LEAST_GAP_STEPS * np.quantile(steps, 0.25))
     for i in np.flatnonzero(is_inner & (steps > least)):
-        before, after = slice(max(i - GAP_NEIGHBOURS, 0), i), slice(i + 1, i + 1 + GAP_NEIGHBOURS)
-        # Medians, so that a stray row or two within a gap do not hide it.
-        sides = [
-            (statistics.median(steps[side]), statistics.median(rows[side]))
-            for side, rows in ((before, counts[1:]), (after, counts))
-            if len(steps[side])
-        ]
-        per_row = max(step / rows for step, rows in sides)
-        # The last step of a geometric grid is the widest, but not by much.
-        usual = max(sides)[0] if len(sides) > 1 else max(sides[0][0], steps[i - 1 if i else 1])
-        if steps[i] > max(LEAST_GAP_STEPS * usual, LEAST_GAP_ROWS * per_row):
-            # The true ends lie a little past the last rows that were seen.
-            inset = max(3 * per_row, 1e-3 * steps[i])
-            yield steps[i] / per_row, levels[i] + inset, levels[i + 1] - inset
+        outward = (steps[:i][::-1], counts[1 : i + 1][::-1]), (steps[i + 1 :], counts[i + 1 :])
+        sides = [_Side.of(*side) for side in outward]
+        step, per_row, _ = map(max, *sides)
+        if i in (0, len(steps) - 1):  # A geometric grid's last step is its widest, but not by much.
+            step = max(step, steps[i - 1 if i else 1])
+        if steps[i] > max(LEAST_GAP_STEPS * step, LEAST_GAP_ROWS * per_row):
+            yield levels[i], levels[i + 1], sides
+
+
+class _Side(NamedTuple):
+    """The rows beside a gap. Medians keep a stray row or two within it from hiding it."""
+
+    step: float = 0.0  # between distinct values
+    per_row: float = 0.0
+    tail: float = 0.0  # the length over which new rows would fade out within the gap
+
+    @classmethod
+    def of(cls, steps: np.ndarray, counts: np.ndarray) -> Self:
+        """From the steps that lead away from the gap, and the rows at each."""
+        if not len(steps):
+            return cls()
+        widths, rows = steps[:GAP_NEIGHBOURS].tolist(), median(counts[:GAP_NEIGHBOURS].tolist())
+        usual, near = median(widths), median(widths[:NEIGHBOURS])
+        # Rows that thin out towards a gap go on into it. Those that stop short do not.
+        thinning = max(near / median(widths[NEIGHBOURS:] or widths), 1)
+        return cls(usual, usual / rows, near * thinning / rows)
 
 
 def _margin(x: np.ndarray) -> np.ndarray:
