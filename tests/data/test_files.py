@@ -128,6 +128,11 @@ def test_long_lines_cells_and_names_are_refused(read, head, size, message):
         read(head + "x" * size + "\n1,2\n3,4\n")
 
 
+def test_a_long_word_is_read(read):
+    word = "a." * 20_000 + "!§"
+    assert read(f"kind,y\np,1\n{word},2\n").frame["kind"].tolist() == ["p", word]
+
+
 def test_files_that_unpack_past_memory_are_refused(tmp_path, monkeypatch):
     zeros = np.zeros(100_000)
     np.savez_compressed(tmp_path / "a.npz", a=zeros)

@@ -7,7 +7,7 @@ import pytest
 from uqflax.cli.main import main
 from uqflax.data.dataset import Dataset
 from uqflax.data.images import square
-from uqflax.data.schema import Columns
+from uqflax.data.schema import Columns, Schema
 from uqflax.data.sources import Source
 from uqflax.data.table import Reading
 from uqflax.errors import InputError
@@ -66,6 +66,9 @@ def test_splits_are_named_in_the_arrays(opened, pattern):
         x, y = opened(suffix, class_names=names, **arrays)
         np.testing.assert_array_equal(x, IMAGES[rows[split]])
         assert y["y"].tolist() == names[LABELS[rows[split]]].tolist()
+        data = Dataset.infer(x, y, Columns(), Reading())
+        assert data.schema.classes == ("owl", "cat", "ant")
+        assert Schema.from_json(json.loads(json.dumps(data.schema.to_json()))) == data.schema
 
 
 def test_images_alone_have_no_targets_and_a_table_stays_a_table(opened):

@@ -183,11 +183,11 @@ def inputs(schema: Schema, x: Any) -> np.ndarray:
     """A `Table`, or an array of images or sequences, as the network's unscaled inputs."""
     if not schema.shape:
         return schema.expand(schema.codes(x))
-    if column_names(x, "x"):
-        raise InputError("The model's inputs have no names. Pass an array, in the fit's order.")
+    wanted = ", ".join(map(str, schema.shape))
+    if isinstance(x, Table) or column_names(x, "x"):
+        raise InputError(f"x is a table, but the model takes an array of shape (rows, {wanted}).")
     tensor = _as_tensor(as_array(x, "x"))
     if tensor.shape[1:] != schema.shape:
-        wanted = ", ".join(map(str, schema.shape))
         raise InputError(f"x has shape {np.shape(x)}, but the model takes (rows, {wanted}).")
     return tensor
 

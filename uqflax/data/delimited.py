@@ -21,6 +21,7 @@ from uqflax.errors import InputError
 
 SAMPLE_LINES = 1000  # for the header and the decimal mark
 SNIFF_LINES, SNIFF_CHARACTERS = 50, 100_000  # for the delimiter, which costs far more to guess
+LONG_WORD = re.compile(r'([^\s,;|"]{32})[^\s,;|"]+')  # The sniffer's time grows as its square.
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
 
@@ -100,6 +101,7 @@ def _choose_delimiter(lines: list[str], reading: Reading) -> str:
     rows = [line.strip(" ") for line in lines if line.strip() and not COMMENT.match(line)]
     sample = "\n".join(rows[:SNIFF_LINES])[:SNIFF_CHARACTERS]
     sample = re.sub(" ?([,;|\t]) ?", r"\1", re.sub(" +", " ", sample))  # Padding is no delimiter.
+    sample = LONG_WORD.sub(r"\1", sample)
     dialect = clevercsv.Sniffer().sniff(sample or ",", delimiters=[",", ";", "\t", "|", " "])
     if dialect is None:
         raise InputError("Cannot tell what separates the cells. Pass --delimiter.")
