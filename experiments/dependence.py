@@ -178,7 +178,7 @@ def time_search() -> None:
             started = time.perf_counter()
             found = uq.Splits().dependence(data)
             seconds.append(time.perf_counter() - started)
-        blocks = found.block_numbers(data.usable).max() + 1
+        blocks = found.block_count(data.usable)
         rows.append({"Rows": case.name, "Parts": f"{blocks:,}", "s": f"{np.median(seconds):.2f}"})
     print_table("A million rows", pd.DataFrame(rows))
 

@@ -20,7 +20,7 @@ from uqflax.errors import InputError
 from uqflax.model.config import Config, Scaling
 from uqflax.options import Options, option
 from uqflax.reporting import comparison, terminal
-from uqflax.studies.compare import Study
+from uqflax.studies.compare import Compared, Study
 from uqflax.studies.folds import Folding
 
 
@@ -54,7 +54,17 @@ def main(values: Values) -> None:
         raise InputError("compare takes --methods, not --method.")
     source, reading = build(Source, values, ["data"]), build(Reading, values)
     study, folding, results = build(Study, values), build(Folding, values), build(Results, values)
-    results.check_room(comparison.FILES)
+    with results.locked(comparison.FILES) as directory:
+        result = _compare(source, reading, study, folding, values)
+        comparison.print_comparison(result)
+        if directory:
+            directory.save(comparison.files_of(result))
+            terminal.say(f"\nThe table and the report are in {results.workdir}")
+
+
+def _compare(
+    source: Source, reading: Reading, study: Study, folding: Folding, values: Values
+) -> Compared:
     x, y = source.open(reading)
     data = Dataset.infer(x, y, build(Columns, values), reading, groups=values.get("groups"))
     for_fits = {name: values[name] for name in values.keys() - given(values, Study, Folding)}
@@ -62,8 +72,4 @@ def main(values: Values) -> None:
     terminal.print_data(source.data, data)
     seed, hardware = values.get("seed", Config.seed), build(Hardware, values)
     options = vars(study) | vars(folding) | {"splits": Splits(**given(values, Splitting))}
-    result = studies.compare(data, **options, seed=seed, hardware=hardware)
-    comparison.print_comparison(result)
-    if results.workdir:
-        comparison.write_comparison(result, results.workdir)
-        terminal.say(f"\nThe table and the report are in {results.workdir}")
+    return studies.compare(data, **options, seed=seed, hardware=hardware)

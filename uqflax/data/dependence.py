@@ -77,6 +77,9 @@ class Dependence(NamedTuple):
         """(rows,) from 0, in order of appearance. An independent row is a block of its own."""
         return np.arange(len(rows)) if self.blocks is None else numbered(self.blocks[rows])[0]
 
+    def block_count(self, rows: np.ndarray) -> int:
+        return len(rows) if self.blocks is None else len(pd.unique(self.blocks[rows]))
+
     def moments(self, rows: np.ndarray) -> np.ndarray:
         """(rows,) the rank in time, from 0, which a group's rows share, and those of one date."""
         assert self.times is not None

@@ -97,7 +97,7 @@ class Splits(Options):
         folds = folds_of(parts.train, self.folds or 0, dependence)
         least = len(parts.train) - max(map(len, folds), default=0)
         if least < MIN_TRAINING_ROWS or not all(map(len, folds)):
-            blocks = dependence.block_numbers(rows).max() + 1
+            blocks = dependence.block_count(rows)
             within, each = (
                 ("", "one") if blocks == len(rows) else (f" in {blocks} groups", "a group")
             )

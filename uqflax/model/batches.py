@@ -26,6 +26,7 @@ from uqflax.model.evaluation import evidence_of, supported_levels
 from uqflax.model.model import Model
 from uqflax.model.predictor import Predictor
 from uqflax.model.preparation import Prepared, prepare
+from uqflax.model.remedies import ruled_out_by
 from uqflax.model.territory import territory_of
 from uqflax.model.wild_cells import fit_notes, without_wild
 
@@ -52,8 +53,8 @@ class Plan(NamedTuple):
         stream: int = 0,
     ) -> Self:
         """Split these rows of the data as the config says."""
-        rows = without_wild(data, rows, config)
-        divided, extra = config.splits.divide(rows, config.seed, dependence), rows[:0]
+        parts, extra = config.splits.divide(rows, config.seed, dependence), rows[:0]
+        divided = Rows(*(without_wild(data, part, config) for part in parts))
         if data.schema.classes and config.sets == "per_class":
             labels = np.nan_to_num(data.y[:, 0]).astype(int)
             divided, extra = with_rare_classes(divided, labels, dependence)
@@ -73,9 +74,7 @@ class Plan(NamedTuple):
 def plan_for(data: Dataset, config: Config, has_test: bool) -> Plan:
     """The plan of one fit to all the rows. Test rows from elsewhere replace the test split."""
     dependence = config.splits.dependence(data)
-    splits = config.splits.for_rows(
-        len(data.usable), dependence.block_numbers(data.usable).max() + 1
-    )
+    splits = config.splits.for_rows(len(data.usable), dependence.block_count(data.usable))
     splits = splits.replace(test_fraction=0.0) if has_test else splits
     return Plan.of(data, config.replace(splits=splits), data.usable, dependence)
 
@@ -92,9 +91,11 @@ def fit_many(
         fit_tasks(data.x, [part.task for parts in prepared for part in parts], progress, session)
     )
 
+    hardware = (session or Session()).hardware
+
     def finish(plan: Plan, parts: list[Prepared]) -> Model | FitError:
         try:
-            return _finish(data, plan, parts, [next(fitted) for _ in parts])
+            return _finish(data, plan, parts, [next(fitted) for _ in parts], hardware)
         except FitError as error:
             return error
 
@@ -152,7 +153,9 @@ def _prepare(data: Dataset, plan: Plan) -> list[Prepared]:
     ]
 
 
-def _finish(data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws]) -> Model:
+def _finish(
+    data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws], hardware: Hardware
+) -> Model:
     for k, draws in enumerate(fitted):
         if draws.failure:
             raise FitError(f"In fold {k - 1}: {draws.failure}" if k else draws.failure)
@@ -179,6 +182,7 @@ def _finish(data: Dataset, plan: Plan, parts: list[Prepared], fitted: list[Draws
         history=pd.DataFrame(fitted[0].history),
         report=fitted[0].report,
         notes=tuple(filter(None, (*notes, note))),
+        ruled_out=ruled_out_by(data, hardware, plan.dependence.block_count(data.usable)),
         metrics={},
         origin={},
     )

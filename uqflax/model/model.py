@@ -11,12 +11,12 @@ from flax import nnx
 
 from uqflax.calibration import AT_BOUND
 from uqflax.conformal.bands import Bounds
-from uqflax.data.dataset import Dataset, inputs
+from uqflax.data.dataset import Dataset, index_of, inputs_with_errors
+from uqflax.data.names import match
 from uqflax.data.reading import Reading
 from uqflax.data.scaling import row_chunks
 from uqflax.data.schema import Schema
-from uqflax.data.splits import Rows
-from uqflax.data.table import as_table
+from uqflax.data.splits import Rows, Splits
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.diagnostics.verdict import Verdict
@@ -32,7 +32,10 @@ from uqflax.model.out_of_bag import OutOfBag
 from uqflax.model.overlap import Overlap
 from uqflax.model.predictor import Predictor
 from uqflax.model.preparation import check_positive
+from uqflax.model.remedies import is_accepted
 from uqflax.model.summary import page_of
+from uqflax.model.territory import scale_notes
+from uqflax.model.wild_cells import new_row_notes
 from uqflax.report import Report, render
 
 
@@ -51,6 +54,7 @@ class Model:
     history: pd.DataFrame  # the losses of each member at each validation
     report: dict[str, Any]  # the method's own figures, such as each chain's step size
     notes: tuple[str, ...]  # what the fit had to settle for
+    ruled_out: tuple[str, ...] = ()  # flags that the fit's data would refuse
     metrics: dict[str, Any]  # on held-out rows, as `evaluate` gives them
     origin: dict[str, Any]  # the options and digests of the data, to tell runs apart
     page: Report | str = ""  # what `report.html` is to show; after loading, that file's text
@@ -94,7 +98,8 @@ class Model:
         predictor = self.predictor
         if passes is not None:
             predictor = predictor.with_passes(passes)
-        return predictor.predict(self.inputs(x), errors, key)
+        p = predictor.predict(*self._inputs_with_errors(x, errors), key)
+        return dataclasses.replace(p, index=index_of(self.schema, x))
 
     def interval(
         self,
@@ -113,15 +118,17 @@ class Model:
         The options are those of `conformal.interval`, but `groups` and `weights` are each a
         feature's name, or a function from a data frame of the features to a value for each row.
         """
-        conformal = Conformal.of(self.folds, self.inputs(x), errors)
+        conformal = Conformal.of(self.folds, *self._inputs_with_errors(x, errors))
         return conformal.interval(coverage, score, joint, groups, weights)
 
     def prediction_set(self, x: Any, coverage: float = 0.9, **options: Any) -> np.ndarray:
         """(rows, classes) conformal sets, with columns in the order of `schema.classes`.
 
+        By default they cover each class that has enough calibration rows, and all rows together.
         The options are those of `conformal.sets.SetRule`, with `groups` as in `interval`.
         """
-        return Conformal.of(self.folds, self.inputs(x)).sets(coverage, **options)
+        conformal = Conformal.of(self.folds, self.inputs(x), kind=self.config.sets)
+        return conformal.sets_with_warning(coverage, **options)
 
     def extrapolating(self, x: Any) -> np.ndarray:
         """(rows,) True where an input is far from the training rows, so no guarantee holds."""
@@ -143,8 +150,10 @@ class Model:
         overlap = Overlap.of(
             data, self.row_hashes[self.rows.train], *(f.hashes for f in self.folds)
         )
-        warn([*data.notes, *overlap.notes("trained or calibrated")])
-        return self.judged(self.evidence_for(data, data.usable, coverage), coverage, overlap)
+        warn([*self._notes_on(data), *overlap.notes("trained or calibrated")])
+        evidence = self.evidence_for(data, data.usable, coverage)
+        dependence = self._splits_for(data).dependence(data).of_rows(data.usable)
+        return self.judged(dataclasses.replace(evidence, **dependence), coverage, overlap)
 
     def recalibrate(
         self, x: Any, y: Any = None, *, errors: Any = None, recalibration: str | None = None
@@ -157,7 +166,7 @@ class Model:
         kind = recalibration or self.config.recalibration
         config = self.config.replace(recalibration=kind).with_choices(data)
         overlap = Overlap.of(data, self.row_hashes[self.rows.train])
-        warn([*data.notes, *overlap.notes("trained")])
+        warn([*self._notes_on(data), *overlap.notes("trained")])
         if overlap.is_most:
             raise InputError("Most of these rows trained the model. Recalibrate it on new rows.")
         fold, p = Fold.of(self.predictor.uncalibrated(), data, data.usable)
@@ -204,7 +213,7 @@ class Model:
 
     def inputs(self, x: Any) -> np.ndarray:
         """`x` as the unscaled inputs of the network."""
-        return inputs(self.schema, x if self.schema.shape else as_table(x, self.reading))
+        return self._inputs_with_errors(x, None)[0]
 
     def read(self, x: Any, y: Any = None, errors: Any = None) -> Dataset:
         """Rows with targets, read as the fit read its own."""
@@ -222,7 +231,8 @@ class Model:
         p, levels = self.predictor.predict(x, errors), supported_levels(self.folds, coverage)
         fitted_on = self.calibration_rows if (self.temperature != 1).any() else None
         more = {"distance": self.distance(x), "temperature_rows": fitted_on}
-        return evidence_of(p, Conformal.of(self.folds, x, errors, p), levels, data, rows, **more)
+        conformal = Conformal.of(self.folds, x, errors, p, self.config.sets)
+        return evidence_of(p, conformal, levels, data, rows, **more)
 
     def judged(
         self,
@@ -235,9 +245,30 @@ class Model:
         draws: dict[str, Any] = {
             name: self.metrics[name] for name in ("convergence", "loo") if name in self.metrics
         }
-        metrics = metrics_of(evidence, self.config, self.calibration_rows, coverage, draws, overlap)
+        metrics = metrics_of(
+            evidence, self.config, self.calibration_rows, coverage, draws, overlap, self._accepts
+        )
         model = dataclasses.replace(self, metrics=metrics)
         return dataclasses.replace(model, page=page_of(model, evidence, **parts))
+
+    def _inputs_with_errors(self, x: Any, errors: Any) -> tuple[np.ndarray, Any]:
+        inputs, errors = inputs_with_errors(self.schema, self.reading, x, errors)
+        warn(scale_notes(self.territory, self.predictor, inputs), stacklevel=3)
+        return inputs, errors
+
+    def _notes_on(self, data: Dataset) -> list[str]:
+        off_scale = scale_notes(self.territory, self.predictor, data.x)
+        return [*data.notes, *off_scale, *new_row_notes(data, self.config, self.predictor)]
+
+    def _splits_for(self, data: Dataset) -> Splits:
+        """What the fit was told of dependence, as far as it applies to other rows."""
+        splits = self.config.splits
+        column = match(splits.groups, data.table.names) if isinstance(splits.groups, str) else None
+        return Splits(groups=column, independent=splits.independent)
+
+    def _accepts(self, flag: str) -> bool:
+        is_ruled_out = {flag, flag.partition("=")[0]} & set(self.ruled_out)
+        return not is_ruled_out and is_accepted(flag, self.config, self.schema, self.rows)
 
     def _by_chunk(self, function: Callable, x: np.ndarray) -> np.ndarray:
         parts = row_chunks(len(x), x[0].size)

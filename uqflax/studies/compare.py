@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.dependence import Dependence
+from uqflax.data.dependence import INDEPENDENT, Dependence
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.diagnostics import Elpd
@@ -26,7 +26,7 @@ from uqflax.model import Config, Model
 from uqflax.model.batches import fit_all
 from uqflax.model.convergence import convergence
 from uqflax.options import Options, option
-from uqflax.studies.folds import Folding, Split, plans_for, with_dependence
+from uqflax.studies.folds import Folding, Split, are_mixed, plans_for, with_dependence
 from uqflax.studies.paired import Repeats
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
@@ -120,6 +120,8 @@ def compare(
             raise InputError(f"Give groups and time_ordered to compare, and not to {name}.")
     dependence = base.splits.dependence(data)
     splits = Folding(folds=folds, test_rows=test_rows).divide(data, dependence, base)
+    if base.splits.groups is None and are_mixed(splits, dependence):
+        dependence = INDEPENDENT  # The test rows say what new rows are like.
     warn(dependence.notes)
 
     scored, failures = {}, {}

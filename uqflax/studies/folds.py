@@ -58,15 +58,14 @@ def plans_for(
 ) -> list[Plan]:
     """A plan for each split. None is told of its held-out rows, so none can learn from them."""
     inner = config.replace(splits=config.splits.replace(test_fraction=0.0))
-    quiet = dependence._replace(notes=())  # The study tells of them once.
-    if config.splits.independent or (config.splits.groups is None and _mix(splits, dependence)):
-        quiet = INDEPENDENT  # Calibration rows must be like the rows that are scored.
+    # The study tells of the notes once.
+    quiet = INDEPENDENT if config.splits.independent else dependence._replace(notes=())
     plans = [Plan.of(data, inner, split.known, quiet, k) for k, split in enumerate(splits)]
     config = config.for_tasks(data, [len(plan.rows.train) for plan in plans])
     return [plan._replace(config=config) for plan in plans]
 
 
-def _mix(splits: list[Split], dependence: Dependence) -> bool:
+def are_mixed(splits: list[Split], dependence: Dependence) -> bool:
     """Whether splits that were given part most of the blocks that they could, as random ones do."""
     if dependence.blocks is None or dependence.is_time_ordered:
         return False

@@ -28,12 +28,13 @@ from uqflax.engine.session import Session
 from uqflax.errors import FitError, InputError, UqflaxWarning, warn
 from uqflax.files import Place, resolve
 from uqflax.model import Config, Model
-from uqflax.model.batches import Plan, fit_many
+from uqflax.model.batches import Plan, fit_many, plan_for
 from uqflax.model.fitting import Saving, fit_dataset, origin_of
 from uqflax.model.migration import format_1_config, format_1_data
 from uqflax.model.preparation import recipe_for
 from uqflax.model.probes import first_outputs
 from uqflax.model.workdir import Workdir
+from uqflax.scores import by_unit
 from uqflax.studies import cell_store
 from uqflax.studies.cell_logs import Recorder, for_log, in_group
 from uqflax.studies.cell_store import CellStore, Result
@@ -88,14 +89,15 @@ def sweep(
         log: A listener, which hears of each cell as a fit, and then of the winner.
         x, y, task, errors, columns, reading, overwrite, hardware, progress, options: As for `fit`.
     """
-    data = Dataset.of(x, y, task, errors, columns, reading)
+    config = Config(**options)
+    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
     how = Search(
         search=search,
         trials=trials,
         selection_fraction=selection_fraction,
         cells_at_once=cells_at_once,
     )
-    configure = functools.partial(configured, Config(**options), data)
+    configure = functools.partial(configured, config, data)
     saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
     session = Session(hardware or Hardware(), [log] if log else [])
     with saving.locked() as directory:
@@ -194,16 +196,16 @@ def _cells(
     if first.splits.folds:
         raise InputError("Cross-fitting would calibrate on the rows that choose. Leave out folds.")
     splits = first.splits.replace(folds=0, **{} if test is None else {"test_fraction": 0.0})
-    train = splits.divide(data.usable, first.seed).train
+    outer = plan_for(data, first.replace(splits=splits), test is not None)
     inner = splits.replace(test_fraction=0.0, calibration_fraction=search.selection_fraction)
-    rows = inner.divide(train, first.seed)
+    rows = inner.divide(outer.rows.train, first.seed, outer.dependence)
     if len(rows.calibration) < 2:
         raise InputError("Too few rows would score the settings. Raise selection_fraction.")
     cells: dict[str, Cell] = {}
     for setting in search.settings(first.seed):
         config = configure(setting).replace(splits=splits)
-        origin = origin_of(data, config, test, None)
-        cell = Cell(setting, config, origin, Plan(config, rows))
+        origin = origin_of(data, config, test, None, outer._replace(config=config))
+        cell = Cell(setting, config, origin, Plan(config, rows, dependence=outer.dependence))
         twin = cells.setdefault(cell_store.key_of(origin, search.selection_fraction), cell)
         if twin is not cell and twin.plan.settled(data) != cell.plan.settled(data):
             raise InputError("Two functions in the search have one name. Give each its own.")
@@ -235,9 +237,11 @@ def _table(cells: dict[str, Cell], results: dict[str, Result]) -> pd.DataFrame:
     failed = {key: results[key]["failure"] for key in cells if "failure" in results[key]}
     if len(failed) == len(cells):
         raise FitError(f"Every setting failed. The first: {next(iter(failed.values()))}")
-    rows = []
-    for key, each in compare({k: results[k]["log_prob"] for k in cells if k not in failed}).items():
-        count = len(results[key]["log_prob"])
+    rows, plan = [], next(iter(cells.values())).plan
+    clusters = plan.dependence.clusters(plan.rows.calibration)
+    count, worked = clusters.max() + 1, (key for key in cells if key not in failed)
+    points = {key: by_unit(np.array(results[key]["log_prob"]), clusters) for key in worked}
+    for key, each in compare(points).items():
         scores = {"validation_nll": -each.elpd, "validation_nll_se": each.se}
         scores |= {"gap": abs(each.difference), "gap_se": each.difference_se}
         rows.append(cells[key].setting | {n: v / count for n, v in scores.items()} | {"cell": key})
