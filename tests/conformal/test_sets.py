@@ -191,3 +191,10 @@ def test_a_higher_coverage_takes_no_class_out_of_a_set(seed):
     levels = 0.5, 0.68, 0.9, 0.95, 0.99
     sets = [conformal.prediction_set(new, held_out, y, c, per_class="auto") for c in levels]
     assert (np.diff(np.array(sets, int), axis=0) >= 0).all()
+
+
+def test_a_class_that_is_thin_in_one_group_is_named():
+    y, probs = np.repeat([0, 1, 0, 1], [20, 20, 37, 3]), np.full((80, 2), 0.5)
+    groups = np.arange(80) < 40
+    with pytest.warns(uq.UqflaxWarning, match="may not cover '1':"):
+        conformal.prediction_set(probs, probs, y, per_class="auto", groups=(groups, groups))

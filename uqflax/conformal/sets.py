@@ -1,6 +1,7 @@
 """Conformal sets of classes."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,12 +131,15 @@ class SetRule:
         return sets
 
     def thin_classes(self, labels: list, classes: Sequence, coverage: float) -> tuple:
-        """Those that "auto" cannot cover on their own, given each fold's class indices."""
+        """Those that "auto" cannot cover on their own in some group, given each fold's indices."""
         if self.per_class != "auto":
             return ()
-        counts = np.bincount(np.concatenate(labels), minlength=len(classes))
-        is_thin = _affordable_ranks(counts, coverage) < needed_rank(counts, coverage)
-        return tuple(classes[c] for c in np.flatnonzero(is_thin))
+        truth, is_thin = np.concatenate(labels), np.zeros(len(classes), bool)
+        for _, own, _ in by_group(
+            self.groups, len(truth), len(self.groups[1]) if self.groups else 0
+        ):
+            is_thin |= _is_thin(np.bincount(truth[own], minlength=len(classes)), coverage)
+        return tuple(itertools.compress(classes, is_thin))
 
     def _class_ranks(self, counts: np.ndarray, coverage: float, words: str) -> tuple[Any, bool]:
         """Each class's k, or 0; and whether the sets must also hold those of one overall threshold.
@@ -147,8 +151,7 @@ class SetRule:
             return np.zeros_like(counts), True
         if self.per_class != "auto":
             return [rank(n, coverage, f" of class {c}{words}") for c, n in enumerate(counts)], False
-        is_thin = _affordable_ranks(counts - 1, coverage) < needed_rank(counts - 1, coverage)
-        return _affordable_ranks(counts, coverage), is_thin.any()
+        return _affordable_ranks(counts, coverage), bool(_is_thin(counts - 1, coverage).any())
 
     def _scores(self, probs: np.ndarray, noise: Any) -> np.ndarray:
         """(rows, classes) how badly each class fits."""
@@ -175,6 +178,10 @@ def _affordable_ranks(counts: np.ndarray, coverage: float) -> np.ndarray:
     """
     ranks = np.minimum(needed_rank(counts, coverage), counts + 1 - least_misses(len(counts)))
     return np.where(counts >= least_rows(len(counts)), ranks, 0)
+
+
+def _is_thin(counts: np.ndarray, coverage: float) -> np.ndarray:
+    return _affordable_ranks(counts, coverage) < needed_rank(counts, coverage)
 
 
 def _conforms(candidates: list, scores: np.ndarray, fold_of: np.ndarray, k: int) -> Any:

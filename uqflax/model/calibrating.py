@@ -167,10 +167,10 @@ class Conformal:
         scores = [fold.scores(score, level) for fold in self.folds]
         return widen(bands, scores, level, self._by_row(groups), self._by_row(weights))
 
-    def sets(self, coverage: float, groups: ByRow | None = None, **options: Any) -> np.ndarray:
+    def sets(self, coverage: float, **options: Any) -> np.ndarray:
         if not self.schema.classes:
             raise InputError("Numbers have no prediction sets. Use interval.")
-        rule = self._rule(groups=self._by_row(groups), **options)
+        rule = self._rule(**options)
         own, labels = [f.summary for f in self.folds], [f.labels for f in self.folds]
         is_extra = ~np.concatenate([fold.is_random for fold in self.folds])
         return rule.sets([p.probs for p in self.predictions], own, labels, coverage, is_extra)
@@ -185,8 +185,9 @@ class Conformal:
         warn(thin_note(self.thin_classes(coverage, **options), coverage), stacklevel=3)
         return sets
 
-    def _rule(self, **options: Any) -> SetRule:
-        return SetRule(**{"per_class": "auto" if self.kind == "per_class" else False} | options)
+    def _rule(self, groups: ByRow | None = None, **options: Any) -> SetRule:
+        options.setdefault("per_class", "auto" if self.kind == "per_class" else False)
+        return SetRule(groups=self._by_row(groups), **options)
 
     def _by_row(self, given: ByRow | None) -> tuple[Any, Any] | None:
         """Its values for the calibration rows, and for the new rows."""
