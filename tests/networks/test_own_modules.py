@@ -22,7 +22,7 @@ ROWS, KEY = X[:6].astype(np.float32), jax.random.key(0)
 METHODS = {
     "ensemble": uq.Ensemble(members=2),
     "bootstrap": uq.Bootstrap(members=2, prior_function=0.1),
-    "dropout": uq.Dropout(passes=8),
+    "dropout": uq.Dropout(passes=30),
     "swag": uq.SWAG(draws=8, snapshots=4),
     "variational": uq.Variational(draws=8),
     "laplace": uq.Laplace(draws=8),
@@ -63,7 +63,13 @@ def check_round_trip(model, network, place, tolerance=1e-3):
         np.testing.assert_allclose(means, (p.mean - y.mean()) / y.std(), atol=tolerance)
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+def only_quick(names, quick):
+    return [name if name in quick else pytest.param(name, marks=slow) for name in names]
+
+
+@pytest.mark.parametrize(
+    "name", only_quick(NETWORKS, ["Constants", "Enclosed", "Stateful", "float16"])
+)
 def test_a_module_computes_what_it_does_under_nnx_jit(name):
     net, module = architecture(NETWORKS[name]), NETWORKS[name](2, 2, nnx.Rngs(KEY))
     module.eval()
@@ -78,9 +84,7 @@ def test_a_module_computes_what_it_does_under_nnx_jit(name):
     }.get(name, set())
 
 
-@pytest.mark.parametrize(
-    "method", [m if m in ("ensemble", "mcmc") else pytest.param(m, marks=slow) for m in METHODS]
-)
+@pytest.mark.parametrize("method", only_quick(METHODS, ["ensemble"]))
 def test_every_method_trains_the_weights_and_keeps_the_rest(method, tmp_path):
     start = zoo.Everything(2, 2, nnx.Rngs(1))
     start.eval()
@@ -96,11 +100,22 @@ def test_every_method_trains_the_weights_and_keeps_the_rest(method, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("method", ["ensemble", "diagonal"])
+@pytest.mark.parametrize("method", ["ensemble", "laplace", "diagonal"])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_module_trains(name, method, tmp_path):
     model = fit(NETWORKS[name], method, precision="bfloat16" if method == "ensemble" else "default")
     check_round_trip(model, NETWORKS[name], tmp_path, 0.03 if "16" in name else 1e-3)
+
+
+@slow
+def test_chains_share_their_random_features_and_move_in_bfloat16(tmp_path):
+    class Narrow(zoo.Constants):
+        __init__ = functools.partialmethod(zoo.Plain.__init__, **NETWORKS["bfloat16"].keywords)
+
+    model = fit(Narrow, "mcmc")
+    first, *_, last = model.networks()
+    assert (first.features == last.features).all() and min(model.report["step_size"]) > 0.01
+    check_round_trip(model, Narrow, tmp_path, tolerance=0.03)
 
 
 class Double(zoo.Plain):
@@ -116,9 +131,7 @@ class Double(zoo.Plain):
         return self.dropout(shifted - self.offset)
 
 
-@pytest.mark.parametrize(
-    "method", [m if m == "ensemble" else pytest.param(m, marks=slow) for m in METHODS]
-)
+@pytest.mark.parametrize("method", only_quick(METHODS, ["ensemble"]))
 def test_float64_weights_are_used_in_float64(method, tmp_path):
     with jax.enable_x64():
         model = fit(Double, method)

@@ -67,7 +67,7 @@ class Training(Options):
     precision: str = option(
         "default",
         "Of training. default lets GPUs multiply in TF32, and TPUs in bfloat16; "
-        "bfloat16 also keeps activations in it. Weights stay float32.",
+        "bfloat16 also keeps activations in it. Weights keep their precision.",
         choices=("default", "high", "highest", "bfloat16"),
     )
 

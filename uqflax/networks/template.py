@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.pytreelib import DATA_REGISTRY
+from jax.extend.core.primitives import convert_element_type_p
 
 from uqflax.errors import InputError
 
@@ -51,7 +52,10 @@ class Template(NamedTuple):
             for path, like in self.params.likes.items()
             if dtype and jnp.issubdtype(like.dtype, jnp.floating)
         }
-        return {p: _declared(arrays[p], cast.get(p, like.dtype)) for p, like in self.likes.items()}
+        return {
+            path: _declared(arrays[path], cast.get(path, like.dtype), like.weak_type)
+            for path, like in self.likes.items()
+        }
 
     def module(self, arrays: Arrays, key: jax.Array) -> nnx.Module:
         """The module with these declared arrays. `key` seeds the random streams that it stores."""
@@ -110,8 +114,12 @@ def tracers_as_arrays() -> Iterator[None]:
         DATA_REGISTRY.difference_update(added)
 
 
-def _declared(array: Any, dtype: Any) -> Any:
+def _declared(array: Any, dtype: Any, is_weak: bool) -> Any:
     """The inverse of `held`."""
+    if is_weak:  # As `jnp.full(3, 0.5)` is, which leaves bfloat16 activations in bfloat16.
+        array = _declared(array, dtype, is_weak=False)
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+        return convert_element_type_p.bind(array, new_dtype=dtype, weak_type=True, sharding=None)
     if array.dtype == dtype:
         return array
     if _is_key(dtype):
