@@ -17,6 +17,7 @@ from uqflax.errors import InputError
 MIN_GROUPS = 5  # Fewer that were found unasked are counted by the verdict, but not held out.
 BLOCK_ROWS, FEWEST_BLOCKS, MOST_BLOCKS = 50, 20, 200
 CUT_REACH = 64  # rows. A block may end this far from its place, where the inputs jump.
+FEW_PAIRS = 0.1  # for each row. Repeats as rare as this move a standard error by under 5%.
 MOST_KEYS = 256  # inputs that are searched for a sort
 OPT_OUT = "If new rows will be mixed in among these, pass --independent."
 
@@ -72,6 +73,11 @@ class Dependence(NamedTuple):
         """(rows,) numbers from 0, equal for rows that a standard error must count as one."""
         labels = self.blocks if self.is_serial else self.groups
         return np.arange(len(rows)) if labels is None else numbered(labels[rows])[0]
+
+    def matters(self, rows: np.ndarray) -> bool:
+        """Whether enough of these rows share a cluster to move a score or its standard error."""
+        clusters = self.clusters(rows)
+        return bool(np.bincount(clusters)[clusters].mean() > 1 + FEW_PAIRS)
 
     def block_numbers(self, rows: np.ndarray) -> np.ndarray:
         """(rows,) from 0, in order of appearance. An independent row is a block of its own."""

@@ -180,7 +180,10 @@ def _later_equals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bits = len(values).bit_length()
     hashes = (values.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> bits << bits
     words = np.sort(hashes | np.arange(len(values), dtype=np.uint64))
-    index, is_later = (words % (1 << bits)).astype(int), np.append(False, np.diff(words >> bits) == 0)
+    index, is_later = (
+        (words % (1 << bits)).astype(int),
+        np.append(False, np.diff(words >> bits) == 0),
+    )
     start = np.maximum.accumulate(np.where(is_later, 0, np.arange(len(words))))
     return index[is_later], index[start[is_later]]
 
@@ -192,7 +195,7 @@ def _are_repeats(
     cluster: np.ndarray,
     features: Features | None,
 ) -> bool:
-    """Whether clusters are alike in every input, give a target away, and have no label."""
+    """Whether clusters are alike in every input and in a target, and have no label."""
     rng, leaders = np.random.default_rng(0), numbered(cluster)[1]
     later = np.delete(np.arange(len(cluster)), leaders)
     later = rng.choice(later, min(len(later), SAMPLE_ROWS), replace=False)

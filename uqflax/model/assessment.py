@@ -12,7 +12,7 @@ from uqflax.model.convergence import SAMPLER_FIGURES, ModelConvergence, converge
 from uqflax.model.evaluation import finite
 from uqflax.model.model import Model
 from uqflax.model.posterior import Posterior
-from uqflax.model.psis import by_importance, has_point_estimates, worst_first
+from uqflax.model.psis import by_importance, has_dependent_rows, has_point_estimates, worst_first
 
 MAX_LOO_ROWS = 20_000  # Past this, it would slow the fit; `studies.loo` has no limit.
 LISTED_LINES = 20
@@ -51,6 +51,7 @@ def _loo(model: Model, data: Dataset, chains: ModelConvergence) -> Any:
     if len(model.rows.train) > MAX_LOO_ROWS or np.any(chains.stuck) or has_point_estimates(model):
         return None
     try:
-        return by_importance(Posterior.of(model, data))
+        posterior = Posterior.of(model, data)
+        return None if has_dependent_rows(model, data) else by_importance(posterior)
     except NotAssessableError:
         return None

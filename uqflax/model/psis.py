@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from uqflax import diagnostics
+from uqflax.data.dataset import Dataset
 from uqflax.diagnostics import Loo, Waic
 from uqflax.diagnostics.convergence import too_short
 from uqflax.errors import NotAssessableError, UqflaxWarning
@@ -40,6 +41,12 @@ def has_point_estimates(model: Model) -> bool:
         return True
     every = recipe.architecture.shapes.keys()
     return bool(every - model.report.get("weights", every))
+
+
+def has_dependent_rows(model: Model, data: Dataset) -> bool:
+    """Whether a row that is left out would leave its repeats or neighbours behind to train."""
+    splits = model.config.splits
+    return splits.groups is not None or splits.dependence(data).matters(model.rows.train)
 
 
 def worst_first(result: Loo) -> np.ndarray:

@@ -17,8 +17,6 @@ from uqflax.model.batches import fit_all
 from uqflax.model.posterior import points_of
 from uqflax.studies.folds import Folding, plans_for, with_dependence
 
-FEW_PAIRS = 0.1  # for each row. Repeats as rare as this move a standard error by under 5%.
-
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KFold(Elpd):
@@ -75,6 +73,6 @@ def kfold(
 
     rows, log_prob, fold = (a[fold >= 0] for a in (usable, log_prob, fold))
     group, points, totals = dependence.clusters(rows), points_of(data, rows), log_prob
-    if config.splits.groups is not None or np.bincount(group)[group].mean() > 1 + FEW_PAIRS:
+    if config.splits.groups is not None or dependence.matters(rows):
         points, totals = np.column_stack([points, group]), np.bincount(group, log_prob)
     return KFold(totals, rows, log_prob, fold, tuple(models), points=points)

@@ -13,7 +13,13 @@ from uqflax.model.batches import fit_tasks
 from uqflax.model.convergence import convergence
 from uqflax.model.posterior import USE_KFOLD, Posterior, predict
 from uqflax.model.preparation import standard_targets
-from uqflax.model.psis import ModelLoo, by_importance, has_point_estimates, worst_first
+from uqflax.model.psis import (
+    ModelLoo,
+    by_importance,
+    has_dependent_rows,
+    has_point_estimates,
+    worst_first,
+)
 
 
 def loo(
@@ -43,6 +49,9 @@ def loo(
         if refit:
             raise NotAssessableError(f"{why}, so a refit would be another model: {USE_KFOLD}.")
         notes.append(f"{why}, so the elpd flatters it: {USE_KFOLD}.")
+    if has_dependent_rows(model, posterior.data):
+        why = "These rows depend on each other, so leaving out one at a time flatters the model"
+        notes.append(f"{why}: {USE_KFOLD}.")
     result = by_importance(posterior)
     if refit and result.influential.size:
         result = _with_refits(posterior, result, worst_first(result)[:max_refits], progress)
