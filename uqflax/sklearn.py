@@ -1,6 +1,7 @@
 """`fit` as scikit-learn estimators. Importing this module needs scikit-learn."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +35,9 @@ def _numeric_labels(X: Any) -> list[Any]:
 
 
 class _Estimator(BaseEstimator):
+    _labels: Sequence[Any] = ()  # of the fit's columns, where they are not text
+    _targets: Sequence[str] = ()
+
     def __init__(
         self,
         method: Any = Config.method,

@@ -76,7 +76,7 @@ def _from_text(text: pa.Array) -> np.ndarray | None:
 
 def _settle(*readings: np.ndarray) -> np.ndarray | None:
     """The reading that makes dates of the most cells, or else the one that is in order."""
-    if np.array_equal(*readings, equal_nan=True):
+    if np.array_equal(readings[0], readings[1], equal_nan=True):
         return None if np.isnan(readings[0]).all() else readings[0]
     gaps = [np.isnan(seconds).sum() for seconds in readings]
     fitting = [seconds for seconds, count in zip(readings, gaps, strict=True) if count == min(gaps)]

@@ -1,7 +1,9 @@
 """What is too large to read, told before any time or memory goes into it."""
 
 import gzip
+import zipfile
 from pathlib import Path
+from typing import BinaryIO
 
 import psutil
 
@@ -20,6 +22,12 @@ def require_memory(size: float) -> None:
             f"Reading it would take {size / 1e9:,.1f} GB, and memory holds {memory / 1e9:,.1f} GB. "
             "Use fewer rows or columns, or a directory with x.npy and y.npy, which stays on disk."
         )
+
+
+def require_memory_for_zip(file: Path | BinaryIO) -> None:
+    """The same for the sizes that an archive claims for its members."""
+    with zipfile.ZipFile(file) as archive:
+        require_memory(sum(member.file_size for member in archive.infolist()))
 
 
 def read_lines(path: Path) -> bytearray:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from uqflax.data.limits import require_memory
+from uqflax.data.limits import require_memory_for_zip
 from uqflax.errors import InputError
 
 UNREADABLE = OSError, EOFError, zlib.error, zipfile.BadZipFile
@@ -15,10 +15,9 @@ UNREADABLE = OSError, EOFError, zlib.error, zipfile.BadZipFile
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with Path(path).expanduser().open("rb") as file:
-        archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-        require_memory(sum(member.file_size for member in archive.zip.infolist()))
+        require_memory_for_zip(file)
         try:
-            return dict(archive)
+            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
         except (ValueError, MemoryError, OverflowError) as error:
             if "allow_pickle" in str(error):
                 raise InputError(

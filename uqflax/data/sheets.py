@@ -2,13 +2,12 @@
 
 import csv
 import io
-import zipfile
 from pathlib import Path
 from typing import Any
 
 from python_calamine import CalamineError, CalamineWorkbook, CellError, SheetVisibleEnum
 
-from uqflax.data.limits import require_memory
+from uqflax.data.limits import require_memory, require_memory_for_zip
 from uqflax.data.names import listing, match, suggest
 from uqflax.errors import InputError
 
@@ -17,8 +16,7 @@ CELL_BYTES = 64  # for the library's grid and Python's lists, even where a cell 
 
 def read_sheet(path: Path, name: str | None, decimal: str) -> tuple[str, list[str]]:
     """A line for each row of the named sheet, or of the first with a table; and notes."""
-    with zipfile.ZipFile(path) as archive:
-        require_memory(sum(member.file_size for member in archive.infolist()))
+    require_memory_for_zip(path)
     try:
         with CalamineWorkbook.from_path(path) as book:
             sheet, notes = _choose(book, name)
