@@ -108,6 +108,24 @@ def test_predictions_follow_the_names(model, make):
     assert_array_equal(model.predict(make(new.iloc[:, ::-1])).mean, expected)
 
 
+def test_errors_and_truths_are_held_to_the_index_of_x(model):
+    x = small.table().rename(index=str)
+    sds = pd.Series(np.linspace(0.1, 5, len(x)), x.index)
+    p = model.predict(x, errors=sds)
+    np.testing.assert_allclose(p.measurement_std, sds)
+    for call in (
+        lambda: model.predict(x, errors=sds[::-1]),
+        lambda: model.interval(x, errors=sds[::-1]),
+        lambda: model.evaluate(x, x.energy[::-1]),
+        lambda: p.log_prob(x.energy[::-1]),
+        lambda: small.fit(x, "energy", errors=sds[::-1]),
+        lambda: small.fit(x, "energy", splits=uq.Splits(groups=sds[::-1])),
+        lambda: uq.studies.kfold(x, "energy", groups=sds[::-1]),
+    ):
+        with pytest.raises(uq.InputError, match="indexes"):
+            call()
+
+
 def test_one_row_is_read_by_its_names(model):
     row = pd.Series({"energy": 0.0, "radius": 0.25, "mass": 0.5})
     record = row.to_frame().T.to_records(index=False)[0]
@@ -127,6 +145,7 @@ def test_a_row_is_no_column_for_a_model_of_one_input():
         (pd.DataFrame(np.eye(2), ["radius", "mass"]), "Transpose"),
         (xr.DataArray(np.eye(2), dims=("feature", "row")), "transpose"),
         (scipy.sparse.csr_array(np.eye(2)), r"\.toarray\(\)"),
+        (scipy.sparse.dok_array(np.eye(2)), r"\.toarray\(\)"),
         (pl.LazyFrame({"mass": [1.0], "radius": [2.0]}), "Collect"),
         (np.ma.masked_equal([[1, -999]], -999), "missing value"),
         ([np.ma.masked_equal([1, -999], -999)], "missing value"),

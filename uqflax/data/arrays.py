@@ -136,7 +136,7 @@ def _from_data_array(array: Any, name: str) -> pd.DataFrame | pd.Series | None:
 def _fields(values: Any) -> Mapping[Any, Any] | None:
     """The parts of a dict, a named tuple, a dataclass or a structured array, by name."""
     if isinstance(values, Mapping):
-        return values
+        return None if hasattr(values, "toarray") else values  # SciPy has a sparse dict.
     if isinstance(values, tuple) and hasattr(values, "_fields"):
         return dict(zip(values._fields, values, strict=True))
     if isinstance(values, np.ndarray | np.void):
