@@ -57,8 +57,8 @@ class Wild(NamedTuple):
 
     def bounds(self, margin: float = 0.0) -> np.ndarray:
         """(2, columns) the ordinary range, widened by this share; infinite where none is wild."""
-        reach = margin * np.where(self.has_wild, np.diff(self.ordinary, axis=0), 0)
-        return np.where(self.has_wild, self.ordinary + [[-1], [1]] * reach, [[-np.inf], [np.inf]])
+        reach = margin * np.nan_to_num(np.diff(self.ordinary, axis=0))
+        return self.ordinary + np.array([[-1], [1]]) * np.where(self.has_wild, reach, np.inf)
 
 
 class _End(NamedTuple):
@@ -132,7 +132,7 @@ def _suspects(lows: np.ndarray, highs: np.ndarray, few: int) -> list[tuple[int, 
     def end(column: int, top: np.ndarray, samples: np.ndarray) -> _End:
         return _End(top, samples[column, : known[column]], rows * known[column] / len(chosen))
 
-    ends = zip(columns, bottoms, tops, strict=True)
+    ends = zip(columns.tolist(), bottoms, tops, strict=True)
     return [(c, end(c, bottom, below), end(c, top, above)) for c, bottom, top in ends]
 
 

@@ -80,7 +80,8 @@ class Territory(NamedTuple):
 
     def channel_range(self) -> np.ndarray:
         """(2, channels) the least and the greatest training value, after `with_channels`."""
-        low, high = (end.reshape(-1, np.size(self.least_contrast)) for end in (self.low, self.high))
+        assert self.least_contrast is not None
+        low, high = (end.reshape(-1, len(self.least_contrast)) for end in (self.low, self.high))
         return np.array([low.min(axis=0), high.max(axis=0)])
 
     def is_off_scale(self, x: np.ndarray) -> np.ndarray:
@@ -96,7 +97,8 @@ class Territory(NamedTuple):
             return np.zeros(len(x), bool)
         channels = len(self.least_contrast)
         contrast = _contrast(x, channels)
-        is_faint, is_blank = (contrast <= self.least_contrast).all(axis=1), ~contrast.any(axis=1)
+        is_faint = np.asarray((contrast <= self.least_contrast).all(axis=1))
+        is_blank = ~contrast.any(axis=1)
         if is_blank.any() and not _contrast(self.reference, channels).any(axis=1).all():
             return is_faint & ~is_blank  # Some training rows are blank too.
         return is_faint
