@@ -25,7 +25,6 @@ def advise(evidence: Evidence) -> Iterator[str]:
     """A sentence or two on each finding."""
     if isinstance(evidence, RegressionEvidence):
         yield from _for_numbers(evidence)
-        yield from _unstable_means(evidence)
     elif isinstance(evidence, ClassEvidence):
         yield from _for_classes(evidence)
     yield from _high_leverage(evidence)
@@ -35,12 +34,15 @@ def _for_numbers(evidence: RegressionEvidence) -> Iterator[str]:
     chance = CHANCE / len(evidence.names)
     limit = max(4, -special.ndtri(chance / 2 / len(evidence)))
     columns = zip(evidence.names, evidence.y.T, evidence.mean.T, evidence.pit.T, strict=True)
-    for name, y, mean, pit in columns:
+    for target, (name, y, mean, pit) in enumerate(columns):
         z = z_scores(pit)
         yield from _copies(evidence, name, y, is_ordered=True)
-        if np.ptp(y) and (skill := 1 - np.mean((y - mean) ** 2) / y.var()) < LEAST_SKILL:
-            yield _no_skill(name, f"R² {skill:z.2f}")
-        yield from _unlearned(name, y[:, None], mean[:, None], evidence, chance)
+        if unstable := _unstable_mean(evidence, target):
+            yield unstable  # Its errors then say nothing of the model's skill.
+        else:
+            if np.ptp(y) and (skill := 1 - np.mean((y - mean) ** 2) / y.var()) < LEAST_SKILL:
+                yield _no_skill(name, f"R² {skill:z.2f}")
+            yield from _unlearned(name, y[:, None], mean[:, None], evidence, chance)
         # Error bars that are all too narrow do not make outliers of ordinary rows.
         typical = max(1, np.median(np.abs(z)) / special.ndtri(0.75))
         if outliers := _lines(evidence, np.abs(z), limit * typical):
@@ -143,18 +145,18 @@ def _has_same_labels(x: np.ndarray, y: np.ndarray) -> bool:
     return bool(to_tell >= LEAST_COPY_ROWS / 4 and wrong <= COPY_MISTAKES * to_tell)
 
 
-def _unstable_means(evidence: RegressionEvidence) -> Iterator[str]:
+def _unstable_mean(evidence: RegressionEvidence, target: int) -> str:
     """The mean of a log target grows as exp(sd² / 2), so a wide error bar sets it alone."""
     if evidence.median is None:
-        return
-    for name, mean, median in zip(evidence.names, evidence.mean.T, evidence.median.T, strict=True):
-        ratio = mean / np.where(median > 0, median, np.inf)
-        if lines := _lines(evidence, ratio, UNSTABLE_MEAN):
-            yield (
-                f"The predicted mean of {name!r} is unstable: a far tail puts it at up to "
-                f"{ratio.max():,.0f} times the median, in {lines}. Use the median and the "
-                "interval, and not the mean, the sd or the RMSE."
-            )
+        return ""
+    median = evidence.median[:, target]
+    ratio = evidence.mean[:, target] / np.where(median > 0, median, np.inf)
+    lines = _lines(evidence, ratio, UNSTABLE_MEAN)
+    return lines and (
+        f"The predicted mean of {evidence.names[target]!r} is unstable: a far tail puts it at up "
+        f"to {ratio.max():,.0f} times the median, in {lines}. Use the median and the interval, "
+        "and not the mean, the sd or the RMSE."
+    )
 
 
 def _sample(evidence: Evidence) -> np.ndarray:
