@@ -124,8 +124,9 @@ def _cluster_reach(x: np.ndarray) -> float | None:
     """
     x = x - np.median(x, axis=0)
     queries, norms = x[:QUERY_ROWS], np.vecdot(x, x)
-    squared = (norms[:QUERY_ROWS, None] - 2 * queries @ x.T + norms).ravel()
-    pairs = np.sort(squared[squared < 1]).searchsorted(RADII**2) - len(queries)
+    squared = norms[:QUERY_ROWS, None] - 2 * queries @ x.T + norms
+    np.fill_diagonal(squared, np.inf)
+    pairs = np.sort(squared[squared < 1]).searchsorted(RADII**2)
     slopes = np.log(pairs[WINDOW:].clip(1) / pairs[:-WINDOW].clip(1)) / np.log(1.3**WINDOW)
     later = np.maximum.accumulate(slopes[::-1])[::-1]
     is_open = (pairs[:-WINDOW] >= max(len(queries) / 10, 20)) & (RADII[:-WINDOW] < TIGHT)
@@ -180,10 +181,8 @@ def _later_equals(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     bits = len(values).bit_length()
     hashes = (values.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15)) >> bits << bits
     words = np.sort(hashes | np.arange(len(values), dtype=np.uint64))
-    index, is_later = (
-        (words % (1 << bits)).astype(int),
-        np.append(False, np.diff(words >> bits) == 0),
-    )
+    index = (words % (1 << bits)).astype(int)
+    is_later = np.append(False, np.diff(words >> bits) == 0)
     start = np.maximum.accumulate(np.where(is_later, 0, np.arange(len(words))))
     return index[is_later], index[start[is_later]]
 

@@ -120,7 +120,7 @@ def judge(
         where = f"for {target!r}" + (f" (the first of {others + 1} that fail)" if others else "")
         clause = f"{worst.fault}: {worst.measured}"
         if worst.name == "drift" and len(failures) > 1:
-            clause += f", and over all of them {failures[1][1].fault}"
+            clause += f", and {failures[1][1].fault}"
         clause += f"; {suggest(worst.remedy)}"
         if is_later and worst.name in ("mean", "scale", "confidence", "class shares"):
             clause = f"the errors drift with time, so on the latest rows {clause}"
@@ -147,9 +147,9 @@ def judge(
 def _in_words(independent: Independent, rows: int) -> tuple[str, str]:
     """What the verdict counts, and a clause to say why those are fewer than the rows."""
     if independent.span > 1:
-        return "independent stretches of rows", (
-            f"the errors drift or are correlated along the order of the rows, over about "
-            f"{round(rows / len(independent.rows)):,} of those checked, and "
+        return "stretches of rows", (
+            "the errors drift or are correlated along the order of the rows, so a stretch of "
+            f"about {round(rows / len(independent.rows)):,} counts once, and "
         )
     if independent.units is not None:
         return "groups of rows", f"the {rows:,} rows come in groups that each count once, and "
