@@ -165,7 +165,7 @@ def _text(value: Any, depth: int = MOST_NESTING) -> str:
         return f"{{{', '.join(f'{inner(key)}: {inner(item)}' for key, item in value.items())}}}"
     name = getattr(value, "__qualname__", None)
     if name and "<" not in name and not inspect.ismethod(value):
-        return f"{value.__module__}.{name}"
+        return f"{getattr(value, '__module__', '')}.{name}"
     digest = hashlib.sha256(inner(*_parts(value)).encode()).hexdigest()[:12]
     return f"<{name or type(value).__qualname__} {digest}>"
 

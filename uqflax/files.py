@@ -71,7 +71,7 @@ class Directory:
             finally:
                 with contextlib.suppress(OSError):  # The next command tries again.
                     self._tidy()
-                    if is_new and is_local(self.path) and [*self.path.iterdir()] == [lock]:
+                    if is_new and is_local(lock) and [*Path(self.path).iterdir()] == [Path(lock)]:
                         self.path.rmtree()
 
     def check_unused(self, names: Collection[str]) -> None:
@@ -147,6 +147,9 @@ class Directory:
             self._point(entries, discarded)
         for name in discarded:
             _delete(self.path / name)
+            if "/" in name and is_local(self.path):
+                with contextlib.suppress(OSError):  # Its folder goes too, if that is now empty.
+                    Path(self.path, name).parent.rmdir()
         if discarded:
             self._point(entries, [])
 

@@ -39,8 +39,8 @@ RUN = "config.json", "metrics.json", "history.csv", "report.html", "log.jsonl", 
 
 
 def contents(directory="out"):
-    found = (file for file in Path(directory).rglob("*") if file.is_file())
-    return {str(file.relative_to(directory)): file.read_bytes() for file in found}
+    paths = (f"{folder}/{name}" for folder, _, names in os.walk(directory) for name in names)
+    return {path.removeprefix(f"{directory}/"): Path(path).read_bytes() for path in paths}
 
 
 def put(texts, directory="out"):
@@ -94,8 +94,13 @@ class Kills:
 
 
 def restore(state):
-    shutil.rmtree("out")
-    for name, content in state.items():
+    present = contents()
+    for name in present.keys() - state.keys():
+        Path("out", name).unlink()
+    for folder, _, _ in list(os.walk("out", topdown=False))[:-1]:
+        with contextlib.suppress(OSError):
+            Path(folder).rmdir()
+    for name, content in state.items() - present.items():
         Path("out", name).parent.mkdir(parents=True, exist_ok=True)
         Path("out", name).write_bytes(content)
 
@@ -110,8 +115,12 @@ def results(names):
     return found
 
 
-def kill_twice(save, names, users, first_every=1, second_every=1, check=lambda: None):
-    """`save(k)` replaces the results in `out` by others for each k. It has been called with 0."""
+def kill_twice(save, names, users, every=1, check=lambda: None):
+    """`save(k)` replaces the results in `out` by others for each k. It has been called with 0.
+
+    The second kill follows `every`th of the first. `check` sees each distinct run that is left.
+    """
+    checked = set()
 
     def killed(number):
         before = results(names)
@@ -122,19 +131,26 @@ def kill_twice(save, names, users, first_every=1, second_every=1, check=lambda: 
         assert not [name for name in end if "uqflax-" in name or "progress" in name]
         for state in kills.states:
             restore(state)
-            assert results(names) in (before, after)
+            assert (found := results(names)) in (before, after)
             assert {name: state[name].decode() for name in users} == users
+            arrays = json.loads(found.get("config.json", "{}")).get("checkpoint")
+            run = frozenset(item for item in state.items() if f"/{arrays}/" in item[0])
+            if (key := (run, *found.values(), found.items() <= state.items())) not in checked:
+                checked.add(key)
+                check()
         return kills.states
 
     put(users)
     first = killed(1)
     assert len(first) > 3
-    for state in first[::first_every]:
+    for state in first[every // 2 :: every]:
         restore(state)
-        check()
-        for later in killed(2)[::second_every]:
-            restore(later)
-            check()
+        killed(2)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 def test_two_kills_of_any_save_leave_old_or_new_files(tmp_path, monkeypatch):
@@ -142,12 +158,12 @@ def test_two_kills_of_any_save_leave_old_or_new_files(tmp_path, monkeypatch):
 
     def save(number):
         with files.Directory("out").locked() as directory:
-            directory.save({name: f"{name} {number}" for name in ("a.csv", "b.html")})
+            directory.save({name: f"{name} {number}" for name in names})
 
+    names = ("a.csv", "b.html") if IN_FULL else ("a.csv",)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "fsync", lambda _: None)
     save(0)
-    kill_twice(save, ("a.csv", "b.html"), {"notes.txt": "mine"})
+    kill_twice(save, names, {"notes.txt": "mine"})
 
 
 def test_two_kills_of_a_models_save_leave_one_run_with_its_report(model, tmp_path, monkeypatch):
@@ -162,7 +178,7 @@ def test_two_kills_of_a_models_save_leave_one_run_with_its_report(model, tmp_pat
 
     monkeypatch.chdir(tmp_path)
     save(0)
-    kill_twice(save, RUN, USERS, *((1, 1) if IN_FULL else (30, 20)), check)
+    kill_twice(save, RUN, USERS, 1 if IN_FULL else 25, check)
 
 
 STUDY = f"{DATA} --members=3 --width=16 --depth=1 --steps=40 --workdir=out --seed={{}}"
@@ -209,7 +225,7 @@ def test_two_kills_of_a_command_leave_one_whole_result(uqflax, workdir, name, mo
 
     save(0)
     if names == RUN:
-        kill_twice(save, names, USERS, 1, 10, lambda: uq.load("out"))
+        kill_twice(save, names, USERS, check=lambda: uq.load("out"))
     else:
         kill_twice(save, names, {"notes.txt": "mine"})
 
@@ -339,8 +355,15 @@ def test_names_stay_text_in_the_files_of_a_comparison(uqflax, monkeypatch):
     assert not set("<[") & set(markdown) and "&#60;img src=x" in markdown
 
 
-def test_a_log_target_has_a_median(uqflax):
-    model = small.fit("runs.csv", "energy", scaling=uq.Scaling(log_targets="energy"), workdir="out")
+def test_a_log_target_has_a_median_and_its_name_makes_a_round_trip(uqflax):
+    name = "=SUM(A1)"
+    for file in ("runs.csv", "new.csv"):
+        pd.read_csv(file).rename(columns={"energy": name}).to_csv(file, index=False)
+    model = small.fit("runs.csv", name, scaling=uq.Scaling(log_targets=name), workdir="out")
     assert uqflax("predict --workdir=out --data=new.csv --output=p.csv").status == 0
-    median = pd.read_csv("p.csv").energy_median.to_numpy()
+    median = pd.read_csv("p.csv")[f"'{name}_median"].to_numpy()
     np.testing.assert_allclose(model.predict("new.csv").cdf(median), 0.5, atol=1e-6)
+    before, after = (uqflax(f"evaluate --workdir=out --json --data={n}.csv") for n in ("new", "p"))
+    assert json.loads(after.out)["nll"] == json.loads(before.out)["nll"]
+    checked = uqflax("check --data=p.csv --json", f"--target={name}")
+    assert checked.status == 0 and f'"{name}"' in checked.out

@@ -152,6 +152,7 @@ def arguments(scale=0.1):
         [nnx.relu, {"gain": lambda x: scale * x}],
         optax.linear_schedule(scale, 0, 10),
         large,
+        nnx.Linear(2, 2, kernel_init=nnx.initializers.normal(scale), rngs=nnx.Rngs(0)),
     ]
 
 
@@ -160,12 +161,13 @@ def texts(scale=0.1):
 
 
 def test_arguments_are_told_apart_by_content():
-    assert texts() == texts()
+    assert texts() == texts() and " at 0x" not in str(texts())
     assert not set(texts()) & set(texts(0.2))
     for act in (nnx.relu, nnx.tanh, jax.nn.gelu):
         assert Factory.of(Factory(Net, {"act": act}).text()).arguments["act"] is act
 
 
+@pytest.mark.skipif(not os.getenv("UQFLAX_TEST_ALL"), reason="starts a second Python")
 def test_a_partial_with_a_function_resumes_in_a_new_process(tmp_path):
     script = f"""
 import functools, json, jax

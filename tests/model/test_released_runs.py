@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 
 import uqflax as uq
-from tests import small
+from tests import own, small
 from tests.model.released.make_runs import FINISHED, INTERRUPTED, answers
 from tests.model.test_resume import Heard
 from uqflax.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
-QUICK = ["wild", "rare_class", "own_code"]
-SOME = list(FINISHED) if os.getenv("UQFLAX_TEST_ALL") else QUICK
+SOME = list(FINISHED) if os.getenv("UQFLAX_TEST_ALL") else ["wild"]
 
 
 @pytest.fixture
@@ -98,6 +98,18 @@ def test_a_call_resumes_it_too_and_only_overwriting_brings_todays_defaults(relea
     assert heard.steps[0] == (0, 100)
     config = small.fit(**arguments, overwrite=True).config
     assert config.scaling.robust and config.sets == "per_class" and not config.splits.independent
+
+
+def test_its_own_code_needs_trust_and_must_be_the_same(released):
+    class Changed(own.Normalised):
+        def __call__(self, x):
+            return self.last(nnx.relu(self.norm(self.first(x))))
+
+    released("own_code")
+    with pytest.raises(uq.InputError, match="--trust_code"):
+        uq.load("own_code")
+    with pytest.raises(uq.InputError, match="gives other predictions"):
+        uq.load("own_code", network=Changed, likelihood=own.Logistic)
 
 
 def test_a_larger_grid_extends_a_released_sweep(released):

@@ -16,7 +16,7 @@ from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.data.splits import Splits
 from uqflax.engine.checkpoints import Checkpoints
-from uqflax.engine.devices import is_first_host, write_once
+from uqflax.engine.devices import greatest, is_first_host, write_once
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener, LocalLog
 from uqflax.engine.session import Session
@@ -171,8 +171,8 @@ def fit_dataset(
 def _finished(directory: Workdir, config: Config, table: str | None) -> Model:
     model = load(directory.place, **own_choices(config))
     file = directory.path / TABLE
-    if table is not None and not (file.exists() and file.read_bytes() == table.encode()):
-        directory.save({TABLE: table})  # A larger sweep has the same winner.
+    if table is not None and greatest(not file.exists() or file.read_bytes() != table.encode()):
+        write_once(lambda: directory.save({TABLE: table}))  # A larger sweep has the same winner.
     return model
 
 

@@ -11,7 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uqflax.conformal.bands import Band
 from uqflax.data.schema import Schema
+from uqflax.likelihoods import Categorical
+from uqflax.model.calibrating import Fold
 from uqflax.model.config import Config
 from uqflax.model.predictor import Predictor
 from uqflax.model.preparation import recipe_for
@@ -34,10 +37,25 @@ def predictions(predictor: Predictor, x: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def predicts_as_before(predictor: Predictor, before: dict[str, np.ndarray]) -> bool:
-    row = jnp.zeros((1, *predictor.recipe.architecture.input_shape), jnp.float32)
     now = predictions(predictor, before["x"])["values"]
-    program = functools.partial(predictor.outputs, row, predictor.default_key)
-    return _agree(now, before["values"], before["scale"], program)
+    return _agree(now, before["values"], before["scale"], _program(predictor))
+
+
+def scores_as_before(fold: Fold) -> bool:
+    """For format 1, which saved no predictions but those behind its conformal scores.
+
+    Runs that predict with dropout masks, or with a likelihood's own class probabilities, are let
+    through: it may have drawn other masks, and it ignored those probabilities.
+    """
+    predictor, part = fold.predictor, slice(4 * ROWS)
+    if not len(fold.x) or "passes" in predictor.recipe.method.draw_axes:
+        return True
+    p = predictor.predict(fold.x[part], None if fold.errors is None else fold.errors[part])
+    if not predictor.schema.classes:  # to a twentieth of an sd
+        now = Band.of(p, "scaled").scores(fold.y[part])
+        return _agree(now, fold.summary[part], 0.05 / TOLERANCE, _program(predictor))
+    is_plain = type(predictor.recipe.likelihood) is Categorical
+    return not is_plain or _agree(p.probs, fold.summary[part], 1.0, _program(predictor))
 
 
 def first_outputs(config: Config, schema: Schema) -> list[float] | None:
@@ -66,6 +84,11 @@ def _untrained(architecture: Architecture) -> jax.Array:
     x = jnp.asarray(_random_rows(architecture.input_shape), jnp.float32)
     with jax.default_matmul_precision("highest"):
         return architecture.apply(weights, x, key, "dropout")[0].T.ravel()[:MOST_VALUES]
+
+
+def _program(predictor: Predictor) -> Callable[[], Any]:
+    row = np.zeros((1, *predictor.recipe.architecture.input_shape), np.float32)
+    return lambda: predictor.outputs(jnp.asarray(row), predictor.default_key)
 
 
 def _random_rows(shape: tuple[int, ...]) -> np.ndarray:

@@ -73,7 +73,11 @@ def from_run(run: Run, source: str, trust_code: bool, **given: Any) -> dict[str,
         with contextlib.suppress(InputError):
             saved = _fields(run, source, _config(run.description["config"], {}, False))
             probe = probes.predictions(saved["predictor"], saved["folds"][0].x)
-    if probe is not None and not probes.predicts_as_before(fields["predictor"], probe):
+    if probe is not None:
+        is_same = probes.predicts_as_before(fields["predictor"], probe)
+    else:
+        is_same = not own_choices(fields["config"]) or probes.scores_as_before(fields["folds"][0])
+    if not is_same:
         raise InputError(
             f"{source} holds a different run: with its weights, this "
             f"{' or '.join(given | own_choices(fields['config']))} gives other predictions than "

@@ -61,11 +61,11 @@ def results(model: Any) -> Row:
 def _scores(scores: Row) -> Row:
     row = {
         f"{CALIBRATION if key.removesuffix('_se') in OF_CALIBRATION else SCORES}/{key}": value
-        for key, value in _scalars(scores).items()
+        for key, value in _numbers(scores).items()
     }
     for level, at in scores.get("levels", {}).items():
         percent = _slug(f"{100 * float(level):g}")  # To W&B, a dot in a key means nesting.
-        row |= {f"{CONFORMAL}/{key}_{percent}": value for key, value in _scalars(at).items()}
+        row |= {f"{CONFORMAL}/{key}_{percent}": value for key, value in _numbers(at).items()}
     return row
 
 
@@ -84,6 +84,11 @@ def _pictures(report: Report, by_target: bool) -> Row:
 def _scalars(values: Row) -> Row:
     plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in values.items()}
     return {key: value for key, value in plain.items() if isinstance(value, int | float | str)}
+
+
+def _numbers(scores: Row) -> Row:
+    """Less the worst class's label, which may look like a score."""
+    return {key: value for key, value in _scalars(scores).items() if key != "worst_class"}
 
 
 def _slug(text: str) -> str:

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from uqflax.data.schema import Schema
+from uqflax.engine.devices import write_once
 from uqflax.errors import InputError
 from uqflax.files import CELL, write
 from uqflax.model import Config, probes
@@ -70,19 +71,21 @@ class CellStore:
         return results, earlier
 
     def keep(self, results: dict[str, Result]) -> None:
-        if (directory := self.directory) is None:
-            return
-        if self._is_stale:
-            directory.remove(*directory.names_like(CELL))
-            directory.record(REPLACING)
+        def write_cells(directory: Workdir) -> None:
+            if self._is_stale:
+                directory.remove(*directory.names_like(CELL))
+                directory.record(REPLACING)
+            directory.record(*map(_name, results))
+            for key, result in results.items():
+                write(directory.path / _name(key), json.dumps(result))
+
+        if directory := self.directory:
+            write_once(lambda: write_cells(directory))
             self._is_stale = False
-        directory.record(*map(_name, results))
-        for key, result in results.items():
-            write(directory.path / _name(key), json.dumps(result))
 
     def end_replacing(self) -> None:
-        if self.directory:
-            self.directory.remove(REPLACING)
+        if directory := self.directory:
+            write_once(lambda: directory.remove(REPLACING))
 
 
 def _name(key: str) -> str:
