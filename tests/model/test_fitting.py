@@ -151,7 +151,8 @@ def test_what_a_fit_settles_for_is_said():
     x, y = small.curve()
     x[:5, 0] = 1e12
     with pytest.warns(uq.UqflaxWarning) as warned:
-        model = small.fit(x, y, splits=uq.Splits(test_fraction=0.275, calibration_fraction=0.025))
+        splits = uq.Splits(test_fraction=0.275, calibration_fraction=0.025)
+        model = small.fit(x, y, splits=splits, scaling=uq.Scaling(robust=False))
     assert [str(warning.message) for warning in warned] == list(model.notes)
     assert "Scaling merges many values of 'x0'" in model.notes[0]
     assert "No temperature was fitted" in model.notes[1]

@@ -28,6 +28,7 @@ def freeze(directory):
     dataclasses.replace(model, page="").save(directory)
     for marker in directory.rglob("commit_success.txt"):  # Orbax writes its absolute path there.
         marker.write_text("Checkpoint commit was successful\n")
+    (directory / ".lock").unlink()
     expected = {name: np.asarray(values).tolist() for name, values in answers(model).items()}
     (directory / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 

@@ -39,10 +39,6 @@ class Results(Options):
             self._check_room(directory, names)
             yield directory
 
-    def check_room(self, names: Collection[str]) -> None:
-        if self.workdir:
-            self._check_room(Directory(self.workdir), names)
-
     def _check_room(self, directory: Directory, names: Collection[str]) -> None:
         if PAGE in names and (directory.path / CHECKPOINT).exists():
             raise InputError(

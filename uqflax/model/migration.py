@@ -27,7 +27,7 @@ def migrated(description: dict[str, Any]) -> dict[str, Any]:
         "scaling": config["scaling"] | {"robust": ADDED["robust"]},
         "sets": ADDED["sets"],
     }
-    return description | {"config": config | added}
+    return description | {"config": config | added, "ruled_out": []}
 
 
 def began_in_format_1(origin: dict[str, Any]) -> bool:

@@ -38,6 +38,7 @@ def to_run(model: Any, page: str) -> Run:
         "weights": predictor.recipe.architecture.shapes,
         "report": model.report,
         "notes": model.notes,
+        "ruled_out": model.ruled_out,
     }
     folds = {
         str(k): fold._asdict() | {"predictor": _arrays_of(fold.predictor) if is_crossed else None}
@@ -123,6 +124,7 @@ def _fields(run: Run, source: str, config: Config) -> dict[str, Any]:
         "history": run.history,
         "report": description["report"],
         "notes": tuple(description["notes"]),
+        "ruled_out": tuple(description["ruled_out"]),
         "metrics": run.metrics,
         "origin": description["origin"],
         "page": run.page,

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.formulas import escaped
-from uqflax.files import PAGE, Directory
+from uqflax.files import PAGE
 from uqflax.plots.labels import LABELS
 from uqflax.report import Report, render
 from uqflax.report.markup import bullets, table, tag
@@ -31,11 +31,6 @@ def print_comparison(result: Compared) -> None:
     for start in range(0, cells.shape[1], METHODS_A_TABLE):
         say(f"\n{cells.iloc[:, start : start + METHODS_A_TABLE].to_string(col_space=20)}")
     say("\n" + "\n".join(map(paragraph, _findings(result))))
-
-
-def write_comparison(result: Compared, place: str) -> None:
-    with Directory(place).locked() as directory:
-        directory.save(files_of(result))
 
 
 def files_of(result: Compared) -> dict[str, str]:
