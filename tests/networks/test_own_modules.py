@@ -14,6 +14,7 @@ from tests import small
 from tests.networks import zoo
 from uqflax.networks import as_network
 from uqflax.networks.architecture import Architecture
+from uqflax.studies import sbc
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
 slow = pytest.mark.skipif(not os.environ.get("UQFLAX_TEST_ALL"), reason="set UQFLAX_TEST_ALL=1")
@@ -139,6 +140,27 @@ def test_float64_weights_are_used_in_float64(method, tmp_path):
         assert method == "bootstrap" or model.networks()[0].gain.dtype == jnp.float64
 
 
+class Features(nnx.Module):
+    """Linear in its weights, so that Laplace is exact."""
+
+    def __init__(self, inputs, outputs, rngs):
+        self.frequencies, self.trunk = rngs.normal((inputs, 3)), nnx.Linear(3, 3, rngs=rngs)
+        self.head = nnx.Linear(3, outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(jax.lax.stop_gradient(self.trunk(jnp.sin(x @ self.frequencies))))
+
+
+@slow
+def test_the_simulator_and_the_fits_have_the_same_constants():
+    method, training = (
+        uq.Laplace(prior_scale=1.0, draws=100),
+        uq.Training(steps=600, learning_rate=0.05),
+    )
+    result = sbc(rows=20, network=Features, method=method, training=training, replicates=200)
+    assert result.status == "pass"
+
+
 def test_members_have_their_own_random_features():
     net = architecture(zoo.Constants)
     features = jax.jit(jax.vmap(net.init))(jax.random.split(KEY)).state["features"]
@@ -235,6 +257,18 @@ def test_a_sown_loss_is_trained_on():
 def test_a_sown_loss_that_cannot_be_used_is_refused_by_name(arguments, method, message):
     with pytest.raises(uq.InputError, match=message):
         fit(functools.partial(Penalised, **arguments), method)
+
+
+@slow
+def test_other_sown_numbers_earn_a_warning():
+    with pytest.warns(uq.UqflaxWarning, match="sparsity is not trained on"):
+        model = fit(functools.partial(Penalised, name="sparsity"))
+    assert not model.networks()[0].free[...].any()
+
+
+def test_a_network_with_nothing_to_train_is_refused():
+    with pytest.raises(uq.InputError, match=r"No gradient reaches .*layers\.0\.bias"):
+        fit(lambda rngs: nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), jax.lax.stop_gradient))
 
 
 def in_a_lambda(rngs):

@@ -75,6 +75,7 @@ def train(
     """Train `count` members for each task. With `resample`, each has a bootstrap sample."""
     training = tasks[0].recipe.training
     assert training.steps and training.check_every
+    _check_trainable(tasks[0])
     _check_losses(tasks[0].recipe)
     members = members_of(tasks, count)
     program = Descent(int(members.window_size.max()), resample)
@@ -90,6 +91,19 @@ def train(
         return Trained(outcome.weights, history, _failure(outcome.diverged_at))
 
     return [summarise(*parts) for parts in by_task(ran, len(tasks))]
+
+
+def _check_trainable(task: Task) -> None:
+    """Given members may all be frozen, and so only calibrated."""
+    architecture = task.recipe.architecture
+    frozen = architecture.survey.frozen
+    is_frozen = frozen and frozen == architecture.template.params.likes.keys()
+    is_given = task.start is not None and task.recipe.method.kind == "members"
+    if is_frozen and not (is_given or architecture.shared):
+        raise InputError(
+            f"No gradient reaches any of the network's weights ({few(sorted(frozen))}). "
+            "Take some of them out of jax.lax.stop_gradient."
+        )
 
 
 def _check_losses(recipe: Recipe) -> None:

@@ -67,7 +67,7 @@ def survey(forward: Callable, template: Template, x: Any) -> Survey:
     losses, refusals, unused = [], [], []
     for name, kind in kinds.items():
         label = f"{name.rpartition('.')[2]} {kind}".lower()
-        is_scalar = all(value.size == 1 for value in shapes["value"][name])
+        is_scalar = {value.size for value in shapes["value"][name]} == {1}
         is_loss, is_penalty = "loss" in label, PENALTY.search(label)
         if not (is_loss or is_penalty or is_scalar) or not sources("slope", [name])[1]:
             continue
