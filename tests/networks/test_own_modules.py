@@ -2,6 +2,7 @@
 
 import functools
 import os
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from flax import nnx
 import uqflax as uq
 from tests import small
 from tests.networks import zoo
+from uqflax.engine.listeners import Listener
 from uqflax.networks import as_network
 from uqflax.networks.architecture import Architecture
 from uqflax.studies import sbc
@@ -117,6 +119,19 @@ def test_chains_share_their_random_features_and_move_in_bfloat16(tmp_path):
     first, *_, last = model.networks()
     assert (first.features == last.features).all() and min(model.report["step_size"]) > 0.01
     check_round_trip(model, Narrow, tmp_path, tolerance=0.03)
+
+
+@slow
+def test_a_stopped_fit_resumes_to_the_same_weights(tmp_path):
+    class Stop(Listener):
+        def block(self, block):
+            if block.step == 60:
+                signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(SystemExit):
+        small.fit(X, Y, network=zoo.Everything, workdir=tmp_path, log=Stop())
+    resumed, whole = (small.fit(X, Y, network=zoo.Everything, workdir=w) for w in (tmp_path, None))
+    np.testing.assert_array_equal(resumed.predict(X).mean, whole.predict(X).mean)
 
 
 class Double(zoo.Plain):

@@ -145,7 +145,8 @@ class Descent:
         flops = 6 * rows * (profile.weights + profile.activations)
         working, kept = 4 * rows * profile.activations, 4 * profile.weights
         cost = Cost(held, working, kept, rows, flops, profile.convolves)
-        return run(self, data, members, blocks, cost, session, members.replica.names())
+        names, has_frozen = members.replica.names(), bool(recipe.architecture.survey.frozen)
+        return run(self, data, members, blocks, cost, session, names, has_frozen)
 
     def positions(self, member: Member, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For streaming: the validation rows, and then each step's batch."""

@@ -41,11 +41,13 @@ def run(
     cost: Cost | None = None,
     session: Session | None = None,
     names: Sequence[str] = (),
+    has_frozen: bool = False,
 ) -> Run:
     """Run a program on every replica, on all devices.
 
     `data` is a pytree that all replicas share, or `Streamed`; `replicas` is a pytree of
     (replicas, ...) host arrays, with `names` for the logs; `blocks` gives each block's steps.
+    `has_frozen` sets the checkpoints apart from those of format 1, which trained frozen weights.
     """
     session, count = session or Session(), len(jax.tree.leaves(replicas)[0])
     stream, data = (data, data.resident) if isinstance(data, Streamed) else (None, data)
@@ -56,7 +58,7 @@ def run(
     for layout in layouts:
         part = slice(first, first := first + layout.replicas)
         own = jax.tree.map(lambda array, part=part: array[part], replicas)
-        name = f"run-{session.runs}-replicas-{part.start}-{part.stop}"
+        name = f"run-{session.runs}-replicas-{part.start}-{part.stop}{'-frozen' * has_frozen}"
         stage = _Stage(program, layout, data, stream, own, blocks, session, name, labels[part])
         checkpoints = session.checkpoints
         with checkpoints.catching_signals() if checkpoints else contextlib.nullcontext():

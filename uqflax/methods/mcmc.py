@@ -64,7 +64,8 @@ class MCMC(Method):
         weights, rows = posterior.count(like), data.rows.shape[1]
         chain = self._chain(weights)
         self.check_cost(tasks[0].recipe, rows, len(tasks))
-        if tasks[0].recipe.architecture.survey.has_constants:
+        survey = tasks[0].recipe.architecture.survey
+        if survey.has_constants:
             tasks = [dataclasses.replace(task, start=self._first_weights(task)) for task in tasks]
         trained = train(data, tasks, self.chains, session)
         starts = jax.tree.map(
@@ -80,7 +81,9 @@ class MCMC(Method):
             flops=6 * rows * (weights + profile.activations),
             convolves=profile.convolves,
         )
-        ran = run(chain, data, replicas, rounds, cost, session, replicas.names())
+        ran = run(
+            chain, data, replicas, rounds, cost, session, replicas.names(), bool(survey.frozen)
+        )
         kept = jax.tree.map(lambda array: array[:, WARMUP_ROUNDS:], ran.records)
         return [
             _draws(members, records, like, self.draws * chain.thin)

@@ -124,7 +124,8 @@ class Architecture:
         """The weights of a module that has this architecture. Shared values start at 0."""
         likes, trained = self.template.likes, self.template.params.likes.keys() - self.survey.frozen
         sown = *self.survey.recorded, *by_path(nnx.state(module, nnx.Intermediate))
-        params, state = {}, {}
+        params: Arrays = {}
+        state: Arrays = {}
         for path, array in arrays_of(module).items():
             if path in likes:
                 (params if path in trained else state)[path] = held(array, likes[path])
@@ -300,7 +301,8 @@ def _casts(architecture: Architecture, dtype: Any) -> tuple[Any, Any]:
 
     An input is rounded only if it is just multiplied by weights, so token ids stay distinct.
     """
-    template, mode = architecture.template, "predict" if dtype == jnp.float32 else "train"
+    template = architecture.template
+    mode: Mode = "predict" if dtype == jnp.float32 else "train"
 
     def forward(x: jax.Array, arrays: Arrays) -> jax.Array:
         given = template.declared(arrays, dtype)
