@@ -111,7 +111,7 @@ def check_room(directory: Workdir, overwrite: bool) -> None:
 
 def save(directory: Workdir, run: Run) -> None:
     """A model by itself. The log and the sweep that are here stay only if they trained it."""
-    earlier = directory.read_json(CONFIG).get("origin")
+    earlier = directory.read_json(CONFIG).get("origin", {})
     is_same = bool(earlier) and _training(earlier) == _training(run.description["origin"])
     others = LOG, TABLE, REPLACING, *directory.names_like(CELL)
     workdir.write(directory, run, {}, () if is_same else others)

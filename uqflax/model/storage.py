@@ -108,7 +108,7 @@ def _fields(run: Run, source: str, config: Config) -> dict[str, Any]:
 
     def fold_from(saved: dict[str, Any]) -> Fold:
         own = predictor_from(saved["predictor"]) if "predictor" in saved else predictor
-        return Fold(**dict.fromkeys(Fold._fields) | saved | {"predictor": own})
+        return Fold._make(map(saved.get, Fold._fields))._replace(predictor=own)
 
     predictor = predictor_from(arrays["predictor"])
     recalibration = {"temperature": arrays["temperature"], "cdf_map": arrays.get("cdf_map")}

@@ -54,7 +54,8 @@ class Workdir(Directory):
     def pointer(self) -> Pointer:
         """With what no pointer records, but its content shows to be ours, as in format 1."""
         entries, discarded = super().pointer()
-        known, found = {*entries, *discarded}, {}
+        known = {*entries, *discarded}
+        found: dict[str, str] = {}
         if not any(name.startswith(f"{CELLS}/") for name in known):
             found |= self._existing(*self._unrecorded_cells())
         if UNFINISHED not in known and _has_origin(record := self.read_json(UNFINISHED)):
