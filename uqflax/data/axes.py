@@ -79,7 +79,7 @@ def predictions(values: Any, name: str) -> Labelled:
     names = [None if axis is None else _role(axis.name) for axis in found.axes[1:]]
     if len(names) == 2 and all(names) and names[1] != "target" and is_text[1:] != [False, True]:
         raise InputError(
-            f"{name} has the dimensions {listing(list(map(str, names)))}. Call one of them 'target' or 'class'."
+            f"{name} has the dimensions {names}. Call one of them 'target' or 'class'."
         )
     return found
 
