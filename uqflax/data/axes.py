@@ -13,9 +13,7 @@ from uqflax.data.arrays import (
     column_names,
     require_same_rows,
 )
-from uqflax.data.encoding import encode_labels
 from uqflax.data.names import fold, listing
-from uqflax.data.table import as_table
 from uqflax.errors import InputError
 
 LEADING = ("replicate", "chain", "draw")  # in the order that every function takes them
@@ -107,6 +105,10 @@ def aligned(columns: Sequence[str] | None = None, /, **given: Any) -> list[np.nd
 
 def class_indices(y: Any, classes: Sequence, rows: int, numbered: bool = False) -> np.ndarray:
     """(rows,) each label's place among the classes, as `encode_labels` finds it."""
+    # Tables bring in JAX, which the diagnostics otherwise do without.
+    from uqflax.data.encoding import encode_labels
+    from uqflax.data.table import as_table
+
     table = as_table(y, prefix="y")
     if table.frame.shape != (rows, 1):
         raise InputError(
