@@ -85,6 +85,14 @@ def test_a_sort_is_no_dependence(by, ascending):
     assert dependence.blocks is dependence.times is None
 
 
+def test_runs_of_a_class_are_a_sort_unless_each_run_is_of_its_own_kind():
+    rng, run = np.random.default_rng(0), np.arange(40).repeat(40)
+    labels = np.array(list("abcd"))[run % 4]
+    x = rng.normal(np.eye(4)[run % 4])
+    assert found(x, labels).blocks is None
+    assert found(x + rng.normal(0, 0.5, (40, 4))[run], labels).is_serial
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(
     ("groups", "size", "columns", "jitter"),

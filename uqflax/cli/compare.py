@@ -71,5 +71,5 @@ def _compare(
     study = study.replace(methods=choices.configs_from(for_fits, data, study.methods))
     terminal.print_data(source.data, data)
     seed, hardware = values.get("seed", Config.seed), build(Hardware, values)
-    options = vars(study) | vars(folding) | {"splits": Splits(**given(values, Splitting))}
+    options: Values = vars(study) | vars(folding) | {"splits": Splits(**given(values, Splitting))}
     return studies.compare(data, **options, seed=seed, hardware=hardware)

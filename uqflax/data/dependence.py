@@ -19,7 +19,6 @@ BLOCK_ROWS, FEWEST_BLOCKS, MOST_BLOCKS = 50, 20, 200
 CUT_REACH = 64  # rows. A block may end this far from its place, where the inputs jump.
 FEW_PAIRS = 0.1  # for each row. Repeats as rare as this move a standard error by under 5%.
 MOST_KEYS = 256  # inputs that are searched for a sort
-OPT_OUT = "If new rows will be mixed in among these, pass --independent."
 
 
 class Dependence(NamedTuple):
@@ -43,26 +42,25 @@ class Dependence(NamedTuple):
         name, times, serial = _order(data, counted, time_ordered)
         if group is not None and time_ordered and (np.diff(_by_time(group, times[rows])) < 0).any():
             raise InputError("Time-ordered splits need each group's rows together. Sort them.")
-        blocks = (
-            group if group is None or groups is not None or len(counted) >= MIN_GROUPS else None
-        )
+        blocks = group if groups is not None or len(counted) >= MIN_GROUPS else None
         if serial.is_dependent or time_ordered:
-            blocks = _blocks(data, counted, times)[... if group is None else group]
-        if serial.is_dependent and not time_ordered:
-            notes.append(
-                f"Rows that are close in {name} have like errors, so rows are held out in "
-                f"{blocks.max() + 1} blocks. To test on the latest, pass --time_ordered. {OPT_OUT}"
-            )
-            group = group if serial.is_telling else blocks
-
-        def for_all_rows(values: np.ndarray | None) -> np.ndarray | None:
-            if values is None or len(rows) == len(data.x):
-                return values
-            return pd.Series(values, rows).reindex(range(len(data.x)), fill_value=-1).to_numpy()
-
-        times = times if serial.is_telling or time_ordered else None
-        found = for_all_rows(group), for_all_rows(blocks), times
-        return cls(*found, time_ordered, serial.is_dependent, tuple(notes))
+            runs = _blocks(data, counted, times)
+            blocks = runs if group is None else runs[group]
+            if not time_ordered:
+                notes.append(
+                    f"Rows that are close in {name} have like errors, so rows are held out in "
+                    f"{runs.max() + 1} blocks. To test on the latest, pass --time_ordered. "
+                    "If new rows will be mixed in among these, pass --independent."
+                )
+                group = group if serial.is_telling else blocks
+        return cls(
+            groups=_for_all_rows(data, group),
+            blocks=_for_all_rows(data, blocks),
+            times=times if serial.is_telling or time_ordered else None,
+            is_time_ordered=time_ordered,
+            is_serial=serial.is_dependent,
+            notes=tuple(notes),
+        )
 
     def of_rows(self, rows: np.ndarray) -> dict[str, Any]:
         """The `units` and `times` of an `Evidence` about these rows."""
@@ -104,6 +102,15 @@ class Dependence(NamedTuple):
 
 
 INDEPENDENT = Dependence()
+
+
+def _for_all_rows(data: Dataset, values: np.ndarray | None) -> np.ndarray | None:
+    """From (usable rows,)."""
+    if values is None:
+        return None
+    spread = np.full(len(data.x), -1)
+    spread[data.usable] = values
+    return spread
 
 
 def _given_groups(data: Dataset, groups: Any) -> np.ndarray:
@@ -178,6 +185,11 @@ def _examined(data: Dataset, rows: np.ndarray, times: np.ndarray) -> Serial:
     if not (np.diff(times) > 0).all():  # The file's order, which may be a sort, must break no tie.
         shuffle = np.random.default_rng(0).permutation(len(rows))
         rows = rows[shuffle[np.argsort(times[shuffle])]]
+    if data.schema.classes:
+        labels = data.y[rows, 0].astype(int)
+        by_chance = 1 - np.sum((np.bincount(labels) / len(rows)) ** 2)
+        if np.mean(np.diff(labels) != 0) < by_chance / 10:  # Put together a class at a time.
+            rows = rows[np.argsort(labels, kind="stable")]
     rows = rows[stretches(len(rows), data.x[0].size)]
     x, y = data.x[rows], data.y[rows]
     inputs = x[:, :MOST_KEYS] if x.ndim == 2 else np.empty((len(rows), 0))

@@ -23,7 +23,7 @@ from uqflax.networks.architecture import OWN_LOSS, Arrays, Weights
 
 INIT, ORDER, NOISE = range(3)  # what a replica's keys are for
 BLOW_UP = 1e3  # A loss that stays this many times above its first value has diverged.
-VALIDATION_CHUNK = 256  # rows
+VALIDATION_CHUNK, WINDOW_STEP = 256, 32  # rows
 
 
 class Member(NamedTuple):
@@ -78,7 +78,10 @@ def train(
     _check_trainable(tasks[0])
     _check_losses(tasks[0].recipe)
     members = members_of(tasks, count)
-    program = Descent(int(members.window_size.max()), resample)
+    most = int(members.window_size.max())
+    if tasks[0].groups is not None:  # Then other splits of these rows can share the program.
+        most = -(-most // WINDOW_STEP) * WINDOW_STEP
+    program = Descent(most, resample)
     blocks = blocks_of(training.steps, training.check_every)
     ran = program.run(data, members, blocks, session)
 

@@ -72,7 +72,8 @@ def kfold(
         log_prob[fold == k] = p.joint_log_prob(data.truth(held_out))
 
     rows, log_prob, fold = (a[fold >= 0] for a in (usable, log_prob, fold))
-    group, points, totals = dependence.clusters(rows), points_of(data, rows), log_prob
+    group, points = dependence.clusters(rows), points_of(data, rows)
+    totals: np.ndarray = log_prob
     if config.splits.groups is not None or dependence.matters(rows):
         points, totals = np.column_stack([points, group]), np.bincount(group, log_prob)
     return KFold(totals, rows, log_prob, fold, tuple(models), points=points)
