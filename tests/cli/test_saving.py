@@ -192,7 +192,8 @@ COMMANDS = {
     ),
     "enough": (f"enough {STUDY} --of=members --most_members=4", ("enough.csv", "enough.png")),
     "sbc": (
-        "sbc --method=laplace --draws=9 --steps=40 --replicates=20 --workdir=out --seed={}",
+        "sbc --method=laplace --prior_scale=1 --draws=9 --steps=40 --replicates=20 "
+        "--workdir=out --seed={}",
         ("sbc.json", "report.html"),
     ),
     "check": (
