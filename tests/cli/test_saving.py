@@ -131,7 +131,8 @@ def kill_twice(save, names, users, every=1, check=lambda: None):
         assert not [name for name in end if "uqflax-" in name or "progress" in name]
         for state in kills.states:
             restore(state)
-            assert (found := results(names)) in (before, after)
+            found = results(names)
+            assert found in (before, after)
             assert {name: state[name].decode() for name in users} == users
             arrays = json.loads(found.get("config.json", "{}")).get("checkpoint")
             run = frozenset(item for item in state.items() if f"/{arrays}/" in item[0])
