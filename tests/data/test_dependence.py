@@ -13,6 +13,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.data.splits import folds_of
+from uqflax.studies.folds import Folding, plans_for
 
 SEEDS = range(3)
 
@@ -55,6 +56,8 @@ INDEPENDENT = {
     "switches and a number": lambda rng: np.c_[
         rng.integers(2, size=(900, 6)), uniform(rng, 900, 1)
     ],
+    "dummies": lambda rng: np.c_[np.eye(3).repeat(80, axis=0), np.tile(np.eye(4), (60, 1))],
+    "a square": lambda rng: rng.integers(12, size=(3000, 2))[:, [0, 0, 1]] ** [1, 2, 0],
     "a line": lambda rng: np.linspace(-2, 2, 500)[:, None],
     "nested loops": lambda rng: grid(np.linspace(-2, 2, 6), 4),
     "blobs": lambda rng: rng.normal(uniform(rng, 10)[rng.integers(10, size=1000)], 0.2),
@@ -83,6 +86,58 @@ def test_a_sort_is_no_dependence(by, ascending):
     table = table.sort_values(by, ascending=ascending)
     dependence = found(table, "y" if "y" in table else "label")
     assert dependence.blocks is dependence.times is None
+
+
+def test_a_sort_by_the_target_is_none_beside_a_strong_category():
+    rng = np.random.default_rng(0)
+    kind = rng.integers(20, size=3000)
+    table = pd.DataFrame({"kind": pd.Categorical(kind), "x": rng.normal(size=3000)})
+    table["y"] = rng.normal(0, 3, 20)[kind] + 0.1 * table.x + rng.normal(0, 0.1, 3000)
+    assert found(table.sort_values("y"), "y").blocks is None
+
+
+@pytest.mark.parametrize("rise", [0, 0.8])
+@pytest.mark.parametrize("dates", ["column", "unchosen", "index", None])
+def test_a_calendar_input_hides_no_drift(dates, rise):
+    rng, date = np.random.default_rng(0), pd.date_range("2020-01-01", periods=2000)
+    table = pd.DataFrame(uniform(rng, 2000), columns=list("abcd"))
+    y = noisy(rng, table.to_numpy()) + np.linspace(0, rise, 2000)
+    table, columns = table.assign(day_of_year=date.day_of_year, y=y), Columns()
+    if dates:
+        table = table.set_index(date) if dates == "index" else table.assign(date=date)
+        table = table.sample(frac=1, random_state=0)
+        columns = Columns(features=(*"abcd", "day_of_year")) if dates == "unchosen" else columns
+    dependence = Splits().dependence(Dataset.infer(table, "y", columns, Reading()))
+    assert dependence.is_serial == (rise > 0)
+
+
+def test_groups_that_span_the_dates_hide_no_drift():
+    rng, month = np.random.default_rng(0), np.tile(np.arange(10), 400)
+    table = pd.DataFrame(uniform(rng, 400).repeat(10, axis=0), columns=list("abcd"))
+    table["y"] = noisy(rng, table.to_numpy()) + 0.15 * month
+    table["date"] = pd.date_range("2020-01-01", periods=10, freq="MS")[month]
+    dependence = found(table, "y")
+    assert same_partition(dependence.times, month)
+    assert dependence.groups.max() == 399
+    with pytest.raises(InputError, match="each group's rows together"):
+        found(table, "y", groups=np.arange(4000) // 10, time_ordered=True)
+
+
+@pytest.mark.parametrize("targets", [6, 30])
+def test_a_walk_in_any_target_is_found(targets):
+    rng = np.random.default_rng(0)
+    x, y = uniform(rng, 1000), rng.normal(size=(1000, targets))
+    y[:, 1] += rng.normal(0, 0.2, 1000).cumsum()
+    assert found(x, y).is_serial
+
+
+def test_rows_with_gaps_join_their_clusters():
+    rng, group = np.random.default_rng(0), np.arange(200).repeat(10)
+    x = rng.normal(uniform(rng, 200)[group], 0.01)
+    y = noisy(rng, x)
+    x[rng.random(x.shape) < 0.1] = np.nan
+    blocks = found(x, y).blocks
+    assert np.mean(blocks == pd.Series(blocks).groupby(group).transform("median")) > 0.97
 
 
 def test_runs_of_a_class_are_a_sort_unless_each_run_is_of_its_own_kind():
@@ -188,6 +243,32 @@ def test_time_ordered_rows_follow_their_dates():
     train, calibration, test = (table.day.iloc[rows] for rows in parts)
     assert train.max() < calibration.min() <= calibration.max() < test.min()
     assert list(map(len, parts)) == [180, 60, 60]
+
+
+def test_the_latest_share_counts_rows_and_not_dates():
+    day = np.r_[np.arange(100).repeat(28), np.arange(100, 125)]
+    table = small.table(len(day)).assign(date=pd.date_range("2020-01-01", periods=125)[day])
+    dependence = found(table, "energy", time_ordered=True)
+    parts = Splits(time_ordered=True).divide(np.arange(len(day)), 0, dependence)
+    assert list(map(len, parts[1:])) == [280, 277]
+
+
+def test_time_order_refuses_dates_that_can_be_read_two_ways():
+    dates = np.random.default_rng(0).choice(["01/02/2020", "02/03/2020", "04/01/2020"], 200)
+    with pytest.raises(InputError, match="day or the month first"):
+        found(small.table().assign(date=dates), "energy", time_ordered=True)
+
+
+@pytest.mark.parametrize("time_ordered", [False, True])
+def test_a_study_of_few_groups_still_calibrates(time_ordered):
+    data, splits = small.dataset(*small.curve(300)), Splits(groups=np.arange(300) // 100)
+    config = small.config().replace(splits=splits.replace(time_ordered=time_ordered))
+    dependence = config.splits.dependence(data)
+    for plan in plans_for(
+        data, config, Folding(folds=2).divide(data, dependence, config), dependence
+    ):
+        assert len(plan.rows.train) == 4 * len(plan.rows.calibration)
+        assert "fewer than 5 groups" in plan.dependence.notes[0]
 
 
 @pytest.mark.parametrize(

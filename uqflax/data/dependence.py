@@ -10,7 +10,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.dates import dates_of
 from uqflax.data.names import find_columns
 from uqflax.data.repeats import find_repeats, numbered
-from uqflax.data.roles import ASKED
+from uqflax.data.roles import DROPPED
 from uqflax.data.serial import Serial, examine, few_outcomes, stretches
 from uqflax.errors import InputError
 
@@ -18,6 +18,11 @@ MIN_GROUPS = 5  # Fewer that were found unasked are counted by the verdict, but 
 BLOCK_ROWS, FEWEST_BLOCKS, MOST_BLOCKS = 50, 20, 200
 CUT_REACH = 64  # rows. A block may end this far from its place, where the inputs jump.
 FEW_PAIRS = 0.1  # for each row. Repeats as rare as this move a standard error by under 5%.
+IN_FILE = "the file's order"
+FEW_TO_SHARE = (
+    f"A fit knows fewer than {MIN_GROUPS} groups or dates, so it calibrates on rows of those that "
+    "it trains on. Its error bars may be too narrow for a new one."
+)
 MOST_KEYS = 256  # inputs that are searched for a sort
 
 
@@ -39,7 +44,9 @@ class Dependence(NamedTuple):
         if group is None and not time_ordered:
             group, notes = _repeats(data)
         counted = rows if group is None else rows[numbered(group)[1]]
-        name, times, serial = _order(data, counted, time_ordered)
+        name, times, serial = _order(data, group, time_ordered)
+        if time_ordered and name != IN_FILE and (np.diff(times[rows]) < 0).any():
+            notes.append(f"The rows are not oldest first, so they are put in the order of {name}.")
         if group is not None and time_ordered and (np.diff(_by_time(group, times[rows])) < 0).any():
             raise InputError("Time-ordered splits need each group's rows together. Sort them.")
         blocks = group if groups is not None or len(counted) >= MIN_GROUPS else None
@@ -92,6 +99,17 @@ class Dependence(NamedTuple):
             times = pd.Series(times).groupby(self.groups[rows]).transform("min").to_numpy()
         return np.unique(times, return_inverse=True)[1]
 
+    def for_inner_split(self, rows: np.ndarray) -> Self:
+        """For a fit within a study. Too few groups or dates to share out are parted after all."""
+        if self.is_time_ordered and self.times is not None:
+            if self.moments(rows).max() + 1 >= MIN_GROUPS:
+                return self._replace(notes=())
+            times = pd.Series(self.times).rank(method="first").to_numpy()
+            return self._replace(groups=None, times=times, notes=(FEW_TO_SHARE,))
+        if self.blocks is None or self.block_count(rows) >= MIN_GROUPS:
+            return self._replace(notes=())
+        return self._replace(blocks=None, notes=(FEW_TO_SHARE,))
+
     def shuffled(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The rows in a random order, in which each block's are adjacent."""
         rows = rng.permutation(rows)
@@ -142,7 +160,8 @@ def _repeats(data: Dataset) -> tuple[np.ndarray | None, list[str]]:
         return np.column_stack([frame[n].factorize()[0] if is_ else frame[n] for n, is_ in pairs])
 
     group, are_near = find_repeats(
-        data.x,
+        # Whether a cell is missing says nothing of which specimen it is.
+        data.x[..., : data.x.shape[-1] - sum(feature.has_missing for feature in schema.features)],
         rows,
         data.input_hashes,
         _outcomes(data, rows),
@@ -159,32 +178,53 @@ def _repeats(data: Dataset) -> tuple[np.ndarray | None, list[str]]:
     ]
 
 
-def _order(data: Dataset, rows: np.ndarray, is_given: bool) -> tuple[str, np.ndarray, Serial]:
+def _order(
+    data: Dataset, group: np.ndarray | None, is_given: bool
+) -> tuple[str, np.ndarray, Serial]:
     """The order that matters, of a date column or of the file: its name, times and finding."""
-    unasked = [name for name, why in data.schema.left_out.items() if why not in ASKED]
-    dates = {repr(name): dates_of(data.table, name) for name in unasked}
-    orders = {n: t for n, t in dates.items() if t is not None and _are_times(t[rows])}
-    in_file = {"the file's order": np.arange(len(data.x), dtype=float)}
-    if is_given:  # With several dates, only the file can say which is meant.
-        orders = orders if len(orders) == 1 else in_file
-    findings = []
-    for name, times in (orders if is_given else orders | in_file).items():
-        # A row with no date follows the one above it.
-        times = pd.Series(times).ffill().bfill().to_numpy()
-        findings.append((name, times, _examined(data, rows, times[rows])))
-        if findings[-1][2].is_dependent:
-            return findings[-1]
-    return findings[0]
+    rows, dates = data.usable, _dates(data, is_given)
+    if is_given and len(dates) > 1:  # Only the file can say which is meant.
+        dates = {}
+    # One row stands for a group: any, since a group may span the dates; in the file its first.
+    firsts = drawn = rows
+    if group is not None:
+        shuffle = np.random.default_rng(0).permutation(len(rows) if dates else 0)
+        firsts, drawn = rows[numbered(group)[1]], rows[shuffle[numbered(group[shuffle])[1]]]
+    findings = [(name, t, _by_date(data, drawn, t[drawn])) for name, t in dates.items()]
+    if not (is_given and dates):
+        findings.append((IN_FILE, np.arange(len(data.x), dtype=float), _in_file(data, firsts)))
+    return max(findings, key=lambda finding: finding[2].is_dependent)
+
+
+def _dates(data: Dataset, is_needed: bool) -> dict[str, np.ndarray]:
+    """(rows,) times by name, from the columns that are no feature, and from an index of dates."""
+    left_out, index = data.schema.left_out, data.table.index
+    found = {repr(n): dates_of(data.table, n) for n, why in left_out.items() if why != DROPPED}
+    if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
+        found["the index"] = np.where(index.isna(), np.nan, index.asi8)
+    unread = [name for name, why in left_out.items() if why == "dates"]
+    if is_needed and len(unread) == 1 and all(times is None for times in found.values()):
+        raise InputError(
+            f"{unread[0]!r} may have the day or the month first. Write dates as 2024-01-31, "
+            "or name the column in --drop if the rows are oldest first."
+        )
+    known = {name: t for name, t in found.items() if t is not None and _are_times(t[data.usable])}
+    # A row with no date follows the one above it.
+    return {name: pd.Series(times).ffill().bfill().to_numpy() for name, times in known.items()}
 
 
 def _are_times(times: np.ndarray) -> bool:
     return bool(np.isnan(times).mean() < 0.5 and np.nanmin(times) < np.nanmax(times))
 
 
-def _examined(data: Dataset, rows: np.ndarray, times: np.ndarray) -> Serial:
-    if not (np.diff(times) > 0).all():  # The file's order, which may be a sort, must break no tie.
-        shuffle = np.random.default_rng(0).permutation(len(rows))
-        rows = rows[shuffle[np.argsort(times[shuffle])]]
+def _by_date(data: Dataset, rows: np.ndarray, times: np.ndarray) -> Serial:
+    """Dates are no sort, whichever inputs follow them."""
+    shuffle = np.random.default_rng(0).permutation(len(rows))  # The file must break no tie.
+    rows = rows[shuffle[np.argsort(times[shuffle])]][stretches(len(rows), data.x[0].size)]
+    return examine(data.x[rows], _outcomes(data, rows), np.empty((len(rows), 0)), 0)
+
+
+def _in_file(data: Dataset, rows: np.ndarray) -> Serial:
     if data.schema.classes:
         labels = data.y[rows, 0].astype(int)
         by_chance = 1 - np.sum((np.bincount(labels) / len(rows)) ** 2)
@@ -211,7 +251,7 @@ def _blocks(data: Dataset, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
     count = min(np.clip(len(data.usable) // BLOCK_ROWS, FEWEST_BLOCKS, MOST_BLOCKS), len(rows))
     order = np.argsort(times[rows], kind="stable")
     ordered, cuts = times[rows[order]], np.arange(1, count) * len(rows) // count
-    if FEWEST_BLOCKS <= 1 + np.count_nonzero(np.diff(ordered)) < len(rows):
+    if MIN_GROUPS <= 1 + np.count_nonzero(np.diff(ordered)) < len(rows):
         cuts = ordered.searchsorted(ordered[cuts])
     elif data.x.ndim == 2 and (reach := min(len(rows) // count // 3, CUT_REACH)):
         near = cuts[:, None] + np.arange(-reach - 1, reach + 1)

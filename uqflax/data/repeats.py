@@ -10,6 +10,7 @@ from uqflax.data.sketch import Sketch
 CHANCE_FACTOR = 4  # A combination may be this many times as common as its values make it.
 COMMON_SHARE = 0.15  # of the rows. New rows will have a value as common as this too.
 MIN_DESIGN_SETTINGS = 30  # A smaller grid lists all the cases that there are.
+CELL_ROWS, CELL_LEVELS = 25, 12
 SAMPLE_ROWS, QUERY_ROWS = 4096, 256
 RADII = 1.3 ** np.arange(-52, 1.0)  # as shares of the usual distance between rows
 WINDOW = 3  # of those radii. It spans over a factor of 2, so that no step of a lattice looks empty.
@@ -18,6 +19,7 @@ TIGHT, VERY_TIGHT, MANY_CLUSTERS = 0.25, 0.09, 20  # Few clusters may be kinds, 
 # How far apart a cluster's rows may be, against any two rows: in every input, and in some target.
 INPUTS_APART, TARGETS_APART = 0.35, 0.9
 MOST_PASSES = 12
+MOST_PATTERN_ROWS = 500_000  # clusters × patterns of gaps that are searched, the commonest first
 
 
 # What gives some rows' (rows, features) numbers or labels' indices; and which features are labels.
@@ -42,9 +44,8 @@ def find_repeats(
         features: None for images and sequences.
     """
     setting, first = numbered(hashes[rows])
-    sketch = Sketch.of(x).apply(x)
-    cluster = _clusters(sketch if len(first) == len(x) else sketch[rows[first]])
-    if cluster is not None and _are_repeats(x, rows[first], outcomes[first], cluster, features):
+    cluster = _near_rows(x, rows[first], outcomes[first], features)
+    if cluster is not None:
         return cluster[setting], True
     if features is None or len(first) == len(rows):
         return setting, False
@@ -58,15 +59,49 @@ def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers, np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
 
 
+def _near_rows(
+    x: np.ndarray, rows: np.ndarray, outcomes: np.ndarray, features: Features | None
+) -> np.ndarray | None:
+    """(rows,) numbers of the clusters of repeats among these distinct rows, if there are any."""
+    sketch, is_whole = Sketch.of(x), np.ones(len(rows), bool)
+    if features is not None and np.mean(has_gap := np.isnan(x.sum(axis=1))[rows]) < 0.8:
+        is_whole = ~has_gap
+    whole = rows[is_whole]
+    points = sketch.apply(x)
+    found = _clusters(points if len(whole) == len(x) else points[whole])
+    if found is None or not _are_repeats(x, whole, outcomes[is_whole], found[0], features):
+        return None
+    cluster = -1 - np.arange(len(rows))
+    cluster[is_whole], reach = found
+    if is_whole.all():
+        return cluster
+
+    from scipy.spatial import KDTree  # slow to import
+
+    # A row with gaps joins the cluster that it is near in the inputs that it has.
+    leaders, lacking = x[whole[numbered(found[0])[1]]], np.flatnonzero(~is_whole)
+    gaps = np.isnan(x[rows[lacking]])
+    pattern, first = numbered(gaps @ np.random.default_rng(0).random(gaps.shape[1]))
+    for kind in np.argsort(-np.bincount(pattern))[: MOST_PATTERN_ROWS // len(leaders) + 1]:
+        own, masked = lacking[pattern == kind], np.where(gaps[first[kind]], np.nan, leaders)
+        tree = KDTree(sketch.apply(masked), balanced_tree=False)
+        distance, nearest = tree.query(points[rows[own]], distance_upper_bound=reach)
+        cluster[own] = np.where(np.isfinite(distance), nearest, cluster[own])
+    return numbered(cluster)[0]
+
+
 def _bound_to_recur(settings: np.ndarray, counts: np.ndarray, is_label: np.ndarray) -> np.ndarray:
     """Which (settings, features) are as common as drawing each feature on its own makes them."""
-    labels = settings[:, is_label]
-    if _labels_decide(labels):
+    settings, is_label = _with_dummies_joined(settings, is_label)
+    numbers = np.nan_to_num(settings[:, ~is_label])
+    is_balanced, are_whole = np.mean(counts == counts.max()) > 0.8, not (numbers % 1).any()
+    if _labels_decide(settings[:, is_label]):
         return np.ones(len(counts), bool)
-    numbers = settings[:, ~is_label]
-    is_balanced = np.mean(counts == counts.max()) > 0.8
-    if is_balanced and len(counts) >= MIN_DESIGN_SETTINGS and (np.nan_to_num(numbers) % 1).any():
+    if is_balanced and len(counts) >= MIN_DESIGN_SETTINGS and not are_whole:
         return np.zeros(len(counts), bool)  # A designed grid, which new rows will fall between.
+    is_design = is_balanced and any(len(pd.unique(column)) > CELL_LEVELS for column in numbers.T)
+    if are_whole and counts.mean() >= CELL_ROWS and not is_design:
+        return np.ones(len(counts), bool)  # Cells, whose inputs may determine each other.
     expected = np.full(len(counts), float(counts.sum()))
     for column, holds_labels in zip(settings.T, is_label, strict=True):
         level, first = numbered(column)
@@ -76,6 +111,19 @@ def _bound_to_recur(settings: np.ndarray, counts: np.ndarray, is_label: np.ndarr
         if expected.max() * CHANCE_FACTOR < 2:
             break
     return CHANCE_FACTOR * expected >= np.maximum(counts - CHANCE_FACTOR, 2)
+
+
+def _with_dummies_joined(codes: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Adjacent 0/1 columns that are never 1 together become one label."""
+    is_dummy = ((codes == 0) | (codes == 1)).all(axis=0)
+    codes, is_label, kept = codes.copy(), is_label.copy(), [0]
+    for c in range(1, codes.shape[1]):
+        if is_dummy[c - 1] and is_dummy[c] and not codes[:, c] @ codes[:, kept[-1]]:
+            codes[:, kept[-1]] += (c + 1) * codes[:, c]
+            is_label[kept[-1]] = True
+        else:
+            kept.append(c)
+    return codes[:, kept], is_label[kept]
 
 
 def _labels_decide(labels: np.ndarray) -> bool:
@@ -95,8 +143,8 @@ def _share_of_lattice(levels: np.ndarray) -> float:
     return float(np.diff(ordered).min() / np.diff(ordered[quarter:-quarter]).mean())
 
 
-def _clusters(x: np.ndarray) -> np.ndarray | None:
-    """(rows,) numbers of tight clusters among distinct (rows, columns) of a `Sketch`, or None."""
+def _clusters(x: np.ndarray) -> tuple[np.ndarray, float] | None:
+    """(rows,) numbers of tight clusters among (rows, columns) of a `Sketch`, and their reach."""
     rng = np.random.default_rng(0)
     sample = x[rng.choice(len(x), min(len(x), SAMPLE_ROWS), replace=False)]
     usual = np.median(np.linalg.norm(sample - np.roll(sample, 1, axis=0), axis=1))
@@ -113,7 +161,7 @@ def _clusters(x: np.ndarray) -> np.ndarray | None:
     clusters = np.sum(sizes * (sizes - 1)) / sizes.max() ** 2  # as if all were like the largest
     if clusters < 3 or (len(sizes) < MANY_CLUSTERS and reach > VERY_TIGHT):
         return None
-    return cluster
+    return cluster, reach * usual
 
 
 def _cluster_reach(x: np.ndarray) -> float | None:

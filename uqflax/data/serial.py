@@ -12,7 +12,7 @@ FALSE_ALARMS = 0.002  # for all the tests of one order together
 MIN_ROWS = 30
 STRETCHES, STRETCH_ROWS = 128, 128  # A longer table is read in so many stretches of rows.
 MOST_VALUES = 1 << 21  # of the inputs in those
-OUTCOMES = 4
+CLASS_OUTCOMES, NUMBER_OUTCOMES = 4, 12
 MOST_SORTED_PARTS = 10  # as when several sorted files were joined
 MIN_RUN = 20  # Among fewer rows that tie in a sort, order says nothing.
 MOST_KINDS = 12  # Up to so many values may have been sorted in any order.
@@ -24,6 +24,7 @@ class Sorting(NamedTuple):
 
     keys: list[int]  # columns, the outermost first
     run: np.ndarray  # (rows,) from 0, equal for adjacent rows that tie in all of them
+    part: np.ndarray  # (rows,) from 0, and one more wherever the outermost starts again
 
     @classmethod
     def of(cls, columns: np.ndarray) -> "Sorting":
@@ -41,7 +42,11 @@ class Sorting(NamedTuple):
                 break
             keys.append(int(found[changes[found].argmin()]))
             is_tied &= ~(np.abs(steps[:, keys[-1]]) > 0)
-        return cls(keys, np.append(0, np.cumsum(~is_tied)))
+        outer = steps[:, keys[0]] if keys else np.zeros(len(steps))
+        is_restart = min(outer > 0, outer < 0, key=np.sum)
+        if np.sum(is_restart) > np.sum(np.abs(outer) > 0) / 10:  # Those are kinds, in any order.
+            is_restart[:] = False
+        return cls(keys, *(np.append(0, np.cumsum(each)) for each in (~is_tied, is_restart)))
 
     @property
     def is_complete(self) -> bool:
@@ -69,16 +74,24 @@ def examine(x: np.ndarray, outcomes: np.ndarray, keys: np.ndarray, inputs: int) 
     if len(x) < MIN_ROWS:
         return Serial(False, False)
     sorting, sketch = Sorting.of(keys), Sketch.of(x, PILOT_INPUTS).apply(x)
-    run, is_telling = sorting.run, all(key < inputs for key in sorting.keys)
-    if sorting.is_complete:
-        # Where time is an input, the other inputs move together too. After a mere sort they do not.
-        others = np.delete(keys[:, :inputs], [k for k in sorting.keys if k < inputs], axis=1)
-        if not _wander(others[:, :PILOT_INPUTS], keys[:, sorting.keys]):
-            return Serial(False, False)
-        run, is_telling = np.zeros_like(run), True
     errors = _errors(sketch, normal_scores(outcomes))
-    is_dependent = chance_of_order(np.hstack([errors, np.abs(errors)]), run) < FALSE_ALARMS
-    return Serial(is_dependent, is_telling and (is_dependent or not sorting.keys))
+    series, is_by_inputs = (
+        np.hstack([errors, np.abs(errors)]),
+        max(sorting.keys, default=-1) < inputs,
+    )
+    if not sorting.keys:
+        return Serial(chance_of_order(series) < FALSE_ALARMS, True)
+    # Sorted parts, such as years by their day, must be alike, whatever the order within each.
+    mixed = np.lexsort((np.random.default_rng(0).random(len(x)), sorting.part))
+    is_dependent = sorting.part[-1] > 0 and chance_of_order(series[mixed]) < FALSE_ALARMS / 2
+    if not sorting.is_complete:
+        is_dependent |= chance_of_order(series, sorting.run) < FALSE_ALARMS / 2
+    elif is_by_inputs:
+        # Where time is an input, the other inputs move together too. After a mere sort they do not.
+        others = np.delete(keys[:, :inputs], sorting.keys, axis=1)[:, :PILOT_INPUTS]
+        if _wander(others, keys[:, sorting.keys]):
+            is_dependent |= chance_of_order(series) < FALSE_ALARMS / 2
+    return Serial(bool(is_dependent), bool(is_dependent and is_by_inputs))
 
 
 def stretches(rows: int, values_per_row: int) -> np.ndarray:
@@ -93,9 +106,12 @@ def stretches(rows: int, values_per_row: int) -> np.ndarray:
 def few_outcomes(y: np.ndarray, are_classes: bool) -> np.ndarray:
     """(rows, targets) numbers or (rows, 1) class indices -> (rows, few) that stand for them."""
     if not are_classes:
-        return y[:, :: -(-y.shape[1] // OUTCOMES)]
+        if y.shape[1] <= NUMBER_OUTCOMES:
+            return y
+        firsts = np.arange(NUMBER_OUTCOMES) * y.shape[1] // NUMBER_OUTCOMES
+        return np.add.reduceat(y / y[:PILOT_ROWS].std(axis=0).clip(1e-300), firsts, axis=1)
     labels = y[:, 0].astype(int)
-    size = labels.max() + 1, min(max(labels.max(), 1), OUTCOMES)
+    size = labels.max() + 1, min(max(labels.max(), 1), CLASS_OUTCOMES)
     return np.random.default_rng(0).normal(size=size)[labels]
 
 

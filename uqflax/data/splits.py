@@ -89,38 +89,52 @@ class Splits(Options):
         """Split row indices, and part no block. Folds are made of the training rows."""
         rng = np.random.default_rng(seed)
         if dependence.is_time_ordered:
-            held_out = self._held_out(dependence.moments(rows), newest_first=True)
+            held_out = self._latest(dependence.moments(rows))
             parts = Rows(*(dependence.shuffled(rows[is_in], rng) for is_in in held_out))
         else:
             rows = dependence.shuffled(rows, rng)
-            parts = Rows(*(rows[is_in] for is_in in self._held_out(dependence.block_numbers(rows))))
+            parts = Rows(*(rows[is_in] for is_in in self._first(dependence.block_numbers(rows))))
         folds = folds_of(parts.train, self.folds or 0, dependence)
         least = len(parts.train) - max(map(len, folds), default=0)
         if least < MIN_TRAINING_ROWS or not all(map(len, folds)):
             blocks = dependence.block_count(rows)
-            within, each = (
-                ("", "one") if blocks == len(rows) else (f" in {blocks} groups", "a group")
-            )
+            within = f" in {blocks} group(s)" if blocks < len(rows) else ""
             raise InputError(
                 f"Too few rows: {len(rows)}{within} leave {least} for training, which needs "
-                f"{MIN_TRAINING_ROWS}, and {each} for each fold. Add rows, or hold fewer out."
+                f"{MIN_TRAINING_ROWS}, and one for each fold. Add rows, or hold fewer out."
             )
         return parts
 
-    def _held_out(self, block: np.ndarray, newest_first: bool = False) -> list[np.ndarray]:
+    def _first(self, block: np.ndarray) -> list[np.ndarray]:
         """(rows,) masks in the order of `Rows`. The first blocks test, and the next calibrate."""
-        block = block.max() - block if newest_first else block
         sizes = np.bincount(block)
         # A group that is much of the table would be all of a small share, so it trains.
-        can_go = (sizes <= max(len(block) / 5, 3 * sizes.mean())) | newest_first
-        count, most = len(sizes), max(MAX_HELD_OUT_ROWS / sizes.mean(), 1000)
+        can_go = sizes <= max(len(block) / 5, 3 * sizes.mean())
+        wanted = self._held_out(len(sizes), most=max(MAX_HELD_OUT_ROWS / sizes.mean(), 1000))
+        test, calibration = (max(round(w), w > 0 and len(sizes) < len(block)) for w in wanted)
+        place = np.where(can_go, np.cumsum(can_go) - 1, len(sizes))[block]
+        return _masks(place, test, calibration)
+
+    def _latest(self, moment: np.ndarray) -> list[np.ndarray]:
+        """As `_first`, from each row's rank in time. Shares count rows, and part no moment."""
+        age, counts = moment.max() - moment, []
+        sizes = np.bincount(age)
+        for wanted in self._held_out(len(age), MAX_HELD_OUT_ROWS):
+            middles = np.cumsum(sizes) - sizes / 2
+            counts.append(max(np.sum(middles <= wanted), wanted > 0))
+            sizes = sizes[counts[-1] :]
+        return _masks(age, *counts)
+
+    def _held_out(self, count: int, most: float) -> list[float]:
+        """How many of these rows or blocks are to test, and how many to calibrate."""
         default = 0 if self.folds else min(max(count / 10, min(count / 5, 100)), most)
         fractions = self.test_fraction, self.calibration_fraction
-        wanted = (default if f is None else f * count for f in fractions)
-        test, calibration = (max(round(w), w > 0 and count < len(block)) for w in wanted)
-        place = np.where(can_go, np.cumsum(can_go) - 1, count)[block]
-        is_test, is_train = place < test, place >= test + calibration
-        return [is_train, ~is_train & ~is_test, is_test]
+        return [default if fraction is None else fraction * count for fraction in fractions]
+
+
+def _masks(place: np.ndarray, test: int, calibration: int) -> list[np.ndarray]:
+    is_test, is_train = place < test, place >= test + calibration
+    return [is_train, ~is_train & ~is_test, is_test]
 
 
 def folds_of(train: np.ndarray, count: int, dependence: Dependence) -> list[np.ndarray]:

@@ -24,7 +24,8 @@ from uqflax.diagnostics.regression_checks import BIAS_TOLERANCE, CAP
 from uqflax.diagnostics.residuals import autocorrelation, z_scores
 
 LEAST_CORRELATION = 0.02  # A slow error with this share of the variance costs next to no coverage.
-MOST_SERIES = 8
+MOST_SERIES = 64  # targets. Of more, as along a curve, evenly spaced ones stand for the rest.
+SORT_TARGETS = 8  # that are searched for a sort
 DRIFT_SHARE = 0.1  # The test of drift has this much of a verdict's false alarms, on top of those.
 DRIFT = Remedy(
     "an input that explains the change, or calibrating and testing on the latest rows",
@@ -71,13 +72,13 @@ def with_dependence(evidence: Any) -> Any:
         predicted = np.column_stack([top, evidence.probs.max(axis=1), evidence.probs[:, :2]])
         truth = np.column_stack([evidence.y, top == evidence.y, evidence.joint_log_prob])
     else:
-        y, mean, std = (a[:, :MOST_SERIES] for a in (evidence.y, evidence.mean, evidence.std))
+        y, mean, std = (a[:, :SORT_TARGETS] for a in (evidence.y, evidence.mean, evidence.std))
         errors = np.hstack([y - mean, (y - mean) / std])
         predicted, truth = np.hstack([mean, std]), np.hstack([y, errors, np.abs(errors)])
     if len(evidence) < MIN_ROWS or len(evidence.lines_not_finite()):
         return evidence
     rows, units, times = np.arange(len(evidence)), evidence.units, evidence.times
-    outcomes = _series(evidence, rows)[1]
+    outcomes = few_outcomes(_series(evidence, rows)[1], are_classes=False)
     columns = [
         *(numbered(labels)[0] for labels in evidence.groups.values()),
         *evidence.inputs.values(),

@@ -58,9 +58,11 @@ def plans_for(
 ) -> list[Plan]:
     """A plan for each split. None is told of its held-out rows, so none can learn from them."""
     inner = config.replace(splits=config.splits.replace(test_fraction=0.0))
-    # The study tells of the notes once.
-    quiet = INDEPENDENT if config.splits.independent else dependence._replace(notes=())
-    plans = [Plan.of(data, inner, split.known, quiet, k) for k, split in enumerate(splits)]
+    dependence = INDEPENDENT if config.splits.independent else dependence
+    plans = [
+        Plan.of(data, inner, known, dependence.for_inner_split(known), k)
+        for k, (known, _) in enumerate(splits)
+    ]
     config = config.for_tasks(data, [len(plan.rows.train) for plan in plans])
     return [plan._replace(config=config) for plan in plans]
 
