@@ -66,3 +66,17 @@ def test_a_step_of_a_sequence_is_found_in_any_chunk(monkeypatch):
     x = np.random.default_rng(0).normal(size=(3000, 6, 2)).astype(np.float32)
     x[[10, 2990], [4, 0], 1] = -9999
     assert cells(Wild.find(x)) == [(10, 1), (2990, 1)]
+
+
+@pytest.mark.parametrize("kind", HONEST)
+@pytest.mark.parametrize("count", [21, 200, 450])
+def test_a_repeated_far_value_is_wild_in_any_minority(kind, count):
+    x = HONEST[kind](np.random.default_rng(0), (2000, 2))
+    x[:count, 0], x[:count, 1], x[count : 2 * count, 1], x[-1, 1] = -9999, -32768, 99999, 1e30
+    wild = Wild.find(x)
+    assert wild.rows[wild.columns == 0].tolist() == list(range(count))
+    assert wild.rows[wild.columns == 1].tolist() == [*range(2 * count), 1999]
+
+
+def test_a_grid_of_decades_is_not_wild():
+    assert Wild.find(np.repeat([0.001, 0.01, 0.1, 1], 100)[:, None]) is None

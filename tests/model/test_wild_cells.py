@@ -8,6 +8,7 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.cli.main import main
+from uqflax.model.wild_cells import without_wild
 from uqflax.studies.bounds import candidates_within
 
 X, Y = small.curve()
@@ -149,3 +150,58 @@ def test_an_unstable_mean_points_to_the_median():
         y = np.exp(log_y + rng.normal(0, 0.3, len(X)))
         advice = small.fit(X, y, scaling=uq.Scaling(log_targets="y")).verdict.advice
         assert any("Use the median" in sentence for sentence in advice) == is_unstable
+
+
+def kept(x, y):
+    return len(without_wild(small.dataset(x, y), np.arange(len(x)), small.config()))
+
+
+@pytest.mark.parametrize("shift", [25, 1e4])
+def test_far_rows_stay_only_if_their_targets_stand_apart(shift):
+    x, y = small.curve(4000)
+    is_far = np.arange(4000) < 20
+    x[is_far, 0] += shift
+    assert kept(x, y) == kept(x, small.labels(y)) == 3980
+    assert kept(x, np.where(is_far, "fault", "ok")) == kept(x, y + 15 * is_far) == 4000
+    assert small.dataset(x, y + 100 * x[:, 0]).wild is None  # Clipping would hide the trend.
+    x[is_far, 0] = y[is_far] = -9999
+    assert kept(x, y) == 3980
+
+
+def test_strays_never_cost_a_class_much():
+    x, labels = X.copy(), np.where(np.arange(len(X)) < 6, "rare", "usual")
+    x[[0, 1, 100], [0, 1, 1]] = -9999, 9999, -9999
+    assert kept(x, labels) == len(X) - 1
+
+
+def test_a_far_class_is_learned():
+    x, new, is_far = X.copy(), np.add(NEW_X, [1e3, 0]), np.arange(len(X)) % 25 == 0
+    x[is_far, 0] += 1e3
+    with pytest.warns(uq.UqflaxWarning, match="its row is used"):
+        model = small.fit(x, np.where(is_far, "fault", "ok"))
+    assert model.predict(new).probs[:, 0].mean() > 0.8 > 0.05 > model.predict(X).probs[:, 0].mean()
+
+
+def test_a_repeated_sentinel_is_clipped_and_named_once(clean):
+    x = X.copy()
+    x[:15, 0] = -9999
+    with pytest.warns(uq.UqflaxWarning, match=r"'x0' is -9999 in row 1 and 14 more\. Each is clip"):
+        model = small.fit(x, Y)
+    assert rmse(model) < 1.5 * rmse(clean) and model.extrapolating(FAR).all()
+
+
+def test_zeros_beside_large_values_are_learned_and_not_flagged():
+    def rows(x, y):
+        is_off = np.arange(len(x)) % 5 == 0
+        return np.where(is_off[:, None] & [True, False], 0, np.add(x, [100, 0])), np.where(
+            is_off, 30, y
+        )
+
+    with pytest.warns(uq.UqflaxWarning, match="its row is used"):
+        model = small.fit(*rows(X, Y))
+    x, y = rows(NEW_X, NEW_Y)
+    assert np.std(model.predict(x).mean - y) < 1.6 and model.extrapolating(x).mean() < 0.1
+    assert model.extrapolating([[50.0, 0], [120, 0]]).all()
+    x, y = small.curve(2000)
+    x[:, 0] = np.where(np.arange(2000) < 8, 0, x[:, 0] + 1000)
+    assert kept(x, y) == 2000

@@ -14,6 +14,7 @@ from uqflax.data.encoding import encode_numbers
 from uqflax.data.measurement import sd_table, sds_of
 from uqflax.data.names import few, find_columns, listing, match
 from uqflax.data.reading import Reading
+from uqflax.data.regimes import with_regimes
 from uqflax.data.roles import ASKED, GROUPED, Columns
 from uqflax.data.scaling import row_chunks
 from uqflax.data.schema import Schema
@@ -160,7 +161,8 @@ class Dataset:
     @cached_property
     def wild(self) -> Wild | None:
         """The few cells of `x` that lie far from all the others in their column."""
-        return Wild.find(self.x)
+        wild = Wild.find(self.x)
+        return wild and with_regimes(wild, self.x, self.y, bool(self.schema.classes))
 
     @cached_property
     def input_hashes(self) -> np.ndarray:

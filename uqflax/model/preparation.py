@@ -22,6 +22,7 @@ SAMPLE_ROWS = 1000
 # How far past its column's range a wild cell is put, as a share of that. There a network can tell
 # its row from the others; among them, the row would pass for noise and widen their error bars.
 WILD_MARGIN = 0.5
+REAL_MARGIN = 2.0  # for values that mean something, which a few rows must teach it
 NO_LOG_TARGETS = "log_targets goes with neither classes nor known errors. Drop one."
 
 
@@ -68,7 +69,7 @@ def scaler_for(data: Dataset, rows: np.ndarray, robust: bool = True) -> Scaler:
     if not robust or data.wild is None or not np.isin(data.wild.rows, rows).any():
         return Scaler.fit(data.x, rows, skip)
     scaler = Scaler.fit(data.x, rows, skip, within=data.wild.bounds())
-    return scaler.clipping(data.wild.bounds(WILD_MARGIN))
+    return scaler.clipping(data.wild.bounds(np.where(data.wild.is_real, REAL_MARGIN, WILD_MARGIN)))
 
 
 def standard_targets(data: Dataset, rows: np.ndarray, units: Units) -> tuple[np.ndarray, Any]:

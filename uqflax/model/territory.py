@@ -8,6 +8,7 @@ from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
 from uqflax.model.predictor import Predictor
 
 SCALE_ROWS = 32  # enough to tell whether most rows are in other units
+MOST_SDS = 2000  # Further out, float32 cannot tell the distances between rows.
 
 
 def territory_of(
@@ -23,6 +24,9 @@ def territory_of(
     """
     wild = None if predictor.x_scaler.limits is None else data.wild
     bounds, shape = wild and wild.bounds(), data.x.shape[1:]
+    if wild is not None:  # Far values that mean something are part of it.
+        reach = predictor.x_scaler.shift + np.outer([-1, 1], MOST_SDS * predictor.x_scaler.scale)
+        bounds = np.where(wild.is_real, reach, wild.bounds())
 
     def standardised(chosen: np.ndarray) -> np.ndarray:
         return predictor.standardised(nan_outside(data.x[chosen], bounds))
