@@ -20,9 +20,11 @@ WITH_MEMBERS = "Model", "Predictive", "RegressionPredictive", "ClassPredictive"
 # Public only among the package's own files.
 INTERNAL = {
     "Model": "distance evidence_for inputs judged predict_rows read",
-    "Predictive": "evaluate mixture require_several_draws",
-    "RegressionPredictive": "as_matrix centre_and_spread mixture",
+    "Predictive": "by_target evaluate mixture require_several_draws",
+    "RegressionPredictive": "as_matrix by_target centre_and_spread mixture names_among",
     "ClassPredictive": "mixture",
+    "uqflax.calibration": "by_fold",
+    "uqflax.scores": "by_unit",
 }
 OPENING = """# Reference
 

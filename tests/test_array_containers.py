@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import uqflax as uq
+from tests import small
 from uqflax import conformal, diagnostics, scores
 from uqflax.calibration import fit_cdf_map, fit_temperature
 from uqflax.predictive import chunks
@@ -258,3 +259,36 @@ def test_given_predictions_survive_pickle():
     classes = uq.ClassPredictive.from_probs([frame(PROBS)]).tempered(2)
     for p, y in (normals().with_errors(STD), Y), (mapped, T), (classes, LABELS):
         np.testing.assert_array_equal(pickle.loads(pickle.dumps(p)).log_prob(y), p.log_prob(y))
+
+
+def test_shuffled_column_numbers_are_read_as_places():
+    def shuffled(values):
+        return pd.DataFrame(values)[[2, 0, 1]]
+
+    expected = conformal.interval((NEW, STD), (MEAN, STD), Y)
+    sets = conformal.prediction_set(NEW_PROBS, PROBS, INDICES, 0.7)
+    for first, second in (np.asarray, shuffled), (pd.DataFrame, shuffled), (shuffled, np.asarray):
+        found = conformal.interval((first(NEW), STD), (first(MEAN), STD), second(Y))
+        np.testing.assert_array_equal(found, expected)
+        e = diagnostics.RegressionEvidence.from_gaussian(second(Y), first(MEAN), STD)
+        np.testing.assert_array_equal(e.y - e.mean, Y - MEAN)
+        found = conformal.prediction_set(first(NEW_PROBS), second(PROBS), INDICES, 0.7)
+        np.testing.assert_array_equal(found, sets)
+    p = uq.RegressionPredictive.from_normals(MEAN[None], STD[None])
+    found = [each["rmse"] for each in scores.regression_scores(p, shuffled(Y))]
+    np.testing.assert_allclose(found, np.sqrt(np.mean((Y - MEAN) ** 2, axis=0)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", [np.array, lambda labels: pd.Series(labels, dtype="category")])
+def test_labels_of_bytes_are_utf8_or_refused(kind):
+    def read(encoding):
+        labels = kind([name.encode(encoding) for name in ("Müller", "Möller")] * 15)
+        yield lambda: small.dataset(MEAN, labels).schema.classes
+        yield lambda: diagnostics.RegressionEvidence.from_gaussian(
+            Y, MEAN, STD, groups={"g": labels}
+        ).groups["g"]
+
+    for good, bad in zip(read("utf-8"), read("latin-1"), strict=True):
+        assert set(good()) == {"Müller", "Möller"}
+        with pytest.raises(uq.InputError, match="not UTF-8"):
+            bad()

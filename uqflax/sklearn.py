@@ -36,7 +36,7 @@ def _numeric_labels(X: Any) -> list[Any]:
 
 class _Estimator(BaseEstimator):
     _labels: Sequence[Any] = ()  # of the fit's columns, where they are not text
-    _targets: Sequence[str] = ()
+    _targets: Sequence[Any] = ()
 
     def __init__(
         self,
@@ -75,7 +75,8 @@ class _Estimator(BaseEstimator):
             raise InputError("Every column of X is an input here. Give the groups' values instead.")
         require_same_rows(X=X, y=row_labels(y), groups=row_labels(groups))
         X, y = _with_names(X, "X"), _with_names(y, "y")
-        self._labels, self._targets = _numeric_labels(X), column_names(y, "y")
+        names = column_names(y, "y")
+        self._labels, self._targets = _numeric_labels(X), names and (_numeric_labels(y) or names)
         return validate_data(self, X, y, **checks, **CHECKS)
 
     def _paired(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, Any]:

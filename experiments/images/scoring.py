@@ -39,7 +39,7 @@ def _terms(frame: pd.DataFrame) -> Iterator[pd.DataFrame]:
         truth = np.arange(len(labels)), labels
         of_sets: dict[str, np.ndarray] = {}
         for level in COVERAGES:
-            sets = uq.conformal.prediction_set(_probs(plain), *ranked, level)
+            sets = uq.conformal.prediction_set(_probs(plain), *ranked, level, per_class=False)
             of_sets |= {f"size {level}": sets.sum(axis=1), f"coverage {level}": sets[truth]}
         for rows in (plain, tempered):
             probs = _probs(rows)

@@ -82,7 +82,8 @@ def sets(rng: np.random.Generator, rows: int, score: str) -> Job:
         return peer.predict_set(new, conformity_score_params=options)[1][..., 0]
 
     def ours() -> np.ndarray:
-        return uq.conformal.prediction_set(new, old, y, score=score, seed=0 if options else None)
+        seed = 0 if options else None  # MAPIE's sets have one threshold for all classes.
+        return uq.conformal.prediction_set(new, old, y, score=score, seed=seed, per_class=False)
 
     return score, theirs, ours, lambda found: found[np.arange(rows), truth].mean()
 

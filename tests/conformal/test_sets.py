@@ -32,11 +32,12 @@ def hits(trials, rows, **options):
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("score", ["lac", "aps", "raps"])
 def test_coverage_is_k_in_n_plus_one_however_wrong_the_model(score, seed):
-    assert hits(400, 24, score=score, seed=seed)[0].mean() == pytest.approx(23 / 25, abs=0.012)
+    is_covered, _ = hits(400, 24, score=score, seed=seed, per_class=False)
+    assert is_covered.mean() == pytest.approx(23 / 25, abs=0.012)
 
 
 def test_per_class_sets_cover_the_class_that_the_model_neglects():
-    is_covered, truth = hits(60, 1000)
+    is_covered, truth = hits(60, 1000, per_class=False)
     assert is_covered[truth == 0].mean() < 0.88
     is_covered, truth = hits(60, 1000, per_class=True)
     assert np.bincount(truth, is_covered) / np.bincount(truth) == pytest.approx(0.9, abs=0.025)
@@ -59,7 +60,9 @@ def test_cross_conformal_sets_cover():
         tilts = rng.uniform(0.5, 2, (3, 4))
         held_out, y = zip(*parts, strict=True)
         tilted = new * tilts[:, None], np.array(held_out) * tilts[:, None]
-        sets = conformal.cross_set(*(p / p.sum(axis=-1, keepdims=True) for p in tilted), y)
+        sets = conformal.cross_set(
+            *(p / p.sum(axis=-1, keepdims=True) for p in tilted), y, per_class=False
+        )
         found.append(sets[np.arange(100), truth].mean())
     assert np.mean(found) == pytest.approx(23 / 25, abs=0.025)
 
@@ -78,7 +81,7 @@ def test_sets_match_mapie():
     held_out, new = map(classifier.predict_proba, np.split(X[200:], 2))
     peer = SplitConformalClassifier(classifier, 0.8).conformalize(X[200:300], Y[200:300])
     # MAPIE rounds its quantile up to the next score: the 82nd of 100, where 81 is enough.
-    found = conformal.prediction_set(new, held_out, Y[200:300], 82 / 101)
+    found = conformal.prediction_set(new, held_out, Y[200:300], 82 / 101, per_class=False)
     np.testing.assert_array_equal(found, peer.predict_set(X[300:])[1][..., 0])
 
 
@@ -88,7 +91,8 @@ def test_cross_conformal_sets_match_mapie():
     parts = [(predict(X[200:]), predict(x[rows]), y[rows]) for predict, rows in folds]
     peer = CrossConformalClassifier(LogisticRegression(), 0.8, cv=KFold(5)).fit_conformalize(x, y)
     expected = peer.predict_set(X[200:], agg_scores="crossval")[1][..., 0]
-    np.testing.assert_array_equal(conformal.cross_set(*zip(*parts, strict=True), 0.8), expected)
+    found = conformal.cross_set(*zip(*parts, strict=True), 0.8, per_class=False)
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_set_may_be_empty_or_full():
@@ -137,7 +141,9 @@ def test_cross_conformal_sets_count_the_scores_of_uneven_folds_with_ties(coverag
     below = sum(
         (own > probs[:, None]).sum(axis=1) for own, probs in zip(held_out, new, strict=True)
     )
-    sets = conformal.cross_set(list(new), held_out, [[1] * n for n in sizes], coverage)
+    sets = conformal.cross_set(
+        list(new), held_out, [[1] * n for n in sizes], coverage, per_class=False
+    )
     np.testing.assert_array_equal(sets[:, 1], below < np.ceil(30 * coverage - 1e-9))
 
 
@@ -163,10 +169,11 @@ def test_auto_covers_all_rows_and_each_class_with_enough(folds):
     assert min(is_covered.mean(), *(is_covered[truth == c].mean() for c in range(3))) > 0.89
 
 
-def test_auto_is_per_class_where_every_class_has_enough():
+def test_the_default_is_per_class_where_every_class_has_enough():
     (held_out, y), (new, _) = (wrong_model(np.random.default_rng(s), 1000) for s in (0, 1))
-    auto, strict = (conformal.prediction_set(new, held_out, y, per_class=c) for c in ("auto", True))
-    np.testing.assert_array_equal(auto, strict)
+    strict = conformal.prediction_set(new, held_out, y, per_class=True)
+    np.testing.assert_array_equal(conformal.prediction_set(new, held_out, y), strict)
+    np.testing.assert_array_equal(conformal.cross_set([new], [held_out], [y]), strict)
 
 
 @pytest.mark.parametrize("rows_each", [0, 1, 9])
@@ -176,7 +183,7 @@ def test_a_thousand_thin_classes_are_named_and_swell_no_set(rows_each):
     held_out, new = normal_classes(rng, y, 1002), normal_classes(rng, y[:200], 1002)
     with pytest.warns(uq.UqflaxWarning, match="may not cover '2', '3'.* and 992 more"):
         sets = conformal.prediction_set(new, held_out, y, per_class="auto")
-    marginal = conformal.prediction_set(new, held_out, y)
+    marginal = conformal.prediction_set(new, held_out, y, per_class=False)
     np.testing.assert_array_equal(sets[:, 2:], marginal[:, 2:])
     assert (sets >= marginal).all()
 

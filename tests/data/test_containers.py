@@ -245,3 +245,12 @@ def test_long_integers_are_identifiers_only_by_their_name(name, is_identifier):
     x, y, _ = runs()
     x[name] = np.random.default_rng(0).choice(9_000_000, 30, replace=False) + 1_000_000
     assert (name in infer(x, y).schema.left_out) == is_identifier
+
+
+@pytest.mark.parametrize("name", ["medicaid", "finaid", "maxbid", "Madrid"])
+def test_amounts_are_no_identifiers_for_a_name_that_ends_in_id(name):
+    x, y, _ = runs()
+    rng = np.random.default_rng(0)
+    short, long = rng.integers(10_000, 90_000, 30), rng.integers(10**6, 10**7, 30)
+    for amounts in short, 100 * short, rng.lognormal(15, 2, 30).round(), rng.choice(long[:5], 30):
+        assert name not in infer(x.assign(**{name: amounts}), y).schema.left_out

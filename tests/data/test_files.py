@@ -105,8 +105,9 @@ def test_short_headers_of_symbols_are_decoded(read, name, encoding):
     assert read(f"{name},y\n1,2\n", encoding).names == (name, "y")
 
 
-def test_nuls_may_pad_a_cell(read):
-    assert read("kind,y\np\0\0,1\nq,2\0\n").frame.to_numpy().tolist() == [["p", "1"], ["q", "2"]]
+def test_a_nul_is_refused_by_its_line(read):
+    with pytest.raises(InputError, match="Line 3 has a NUL"):
+        read("kind,y\np,1\nq,2\0\n")
 
 
 def test_escaped_text_is_read_back(read):

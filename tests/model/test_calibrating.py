@@ -36,6 +36,10 @@ def test_a_function_sees_old_and_new_rows_alike(model):
     np.testing.assert_allclose(normalised, model.interval(x, 0.8, weights=raw))
     with pytest.raises(uq.InputError, match="one value for each row"):
         model.interval(x, groups=lambda _: [0] * 20)
+    with pytest.raises(uq.InputError, match="different pandas indexes"):
+        model.interval(x, weights=lambda frame: raw(frame).sort_values())
+    with pytest.raises(uq.InputError, match="eight"):
+        model.interval(x, weights=lambda frame: np.ma.masked_less(raw(frame).to_numpy(), 1))
 
 
 def test_groups_are_each_covered(model):

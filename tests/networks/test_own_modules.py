@@ -265,6 +265,8 @@ def test_a_sown_loss_is_trained_on():
     ("arguments", "method", "message"),
     [
         ({"name": "kl"}, "ensemble", "kl looks like a loss"),
+        ({"name": "sparsity"}, "ensemble", "sparsity looks like a loss"),
+        ({"name": "kl", "reduce": lambda a: a[:2]}, "ensemble", "kl looks like a loss"),
         ({"reduce": jnp.abs}, "ensemble", "aux_loss is not one number"),
         ({}, "mcmc", "aux_loss has no place in the posterior"),
     ],
@@ -274,10 +276,8 @@ def test_a_sown_loss_that_cannot_be_used_is_refused_by_name(arguments, method, m
         fit(functools.partial(Penalised, **arguments), method)
 
 
-@slow
-def test_other_sown_numbers_earn_a_warning():
-    with pytest.warns(uq.UqflaxWarning, match="sparsity is not trained on"):
-        model = fit(functools.partial(Penalised, name="sparsity"))
+def test_a_sown_activation_may_have_any_name():
+    model = fit(functools.partial(Penalised, name="l1_out", reduce=lambda a: jnp.stack([a, a])))
     assert not model.networks()[0].free[...].any()
 
 

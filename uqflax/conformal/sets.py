@@ -80,11 +80,11 @@ class SetRule:
     exact; without one, they always hold the top class.
 
     `per_class=True` covers each true class on its own, so one with too few rows is in every set.
-    "auto" covers those that have enough rows, and all rows together.
+    "auto" covers those that have enough rows, and all rows together; False only the latter.
     """
 
     score: str = "lac"
-    per_class: bool | str = False
+    per_class: bool | str = "auto"
     groups: tuple[Any, Any] | None = None  # as in `interval`
     never_empty: bool = False  # add the top class to an empty set
     seed: int | None = None

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from uqflax.data.limits import MAX_COLUMNS
 from uqflax.data.names import find_columns, listing, match, tidy
 from uqflax.errors import InputError
 
@@ -37,7 +38,11 @@ def as_array(values: Any, name: str, columns: Sequence[str] | None = None) -> np
     named = as_pandas(values, name)
     if named is None:
         return _unmasked(values, name)
-    if columns is None or not (given := column_names(named, name)):
+    given = () if columns is None else column_names(named, name)
+    if numbers := _column_numbers(named):
+        named = named.sort_index(axis=1)
+        given = numbers if columns is not None and set(map(str, columns)) == set(numbers) else given
+    if columns is None or not given:
         by_column = isinstance(named, pd.Series) and columns and names_columns(named.index, columns)
         return as_array(named.to_frame().T, name, columns)[0] if by_column else named.to_numpy()
     try:
@@ -48,19 +53,31 @@ def as_array(values: Any, name: str, columns: Sequence[str] | None = None) -> np
 
 
 def column_names(values: Any, name: str = "The table") -> tuple[str, ...]:
-    """The names of a container's columns. Labels 0, 1, 2, ... are only positions, so give none."""
+    """The names of a container's columns, in the order that `as_array` gives them.
+
+    Labels 0, 1, 2, ... in that order are only positions, so give none.
+    """
     frame = as_pandas(values, name)
     if not isinstance(frame, pd.DataFrame) or list(frame.columns) == list(range(frame.shape[1])):
         return ()
-    names = tuple(tidy(str(column)) for column in frame.columns)
+    names = _column_numbers(frame) or tuple(tidy(str(column)) for column in frame.columns)
     if len(set(names)) < len(names):
         raise InputError(f"{name} repeats a name among {listing(names)}. Rename its columns.")
     return names
 
 
+def _column_numbers(frame: Any) -> tuple[str, ...]:
+    """A frame's labels as sorted text, if they are 0, 1, 2, ... in whatever order."""
+    if not isinstance(frame, pd.DataFrame) or frame.columns.inferred_type != "integer":
+        return ()
+    places = range(frame.shape[1])
+    return tuple(map(str, places)) if sorted(frame.columns) == list(places) else ()
+
+
 def names_columns(index: pd.Index, columns: Sequence[str]) -> bool:
     """Whether an index holds all these columns' names, as that of one row of a frame does."""
-    if index.inferred_type not in ("string", "categorical") or not len(columns):
+    is_possible = 0 < len(columns) <= len(index) <= MAX_COLUMNS
+    if not is_possible or index.inferred_type not in ("string", "categorical"):
         return False
     labels = dict.fromkeys(map(str, index))
     return all(match(str(column), labels) for column in columns)
@@ -165,6 +182,7 @@ def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
         parts = {key: part[None] for key, part in parts.items()}
     frames = []
     for key, part in parts.items():
+        part = part.sort_index(axis=1) if _column_numbers(part) else part
         labels = column_names(part, key) or range(table_shaped(part, key).shape[-1])
         names = [key] if part.ndim == 1 else [f"{key}_{label}" for label in labels]
         frames.append(pd.DataFrame(part).set_axis(names, axis=1).reset_index(drop=True))
@@ -211,6 +229,10 @@ def table_shaped(array: Any, name: str) -> Any:
 
 def decoded(column: pd.Series) -> pd.Series:
     """The column itself, or its text if it holds bytes."""
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        labels = column.cat.categories.to_series(name=column.name)
+        text = decoded(labels)
+        return column if text is labels else column.cat.rename_categories(text.tolist())
     if column.dtype.kind not in "OS" or pd.api.types.infer_dtype(column) != "bytes":
         return column
     try:

@@ -59,7 +59,7 @@ def labelled(values: Any, name: str, *layouts: tuple[str, ...]) -> Labelled:
     if (table := as_pandas(values, name)) is None:
         array = _numbers(values, name)
         return Labelled(name, array, (None,) * array.ndim)
-    found = Labelled(name, _numbers(table, name), tuple(table.axes))
+    found = Labelled(name, _numbers(table.to_numpy(), name), tuple(table.axes))
     if any(_role(axis.name) in LEADING for axis in table.axes):
         return _in_order(found, layouts)
     columns = column_names(table, name)

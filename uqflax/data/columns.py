@@ -23,8 +23,9 @@ IDENTIFIER_NAME = re.compile(
     rf"(.* )?(id|uuid|guid|identifier|barcode|seed)|id .*|{_THING} ?{_ORDINAL}"
 )
 COUNTER_NAME = re.compile(rf"{_THING}|{_ORDINAL}|rownames|level 0")
-# These may be a measurement's too, so the values must agree: kepid, source_id_dr3, KIC.
-CATALOGUE_NAME = re.compile(r"(.* )?(\w*id\d*|kic|epic)|.* id .*")
+# These may be a measurement's too, so the values must agree: source_id_dr3, KIC; and kepid.
+CATALOGUE_NAME = re.compile(r"(.* )?(id\d+|kic|epic)|.* id .*")
+GLUED_ID = re.compile(r".*\wid\d*")
 WORD_IN_ID = re.compile(
     r"(acid|lipid|fluid|liquid|solid|grid|[a-z]{2}oid|paid|\bb?aid|\b[bmt]id|humid|pyramid|valid"
     r"|rapid|hybrid|covid|resid|turbid|oxid|chlorid|sulfid|cepheid)\d*$"
@@ -140,7 +141,9 @@ def _why_not_numbers(table: Table, name: str, words: str) -> str | None:
     if IDENTIFIER_NAME.fullmatch(words):
         return "identifier"
     distinct = len(pd.unique(present))
-    is_catalogue = CATALOGUE_NAME.fullmatch(words) and not WORD_IN_ID.search(words)
+    if GLUED_ID.fullmatch(words) and not WORD_IN_ID.search(words) and _are_serial(present):
+        return "identifier"
+    is_catalogue = CATALOGUE_NAME.fullmatch(words)
     # Several rows may share a long number, as a star's planets do. Short ones must all differ.
     if is_catalogue and (np.median(present) >= 10_000 or distinct == len(present) >= 20):
         return "identifier"
@@ -149,6 +152,17 @@ def _why_not_numbers(table: Table, name: str, words: str) -> str | None:
     if COUNTER_NAME.fullmatch(words):
         return "row numbers"
     return "identifier" if _mostly(CODE, _sample(table, name)) else None
+
+
+def _are_serial(integers: np.ndarray) -> bool:
+    """Whether they seldom repeat, and either count up or are long, alike and seldom round."""
+    distinct = np.unique(integers)
+    if len(distinct) < 0.7 * len(integers):
+        return False
+    if len(distinct) == len(integers) >= 20 and np.ptp(distinct) < 2 * len(distinct):
+        return True
+    low, high = np.quantile(distinct, [0.1, 0.9])
+    return bool(low >= 100_000 and high < 15 * low and np.mean(distinct % 10 == 0) < 0.5)
 
 
 def _why_not_categories(table: Table, name: str, words: str) -> str | None:

@@ -62,7 +62,12 @@ def read_delimited(text: str, reading: Reading) -> Delimited:
     text = (
         text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
     )
-    text = _without_nuls(text) if "\0" in text else text
+    if (nul := text.find("\0")) >= 0:
+        line = text.count("\n", 0, nul) + 1
+        raise InputError(
+            f"Line {line} has a NUL character. Remove it, or name the encoding, "
+            "as in --encoding=utf-16-le."
+        )
     if not text or text.isspace():
         raise InputError("The file is empty. Export it again.")
     sample_lines = SAMPLE_LINES + (reading.header_row or 0)
@@ -76,17 +81,6 @@ def read_delimited(text: str, reading: Reading) -> Delimited:
     frame, lines, skipped = _without_empty_rows(columns, lines, comments)
     frame, notes = frame.set_axis(layout.names, axis=1), [*layout.notes, *skipped]
     return Delimited(frame, lines, notes + _bracket_notes(data), delimiter, decimal)
-
-
-def _without_nuls(text: str) -> str:
-    """Fixed-width exports pad the end of a cell with NULs. Anywhere else they are no text."""
-    if stray := re.search(r'\0[^\0\s,;|"]', text):
-        line = text.count("\n", 0, stray.start()) + 1
-        raise InputError(
-            f"Line {line} has a NUL character inside a cell. Remove it, or name the encoding, "
-            "as in --encoding=utf-16-le."
-        )
-    return text.replace("\0", "")
 
 
 def _choose_delimiter(lines: list[str], reading: Reading) -> str:

@@ -9,6 +9,7 @@ import psutil
 
 from uqflax.errors import InputError
 
+MAX_COLUMNS = 20_000
 MAX_LINE = 4_000_000  # bytes: 200 for each of the most columns that a table may have
 MAX_NAME = 1000  # characters in the name of a column
 TEXT_COPIES = 4  # Reading text takes at least this many times its size in memory.

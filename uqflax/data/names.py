@@ -31,7 +31,8 @@ def match(text: str, choices: Collection[str]) -> str | None:
     """The choice that `text` spells, if exactly one does."""
     if text in choices:
         return text
-    alike = [choice for choice in choices if fold(choice) == fold(text)]
+    key = fold(text)
+    alike = [choice for choice in choices if fold(choice) == key]
     return alike[0] if len(alike) == 1 else None
 
 

@@ -25,7 +25,7 @@ from uqflax.data.arrays import (
 from uqflax.data.cells import Labels, Notation, Numbers
 from uqflax.data.delimited import decode, read_delimited
 from uqflax.data.formulas import unescaped
-from uqflax.data.limits import MAX_NAME, read_lines, require_memory
+from uqflax.data.limits import MAX_COLUMNS, MAX_NAME, read_lines, require_memory
 from uqflax.data.names import listing, tidy
 from uqflax.data.npz import UNREADABLE, read_npz
 from uqflax.data.reading import Reading
@@ -33,7 +33,6 @@ from uqflax.data.sheets import read_sheet
 from uqflax.data.totals import count_summary_rows, ends_with_sums
 from uqflax.errors import InputError
 
-MAX_COLUMNS = 20_000
 OTHER_FORMATS = ".xls .ods .json .jsonl .npy .h5 .hdf5 .fits .zip".split()  # noqa: SIM905
 WORKBOOK = re.compile(r"(?P<path>.*\.xls[xm])(:(?P<sheet>[^/\\]+))?", re.IGNORECASE)
 GUESS = Reading()
@@ -179,7 +178,7 @@ def _from_frame(frame: pd.DataFrame, reading: Reading) -> Table:
     notation = Notation(reading.decimal or ".", reading.decimal is not None, reading.missing)
     frame = frame.set_axis(names, axis=1).reset_index(drop=True)
     for name, dtype in zip(names, frame.dtypes, strict=True):
-        if isinstance(dtype, np.dtype) and dtype.kind in "OS":
+        if dtype.kind in "OS" and isinstance(dtype, np.dtype | pd.CategoricalDtype):
             frame[name] = decoded(frame[name])
     return Table(frame, np.arange(1, len(frame) + 1), notation=notation)
 

@@ -9,7 +9,14 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from uqflax.data.arrays import as_array, as_floats, as_pandas, column_names, require_same_rows
+from uqflax.data.arrays import (
+    as_array,
+    as_floats,
+    as_pandas,
+    column_names,
+    decoded,
+    require_same_rows,
+)
 from uqflax.data.axes import aligned, class_indices
 from uqflax.errors import InputError
 
@@ -201,12 +208,17 @@ def _with_defaults(
         index = require_same_rows(**{"the predictions": index, str(name): column})
     given = {"lines": np.arange(1, rows + 1)} | {n: as_array(x, n) for n, x in given.items()}
     inputs = {name: as_floats(x, repr(name)) for name, x in inputs.items()}
-    groups = {name: as_array(x, repr(name)) for name, x in groups.items()}
-    groups = {name: np.where(pd.isna(x), "missing", x.astype(str)) for name, x in groups.items()}
+    groups = {name: _as_text(as_array(x, repr(name)), name) for name, x in groups.items()}
     for name, column in [*given.items(), *inputs.items(), *groups.items()]:
         if column.shape != (rows,):
             raise InputError(f"{name!r} has shape {column.shape}. Make it ({rows},), as y is.")
     return fields | given | {"names": names, "inputs": inputs, "groups": groups}
+
+
+def _as_text(labels: np.ndarray, name: str) -> np.ndarray:
+    if labels.dtype.kind in "OS" and labels.ndim == 1:
+        labels = decoded(pd.Series(labels, dtype=object, name=name)).to_numpy()
+    return np.where(pd.isna(labels), "missing", labels.astype(str))
 
 
 def _columns(table: Any, name: str) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from uqflax.engine.order import Order
 from uqflax.engine.session import Session
 from uqflax.engine.streaming import Streamed
 from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task, by_task, replicate
-from uqflax.errors import InputError, warn
+from uqflax.errors import InputError
 from uqflax.networks.architecture import OWN_LOSS, Arrays, Weights
 
 INIT, ORDER, NOISE = range(3)  # what a replica's keys are for
@@ -110,7 +110,7 @@ def _check_trainable(task: Task) -> None:
 
 
 def _check_losses(recipe: Recipe) -> None:
-    """No loss that the network leaves behind, as with `sow`, is dropped without a word."""
+    """No loss that the network leaves behind, as with `sow`, is dropped."""
     survey = recipe.architecture.survey
     ignore = "To keep it as a record only, wrap it in jax.lax.stop_gradient."
     if survey.refusals:
@@ -120,8 +120,6 @@ def _check_losses(recipe: Recipe) -> None:
             f"The network's {few(survey.losses)} has no place in the posterior that "
             f"{type(recipe.method).__name__} works with. Use an ensemble. {ignore}"
         )
-    unused = "The network's {} is not trained on, since its name has no 'loss'. "
-    warn([unused.format(few(survey.unused)) + ignore] if survey.unused else [])
 
 
 def _failure(diverged_at: np.ndarray) -> str | None:

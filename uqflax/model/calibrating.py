@@ -12,6 +12,7 @@ from uqflax.conformal.bands import Band, Bounds
 from uqflax.conformal.intervals import widen
 from uqflax.conformal.sets import SetRule, thin_note
 from uqflax.conformal.thresholds import each_target
+from uqflax.data.arrays import as_array, require_same_rows
 from uqflax.data.dataset import Dataset
 from uqflax.data.names import find_columns
 from uqflax.data.schema import Schema
@@ -201,7 +202,9 @@ class Conformal:
         # In one frame, so that a function which bins or normalises treats all rows alike.
         frame = self.schema.frame(np.concatenate([*(fold.x for fold in self.folds), self.x]))
         values = given(frame) if callable(given) else frame[find_columns([given], frame.columns)[0]]
-        if np.shape(values) != (len(frame),):
+        require_same_rows(frame=frame, result=values)
+        values = as_array(values, "result")
+        if values.shape != (len(frame),):
             raise InputError("A function for groups or weights must give one value for each row.")
-        own, new = np.split(np.asarray(values), [len(frame) - len(self.x)])
+        own, new = np.split(values, [len(frame) - len(self.x)])
         return own, new

@@ -28,7 +28,6 @@ class Survey(NamedTuple):
     recorded: tuple[str, ...] = ()  # attributes that a call may add or lengthen, as `sow` does
     losses: tuple[str, ...] = ()  # attributes to add to the training loss
     refusals: tuple[str, ...] = ()  # why the module cannot be trained
-    unused: tuple[str, ...] = ()  # attributes that could be losses, but are not named so
 
 
 def survey(forward: Callable, template: Template, x: Any) -> Survey:
@@ -64,16 +63,15 @@ def survey(forward: Callable, template: Template, x: Any) -> Survey:
         arrays, tangents = ({path for path in each if each[path]} for each in used)
         return arrays, tangents, uses_x
 
-    losses, refusals, unused = [], [], []
+    losses, refusals = [], []
     for name, kind in kinds.items():
         label = f"{name.rpartition('.')[2]} {kind}".lower()
         is_scalar = {value.size for value in shapes["value"][name]} == {1}
-        is_loss, is_penalty = "loss" in label, PENALTY.search(label)
+        is_by_row = {value.shape for value in shapes["value"][name]} == {x.shape[:1]}
+        is_loss, is_penalty = "loss" in label, is_by_row and PENALTY.search(label)
         if not (is_loss or is_penalty or is_scalar) or not sources("slope", [name])[1]:
             continue
-        if not (is_loss or is_penalty):
-            unused.append(name)
-        elif not is_loss:
+        if not is_loss:
             refusals.append(f"{name} looks like a loss. To train on it, put 'loss' in its name")
         elif not is_scalar:
             refusals.append(f"{name} is not one number. To train on it, take its sum or its mean")
@@ -92,7 +90,6 @@ def survey(forward: Callable, template: Template, x: Any) -> Survey:
         recorded=tuple(kinds),
         losses=tuple(losses),
         refusals=tuple(refusals),
-        unused=tuple(unused),
     )
 
 
