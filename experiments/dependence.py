@@ -10,6 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 from absl import app, flags
@@ -194,6 +195,8 @@ def main(_: list[str]) -> None:
         for seed in range(tables):
             case = cases[seed % len(cases)]
             result = study.step(kind, (case.name, seed), partial(measure, case, seed, steps))
+            if seed % 25 == 24:  # A process can map only so many compiled programs.
+                jax.clear_caches()
             found.append(result.assign(case=case.name))
         every = pd.concat(found)
         for name, own in [*every.groupby("case", sort=False), ("all", every)]:

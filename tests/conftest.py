@@ -1,7 +1,9 @@
 import atexit
+import gc
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
@@ -26,6 +28,15 @@ def blank_report():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("uqflax.model.model.render", lambda report: "<!doctype html>")
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_for_programs():
+    """Each compiled program takes memory maps, and past Linux's 65,530 the worker would crash."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -54,7 +54,7 @@ class Recipe(NamedTuple):
             return self._fit(train, workdir, method=method, training=NO_TRAINING, start=network)
 
     def _fit(self, train: Images, workdir: Path, **options: Any) -> uq.Model:
-        splits = uq.Splits(test_fraction=0.0)
+        splits, options = uq.Splits(test_fraction=0.0), options | {"sets": "marginal"}
         return uq.fit(
             *train, network=self.network, splits=splits, seed=self.seed, workdir=workdir, **options
         )

@@ -61,7 +61,8 @@ def fits():
             scaling=uq.Scaling(standardise=False),
         )
 
-    return fit(crop=2, flip=True), fit()
+    with pytest.warns(uq.UqflaxWarning, match="No gradient reaches"):
+        return fit(crop=2, flip=True), fit()
 
 
 def test_each_member_and_step_has_its_own_stream(fits):

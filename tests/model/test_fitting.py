@@ -135,7 +135,7 @@ def test_an_own_network_with_attention_and_an_own_likelihood(tmp_path):
     model = small.fit(x, y, network=own.Attentive, likelihood=own.Logistic())
     assert model.metrics["r2"] > 0.9
     model.save(tmp_path)
-    p = uq.load(tmp_path).predict(x[:20])
+    p = uq.load(tmp_path, trust_code=True).predict(x[:20])
     assert (p.std == model.predict(x[:20]).std).all()
     assert p.cdf(p.quantile(0.9)) == pytest.approx(0.9)
 

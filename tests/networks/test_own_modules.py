@@ -281,9 +281,14 @@ def test_a_sown_activation_may_have_any_name():
     assert not model.networks()[0].free[...].any()
 
 
-def test_a_network_with_nothing_to_train_is_refused():
+def test_a_network_with_nothing_to_train_is_named():
+    def frozen(rngs):
+        return nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), jax.lax.stop_gradient)
+
+    with pytest.warns(uq.UqflaxWarning, match=r"No gradient reaches .*layers\.0\.bias"):
+        fit(frozen)
     with pytest.raises(uq.InputError, match=r"No gradient reaches .*layers\.0\.bias"):
-        fit(lambda rngs: nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), jax.lax.stop_gradient))
+        fit(frozen, "variational")
 
 
 def in_a_lambda(rngs):

@@ -59,7 +59,7 @@ def test_the_error_of_a_gain_counts_both_the_test_rows_and_the_fits():
     def line():
         shared, by_fit = rng.normal(size=(1, 50, 1)), rng.normal(0, 0.2, (3, 1, 1))
         more = {1: {"nll": shared + by_fit + rng.normal(size=(50, 1))}, 2: {"nll": shared}}
-        return _table(more, 0, "rows", are_squares=True).loc[1]
+        return _table(more, 0, "rows", are_squares=True, clusters=np.arange(50)).loc[1]
 
     lines = pd.DataFrame([line() for _ in range(400)])
     assert (lines.gain_se**2).mean() == pytest.approx(1 / 50 + 0.2**2 / 3, rel=0.1)

@@ -10,8 +10,7 @@ import numpy as np
 from uqflax.conformal.thresholds import by_group, check_folds, needed_rank, pool, rank
 from uqflax.data.arrays import as_array, as_floats, column_names
 from uqflax.data.axes import class_indices
-from uqflax.data.names import few
-from uqflax.data.rare_classes import least_misses, least_rows
+from uqflax.data.rare_classes import least_misses, least_rows, thin_note
 from uqflax.errors import InputError, warn
 from uqflax.predictive import ClassPredictive
 
@@ -61,13 +60,6 @@ def cross_set(
     thin = rule.thin_classes(labels, classes or range(sets.shape[1]), coverage)
     warn(thin_note(thin, coverage))
     return sets
-
-
-def thin_note(classes: Sequence, coverage: float) -> list[str]:
-    """A sentence on `SetRule.thin_classes`, if there are any."""
-    names = few([repr(str(label)) for label in classes])
-    why = f"Sets of {100 * coverage:g}% or more cover all rows together, but may not cover {names}"
-    return [f"{why}: too few calibration rows."] if classes else []
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

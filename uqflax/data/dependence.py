@@ -39,7 +39,8 @@ class Dependence(NamedTuple):
     @classmethod
     def of(cls, data: Dataset, groups: Any = None, time_ordered: bool = False) -> Self:
         """`groups` is a column's name, or a label for each row. The rest is looked for."""
-        rows, notes = data.usable, []
+        rows = data.usable
+        notes: list[str] = []
         group = None if groups is None else _given_groups(data, groups)
         if group is None and not time_ordered:
             group, notes = _repeats(data)

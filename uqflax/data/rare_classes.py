@@ -1,8 +1,11 @@
 """How many calibration rows a class needs for a threshold of its own, and how many it is given."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+
+from uqflax.data.names import few
 
 ROWS_A_MISS = 10  # at 90% coverage
 STEADY_ROWS = 2 * ROWS_A_MISS - 1
@@ -23,6 +26,13 @@ def least_misses(classes: int) -> int:
 def least_rows(classes: int) -> int:
     """The calibration rows that one of this many classes needs for a threshold of its own."""
     return least_misses(classes) * ROWS_A_MISS - 1
+
+
+def thin_note(classes: Sequence, coverage: float) -> list[str]:
+    """A sentence on the classes that have too few rows for this coverage, if there are any."""
+    names = few([repr(str(label)) for label in classes])
+    why = f"Sets of {100 * coverage:g}% or more cover all rows together, but may not cover {names}"
+    return [f"{why}: too few calibration rows."] if classes else []
 
 
 def calibration_rows_for(class_counts: np.ndarray, share: float) -> np.ndarray:

@@ -170,7 +170,7 @@ def _cluster_reach(x: np.ndarray) -> float | None:
     The log count of neighbours against the log radius has the rows' dimension for its slope
     (Grassberger and Procaccia 1983). Between clusters it is flat.
     """
-    x = x - np.median(x, axis=0)
+    x = x - np.median(x, axis=0).astype(float)
     queries, norms = x[:QUERY_ROWS], np.vecdot(x, x)
     squared = norms[:QUERY_ROWS, None] - 2 * queries @ x.T + norms
     np.fill_diagonal(squared, np.inf)
@@ -192,7 +192,7 @@ def _cluster_reach(x: np.ndarray) -> float | None:
 def _region(x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """All the rows in a box that holds few enough, found by halving."""
     while len(x) > SAMPLE_ROWS:
-        along = x @ rng.normal(size=x.shape[1])
+        along = x @ rng.standard_normal(x.shape[1], np.float32)
         is_kept = along < np.median(along[:: len(x) // 1000])
         x = x[is_kept] if is_kept.any() else x[::2]
     return x
@@ -206,7 +206,7 @@ def _leaders(x: np.ndarray, reach: float, rng: np.random.Generator) -> np.ndarra
     leader, free, idle = np.arange(len(x)), np.arange(len(x)), 0
     width = reach * np.sqrt(x.shape[1])
     for _ in range(MOST_PASSES):
-        cells = np.floor(x / width + rng.random(x.shape[1]))
+        cells = np.floor(x / np.float32(width) + rng.random(x.shape[1], np.float32))
         later, first = _later_equals(np.einsum("rc,c->r", cells, rng.random(x.shape[1])))
         gaps = x.take(later, axis=0) - x.take(first, axis=0)
         is_near = np.einsum("rc,rc->r", gaps, gaps) < reach**2

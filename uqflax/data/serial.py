@@ -145,7 +145,7 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
 
 def _errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Of ridge regression on random features, too few to learn any stretch of rows by heart."""
-    rng, x = np.random.default_rng(0), np.arcsinh(x)
+    rng, x = np.random.default_rng(0), np.arcsinh(x, dtype=float)
     count = min(len(x) // 16, PILOT_FEATURES)
     directions = rng.normal(size=(x.shape[1], count)) * rng.uniform(0.3, 2, count)
     waves = np.sin(

@@ -36,8 +36,8 @@ class Sketch(NamedTuple):
         )
 
     def apply(self, x: np.ndarray) -> np.ndarray:
-        """(rows, ...) -> (rows, columns)."""
-        out = np.empty((len(x), self.matrix.shape[1]))
+        """(rows, ...) -> (rows, columns) float32."""
+        out = np.empty((len(x), self.matrix.shape[1]), np.float32)
         for part in row_chunks(len(x), 8 * len(self.centre)):  # small enough to stay in cache
             centred = x[part].reshape(-1, len(self.centre)) - self.centre
             centred[np.isnan(centred)] = 0

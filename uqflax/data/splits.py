@@ -121,7 +121,7 @@ class Splits(Options):
         sizes = np.bincount(age)
         for wanted in self._held_out(len(age), MAX_HELD_OUT_ROWS):
             middles = np.cumsum(sizes) - sizes / 2
-            counts.append(max(np.sum(middles <= wanted), wanted > 0))
+            counts.append(max(int(np.sum(middles <= wanted)), wanted > 0))
             sizes = sizes[counts[-1] :]
         return _masks(age, *counts)
 

@@ -18,7 +18,7 @@ from uqflax.engine.order import Order
 from uqflax.engine.session import Session
 from uqflax.engine.streaming import Streamed
 from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task, by_task, replicate
-from uqflax.errors import InputError
+from uqflax.errors import InputError, warn
 from uqflax.networks.architecture import OWN_LOSS, Arrays, Weights
 
 INIT, ORDER, NOISE = range(3)  # what a replica's keys are for
@@ -101,12 +101,16 @@ def _check_trainable(task: Task) -> None:
     architecture = task.recipe.architecture
     frozen = architecture.survey.frozen
     is_frozen = frozen and frozen == architecture.template.params.likes.keys()
-    is_given = task.start is not None and task.recipe.method.kind == "members"
-    if is_frozen and not (is_given or architecture.shared):
-        raise InputError(
-            f"No gradient reaches any of the network's weights ({few(sorted(frozen))}). "
-            "Take some of them out of jax.lax.stop_gradient."
-        )
+    are_members = task.recipe.method.kind == "members"
+    if not is_frozen or architecture.shared or (are_members and task.start is not None):
+        return
+    message = (
+        f"No gradient reaches any of the network's weights ({few(sorted(frozen))}). "
+        "Take some of them out of jax.lax.stop_gradient."
+    )
+    if not are_members:  # There is no posterior over no weights.
+        raise InputError(message)
+    warn([message])
 
 
 def _check_losses(recipe: Recipe) -> None:

@@ -167,6 +167,9 @@ def fill_missing(standard: jax.Array) -> jax.Array:
 def held_form(dtype: Any, tasks: Sequence[Task]) -> tuple[Callable, list[Scaler]]:
     """What turns rows of x into what the devices hold, and each task's scaler from there on."""
     scalers = [task.x_scaler for task in tasks]
+    if any(scaler.limits is not None for scaler in scalers):  # To stack, all need them.
+        none = np.outer([-np.inf, np.inf], np.ones_like(scalers[0].scale))
+        scalers = [s if s.limits is not None else s._replace(limits=none) for s in scalers]
     common = _finest(scalers)
 
     def pixels(x: np.ndarray) -> np.ndarray:

@@ -124,9 +124,7 @@ def fit_tasks(
     """Run each task's method, on batches of the tasks that can share a program."""
     batches: dict[Any, list[Task]] = {}
     for task in tasks:
-        batches.setdefault(jax.tree.structure((task.recipe, task.start, task.x_scaler)), []).append(
-            task
-        )
+        batches.setdefault(jax.tree.structure((task.recipe, task.start)), []).append(task)
     fitted: dict[Task, Draws] = {}
     with progress_bar(progress) as report:
         session = dataclasses.replace(session or Session(), progress=report)

@@ -10,11 +10,12 @@ import pandas as pd
 from uqflax.calibration import AT_BOUND, by_fold, fit_cdf_map, fit_temperature, is_at_bound
 from uqflax.conformal.bands import Band, Bounds
 from uqflax.conformal.intervals import widen
-from uqflax.conformal.sets import SetRule, thin_note
+from uqflax.conformal.sets import SetRule
 from uqflax.conformal.thresholds import each_target
 from uqflax.data.arrays import as_array, require_same_rows
 from uqflax.data.dataset import Dataset
 from uqflax.data.names import find_columns
+from uqflax.data.rare_classes import thin_note
 from uqflax.data.schema import Schema
 from uqflax.errors import InputError, warn
 from uqflax.model.predictor import Predictor

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from uqflax.conformal.sets import thin_note
+from uqflax.data.rare_classes import thin_note
 from uqflax.plots.labels import LABELS, number
 from uqflax.report.markup import Html, table, tag
 

@@ -105,7 +105,7 @@ def enough(
         else:
             terms = _by_draws(data, plan, of, getattr(asked, f"most_{of}"), fit)
         for t, target in enumerate(data.schema.targets):
-            table = _table(terms, t, of, clusters, are_squares=not data.schema.classes)
+            table = _table(terms, t, of, not data.schema.classes, clusters)
             curves.append(Curve(of, target, table, asked.tolerance))
     return curves
 
@@ -184,7 +184,7 @@ def _terms(p: Any, y: np.ndarray, repeats: int) -> Terms:
 
 
 def _table(
-    terms: dict[int, Terms], target: int, of: str, clusters: np.ndarray, are_squares: bool
+    terms: dict[int, Terms], target: int, of: str, are_squares: bool, clusters: np.ndarray
 ) -> pd.DataFrame:
     largest, lines = terms[max(terms)]["nll"], []
     for own in terms.values():

@@ -54,7 +54,7 @@ def with_dependence(config: Config, groups: Any, time_ordered: bool) -> Config:
 
 
 def plans_for(
-    data: Dataset, config: Config, splits: list[Split], dependence: Dependence
+    data: Dataset, config: Config, splits: list[Split], dependence: Dependence = INDEPENDENT
 ) -> list[Plan]:
     """A plan for each split. None is told of its held-out rows, so none can learn from them."""
     inner = config.replace(splits=config.splits.replace(test_fraction=0.0))
