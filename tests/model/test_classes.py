@@ -83,7 +83,7 @@ def test_the_worst_class_is_told_everywhere(capsys):
     model = small.fit(X, Y, **OPTIONS, sets="marginal").tested(*one_in_200(1))
     assert (model.metrics["worst_class"], model.metrics["worst_class_coverage"]) == ("rare", 0)
     terminal.print_results(model)
-    assert "90% sets cover 0.0% of 'rare' (50 of the rows)" in capsys.readouterr().out
+    assert "90% sets cover 0.0% of 'rare' (50 rows checked)" in capsys.readouterr().out
     assert "worst class: " in "".join(score_tables(model.metrics))
 
 

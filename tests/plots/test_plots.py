@@ -269,3 +269,11 @@ def test_what_cannot_be_drawn_is_refused(ax):
         plots.qq(ax, dataclasses.replace(evidence, pit=np.array([[0.5], [np.nan], [0.5]])))
     with pytest.raises(NotAssessableError, match="epistemic"):
         plots.uncertainty_vs_input(ax, evidence, "x")
+
+
+def test_order_plots_follow_the_dates_of_a_shuffled_file(ax, rng):
+    z, times = signal.lfilter([0.8], [1, -0.6], rng.normal(size=5000)), rng.permutation(5000)
+    evidence = dataclasses.replace(with_z(z[times]), times=times)
+    plots.autocorrelation(ax, evidence)
+    assert ax.lines[-1].get_ydata()[0] == pytest.approx(0.6, abs=0.05)
+    assert "over time" in plots.residuals_vs_order(ax, evidence)

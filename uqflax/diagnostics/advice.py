@@ -11,6 +11,7 @@ from uqflax.diagnostics.residuals import leverage, z_scores
 
 CHANCE = 0.01  # of each kind of advice, where nothing is amiss
 LEAST_SKILL = 0.02  # the share of a constant prediction's squared error that must go
+LEAST_LOG_SKILL = 0.05
 LEAST_UNLEARNED = 0.05  # the share of a target's variance that a pattern in the errors must hold
 PATTERN_ROWS = 2000
 MAX_LEVERAGE_INPUTS = 500
@@ -54,8 +55,11 @@ def _for_classes(evidence: ClassEvidence) -> Iterator[str]:
     yield from _copies(evidence, name, y, is_ordered=False)
     of_truth = probs[np.arange(len(y)), y]
     brier = np.mean(np.vecdot(probs, probs) - 2 * of_truth + 1)
-    of_constant = 1 - np.sum((np.bincount(y) / len(y)) ** 2)
-    if of_constant and brier > (1 - LEAST_SKILL) * of_constant:
+    shares = np.bincount(y) / len(y)
+    of_constant = 1 - np.sum(shares**2)
+    # Telling a rare class from the rest shows in the log loss, and hardly in the Brier score.
+    has_skill = evidence.joint_log_prob.mean() > (1 - LEAST_LOG_SKILL) * np.log(shares[y]).mean()
+    if of_constant and brier > (1 - LEAST_SKILL) * of_constant and not has_skill:
         yield _no_skill(name, f"Brier score {brier:.3f} against {of_constant:.3f}")
     is_true = y[:, None] == np.arange(probs.shape[1])
     yield from _unlearned(name, is_true, probs, evidence, CHANCE)

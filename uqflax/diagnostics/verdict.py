@@ -18,6 +18,7 @@ from uqflax.diagnostics.independence import Independent, with_dependence
 
 Status = Literal["pass", "fail", "too little data"]
 MORE_ROWS = Remedy("more held-out rows", ("--folds=5",))
+FOLLOW = Remedy("an input that explains the change, or recalibrating as new rows come in")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,7 +85,7 @@ def judge(
     checker: Any = regression_checks if isinstance(evidence, RegressionEvidence) else class_checks
     lines = evidence.lines_not_finite()
     independent = Independent.of(evidence)
-    every_row, rows = evidence, len(independent.rows)
+    every_row, rows = dataclasses.replace(evidence, units=independent.units), len(independent.rows)
     counted, why_few = _in_words(independent, len(evidence))
     if rows < len(evidence):
         fitted_on = evidence.temperature_rows  # Those rows depend on each other as these do.
@@ -118,12 +119,12 @@ def judge(
     if failures:
         (target, worst), others = failures[0], len({name for name, _ in failures}) - 1
         where = f"for {target!r}" + (f" (the first of {others + 1} that fail)" if others else "")
-        clause = f"{worst.fault}: {worst.measured}"
+        clause, remedy = f"{worst.fault}: {worst.measured}", worst.remedy
         if worst.name == "drift" and len(failures) > 1:
             clause += f", and {failures[1][1].fault}"
-        clause += f"; {suggest(worst.remedy)}"
-        if is_later and worst.name in ("mean", "scale", "confidence", "class shares"):
-            clause = f"the errors drift with time, so on the latest rows {clause}"
+        elif is_later and worst.name in ("mean", "scale", "confidence", "class shares"):
+            clause, remedy = f"the errors drift with time, so on the latest rows {clause}", FOLLOW
+        clause += f"; {suggest(remedy)}"
         return verdict("fail", f"{where}, {clause}" if len(evidence.names) > 1 else clause)
     if not rows:
         return verdict("too little data", f"there are no rows to check; {suggest(MORE_ROWS)}")
@@ -140,7 +141,7 @@ def judge(
             f"these {rows:,} {counted} do not rule out {checker.FLAW}, though the noise in a "
             f"temperature fitted on {evidence.temperature_rows} {counted} could explain it"
         )
-    more = MORE_ROWS._replace(words=f"more held-out {counted}")
+    more = MORE_ROWS if counted == "rows" else MORE_ROWS._replace(words=f"more {counted}")
     return verdict("too little data", f"{why_few}{clause}; {suggest(more)}")
 
 

@@ -48,10 +48,22 @@ def residuals_vs_input(
 
 
 def residuals_vs_order(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
-    """z in the order of the file."""
+    """z in the order of the file, or of the rows' dates where those say otherwise."""
     style.whole_numbers(ax)
-    caption = _along(ax, evidence.lines, z_of(evidence, target), "Line in the file")
-    return f"A trend shows drift over the file. {caption}"
+    z, order = z_of(evidence, target), _in_time(evidence)
+    if order is None:
+        caption = _along(ax, evidence.lines, z, "Line in the file")
+        return f"A trend shows drift over the file. {caption}"
+    caption = _along(ax, np.arange(len(z)), z[order], "Checked row, oldest first")
+    return f"A trend shows drift over time. {caption}"
+
+
+def _in_time(evidence: RegressionEvidence) -> np.ndarray | None:
+    """The rows' indices, oldest first; None if that is the file's order."""
+    times = evidence.times
+    if times is None or (np.diff(times[np.argsort(evidence.lines)]) >= 0).all():
+        return None
+    return np.argsort(times, kind="stable")
 
 
 def residuals_by_group(
@@ -92,8 +104,9 @@ def input_overview(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -
 
 
 def autocorrelation(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
-    """The correlation of z between rows that lie near each other in the file."""
-    z = z_of(evidence, target)
+    """The correlation of z between rows that lie near each other in time, or in the file."""
+    z, order = z_of(evidence, target), _in_time(evidence)
+    z = z[np.argsort(evidence.lines, kind="stable") if order is None else order]
     lags = np.arange(1, np.clip(len(z) // 4, 1, MAX_LAGS) + 1)
     correlation = residuals.autocorrelation(z, len(lags))
     limit = chance.z_limit(len(lags)) / np.sqrt(len(z))

@@ -183,7 +183,7 @@ def _residuals(
 
     kinds = [
         ("Against the prediction", plots.residuals_vs_prediction, True),
-        ("In the order of the file", plots.residuals_vs_order, True),
+        ("In the order of the rows", plots.residuals_vs_order, True),
         ("Autocorrelation", plots.autocorrelation, len(evidence) > 3),
         ("Leverage", plots.leverage, 0 < len(departures) < len(evidence) - 1),
         ("Every input", plots.input_overview, len(inputs) < len(departures)),

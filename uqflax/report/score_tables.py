@@ -45,7 +45,7 @@ def level_notes(scores: Scores) -> Iterator[str]:
 
 def worst_class(at: Scores) -> str:
     """Which class that is at one level, and on how many rows."""
-    return f"{str(at['worst_class'])!r} ({at['worst_class_rows']:,} of the rows)"
+    return f"{str(at['worst_class'])!r} ({at['worst_class_rows']:,} rows checked)"
 
 
 def scored_rows(metrics: dict[str, Any]) -> str:
