@@ -14,6 +14,7 @@ from uqflax.data.roles import DROPPED
 from uqflax.data.serial import Serial, examine, few_outcomes, stretches
 from uqflax.errors import InputError
 
+MIN_TRAINING_ROWS = 10
 MIN_GROUPS = 5  # Fewer that were found unasked are counted by the verdict, but not held out.
 BLOCK_ROWS, FEWEST_BLOCKS, MOST_BLOCKS = 50, 20, 200
 CUT_REACH = 64  # rows. A block may end this far from its place, where the inputs jump.
@@ -48,9 +49,11 @@ class Dependence(NamedTuple):
         name, times, serial = _order(data, group, time_ordered)
         if time_ordered and name != IN_FILE and (np.diff(times[rows]) < 0).any():
             notes.append(f"The rows are not oldest first, so they are put in the order of {name}.")
+        if time_ordered and len(pd.unique(times)) < MIN_GROUPS:
+            times = _untied(times)
         if group is not None and time_ordered and (np.diff(_by_time(group, times[rows])) < 0).any():
             raise InputError("Time-ordered splits need each group's rows together. Sort them.")
-        blocks = group if groups is not None or len(counted) >= MIN_GROUPS else None
+        blocks = group if groups is not None or _can_be_held_out(group) else None
         if serial.is_dependent or time_ordered:
             runs = _blocks(data, counted, times)
             blocks = runs if group is None else runs[group]
@@ -105,8 +108,7 @@ class Dependence(NamedTuple):
         if self.is_time_ordered and self.times is not None:
             if self.moments(rows).max() + 1 >= MIN_GROUPS:
                 return self._replace(notes=())
-            times = pd.Series(self.times).rank(method="first").to_numpy()
-            return self._replace(groups=None, times=times, notes=(FEW_TO_SHARE,))
+            return self._replace(groups=None, times=_untied(self.times), notes=(FEW_TO_SHARE,))
         if self.blocks is None or self.block_count(rows) >= MIN_GROUPS:
             return self._replace(notes=())
         return self._replace(blocks=None, notes=(FEW_TO_SHARE,))
@@ -121,6 +123,14 @@ class Dependence(NamedTuple):
 
 
 INDEPENDENT = Dependence()
+
+
+def _can_be_held_out(group: np.ndarray | None) -> bool:
+    """Whether enough would be left to train on, even without the largest two fifths of them."""
+    if group is None or group.max() + 1 < MIN_GROUPS:
+        return False
+    sizes = np.sort(np.bincount(group))
+    return bool(sizes[: 3 * len(sizes) // 5].sum() >= MIN_TRAINING_ROWS)
 
 
 def _for_all_rows(data: Dataset, values: np.ndarray | None) -> np.ndarray | None:
@@ -171,7 +181,7 @@ def _repeats(data: Dataset) -> tuple[np.ndarray | None, list[str]]:
     sizes = np.bincount(group)
     if len(sizes) == len(rows):
         return None, []
-    did = "Each stays on one side of every split, and" if len(sizes) >= MIN_GROUPS else "Each"
+    did = "Each stays on one side of every split, and" if _can_be_held_out(group) else "Each"
     return group, [
         f"{sizes[sizes > 1].sum():,} rows have {'nearly ' * are_near}the same inputs as another, "
         f"so the {len(rows):,} rows make {len(sizes):,} groups. {did} counts once in the verdict. "
@@ -241,6 +251,11 @@ def _in_file(data: Dataset, rows: np.ndarray) -> Serial:
 
 def _outcomes(data: Dataset, rows: np.ndarray) -> np.ndarray:
     return few_outcomes(data.y[rows], data.schema.classes is not None)
+
+
+def _untied(times: np.ndarray) -> np.ndarray:
+    """For dates too few to share out. The file's order breaks their ties."""
+    return pd.Series(times).rank(method="first").to_numpy()
 
 
 def _by_time(group: np.ndarray, times: np.ndarray) -> np.ndarray:

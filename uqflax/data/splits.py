@@ -6,14 +6,13 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.dependence import INDEPENDENT, Dependence
+from uqflax.data.dependence import INDEPENDENT, MIN_TRAINING_ROWS, Dependence
 from uqflax.data.rare_classes import calibration_rows_for
 from uqflax.errors import InputError
 from uqflax.options import Options, option
 
 CROSS_FIT_BELOW, DEFAULT_FOLDS = 500, 5
 CROSS_FIT_ROWS = 10_000  # Past this, few blocks of rows are not worth six times the work.
-MIN_TRAINING_ROWS = 10
 MAX_HELD_OUT_ROWS = 20_000  # gives coverage to ±0.2%, so further rows are better spent on training
 
 

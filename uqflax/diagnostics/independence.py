@@ -70,7 +70,7 @@ def with_dependence(evidence: Any) -> Any:
     if isinstance(evidence, ClassEvidence):
         top = evidence.probs.argmax(axis=1)
         predicted = np.column_stack([top, evidence.probs.max(axis=1), evidence.probs[:, :2]])
-        truth = np.column_stack([evidence.y, top == evidence.y, evidence.joint_log_prob])
+        truth = np.column_stack([evidence.y, top == evidence.y, np.exp(evidence.joint_log_prob)])
     else:
         y, mean, std = (a[:, :SORT_TARGETS] for a in (evidence.y, evidence.mean, evidence.std))
         errors = np.hstack([y - mean, (y - mean) / std])
