@@ -18,7 +18,8 @@ CHECKPOINT, METRICS, PAGE = "checkpoints", "metrics.json", "report.html"
 POINTER, LOCK = "uqflax.json", ".lock"
 ARRAYS, CELL = rf"{CHECKPOINT}/model-\d+", r"cells/[0-9a-f]{16}\.json"
 # A pointer may come from anyone, so it cannot name more than uqflax ever writes.
-ENTRY = rf"(\.uqflax-\w+/)?\.?\w[\w.-]*|{ARRAYS}|{CHECKPOINT}/progress|{CELL}|cells/replacing"
+ENTRY = rf"\.?\w[\w.-]*|{ARRAYS}|{CHECKPOINT}/progress|{CELL}|cells/replacing"
+STAGED = r"\.uqflax-\w+/(old|new)-[\w.-]+"  # Only ever read, since its folder may be a link.
 
 Place = str | os.PathLike[str]
 Content = str | bytes
@@ -44,7 +45,8 @@ class Directory:
         try:
             saved = json.loads((self.path / POINTER).read_bytes())
             entries, discarded = dict(saved["entries"]), list(saved["discarded"])
-            if all(re.fullmatch(ENTRY, n) for n in (*entries, *entries.values(), *discarded)):
+            places = [at for at in entries.values() if not re.fullmatch(STAGED, at)]
+            if all(re.fullmatch(ENTRY, name) for name in (*entries, *places, *discarded)):
                 return Pointer(entries, discarded)
         except (FileNotFoundError, NotADirectoryError):
             return Pointer({}, [])
@@ -177,10 +179,15 @@ def writable(place: Place) -> epath.Path:
     return path
 
 
-def check_file(place: Place, overwrite: bool) -> epath.Path:
-    """Refuse a place where a file of results cannot go. Call it first, so that no work is lost."""
+def check_file(place: Place, overwrite: bool, source: str = "") -> epath.Path:
+    """Refuse a place where a file of results cannot go. Call it first, so that no work is lost.
+
+    `source` is the file that they are made from, if they could not stand in for it.
+    """
     path = resolve(place)
     if path.exists():
+        if source and resolve(source) == path:
+            raise InputError(f"{place} holds the data, which would be lost. Choose another name.")
         if path.is_dir() or (is_local(path) and not Path(path).is_file()):
             raise InputError(f"{place} is no plain file. Choose another name.")
         if not overwrite:

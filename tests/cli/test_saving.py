@@ -306,6 +306,30 @@ def test_a_pointer_cannot_remove_what_lies_outside(uqflax, entry, tmp_path):
     assert uqflax(FIT).refuses("uqflax.json that is damaged") and Path("new.csv").exists()
 
 
+@pytest.mark.parametrize(
+    "pointer",
+    [
+        {"entries": {}, "discarded": [".uqflax-a/new.csv"]},
+        {"entries": {".uqflax-a/new.csv": "notes.txt"}, "discarded": []},
+    ],
+)
+def test_a_pointer_changes_nothing_through_a_link(uqflax, pointer, tmp_path):
+    put({files.POINTER: json.dumps(pointer), "notes.txt": "other"})
+    Path("out/.uqflax-a").symlink_to(tmp_path)
+    before = Path("new.csv").read_bytes()
+    assert uqflax(FIT).refuses("uqflax.json that is damaged")
+    assert Path("new.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "line", ["suggest --candidates=new.csv --output", "evaluate --data=new.csv --report"]
+)
+def test_a_result_never_replaces_the_data_that_it_leaves_out(uqflax, line):
+    before = Path("new.csv").read_bytes()
+    assert uqflax(f"{line}=./new.csv --workdir=run --overwrite").refuses("holds the data")
+    assert Path("new.csv").read_bytes() == before
+
+
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_a_refused_overwrite_changes_nothing(uqflax, workdir, is_finished):
     shutil.copytree(workdir, "out") if is_finished else stop("out")

@@ -113,6 +113,17 @@ def test_an_optimiser_is_imported_only_to_train_again(forged, model, trust_code)
             loaded.config.training.transformation(0.1)
 
 
+def own_optimiser(learning_rate):
+    return optax.sgd(learning_rate)
+
+
+def test_a_repeated_fit_can_train_on_with_the_optimiser_that_it_was_given(tmp_path):
+    training = uq.Training(**small.TRAINING, optimizer=own_optimiser)
+    for _ in range(2):
+        model = small.fit(X, Y, training=training, workdir=tmp_path)
+        assert model.predictor.recipe.training.transformation(0.1)
+
+
 def test_a_changed_lambda_is_refused_when_resuming_repeating_and_loading(tmp_path):
     stop(tmp_path, network=TANH)
     with pytest.raises(uq.InputError, match=r"different unfinished run.*other outputs"):

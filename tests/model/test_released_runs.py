@@ -3,6 +3,7 @@
 released/make_runs.py says how they were made.
 """
 
+import dataclasses
 import json
 import os
 import tarfile
@@ -18,6 +19,7 @@ from tests import own, small
 from tests.model.released.make_runs import FINISHED, INTERRUPTED, answers
 from tests.model.test_resume import Heard
 from uqflax.cli.main import main
+from uqflax.model.migration import format_1_origin
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 SOME = list(FINISHED) if os.getenv("UQFLAX_TEST_ALL") else ["wild"]
@@ -127,3 +129,29 @@ def test_a_save_that_was_killed_among_its_moves_is_completed(released):
     assert main(command) == 0
     after = contents("wild")
     assert after.pop(Path("wild/uqflax.json")) and after == before
+
+
+def test_a_log_of_the_users_own_beside_it_is_never_removed(released):
+    command = released("wild")
+    Path("wild/log.jsonl").write_text('{"note": "mine"}')
+    before = contents("wild")
+    assert main([*command, "--overwrite"]) == 2 and contents("wild") == before
+    assert_answers_as("wild", uq.load("wild"))
+
+
+def test_a_call_keeps_the_features_and_missing_values_that_were_read_then(tmp_path):
+    frame = small.table(202).drop(columns="radius").assign(kepid=np.arange(202) * 7919 + 10**7)
+    frame.loc[:1, "energy"] = -999
+    as_then = {
+        "columns": uq.Columns(features=("mass", "kepid")),
+        "reading": uq.Reading(missing="-999"),
+        "splits": uq.Splits(**small.SPLITS, independent=True),
+        "scaling": uq.Scaling(robust=False),
+    }
+    model = small.fit(frame, "energy", sets="marginal", **as_then)
+    dataclasses.replace(model, origin=format_1_origin(model.origin), page="").save(tmp_path)
+    again = small.fit(frame, "energy", workdir=tmp_path)
+    np.testing.assert_array_equal(again.predict(frame).mean, model.predict(frame).mean)
+    for change in ({"columns": uq.Columns(drop="kepid")}, {"reading": uq.Reading(missing="NA")}):
+        with pytest.raises(uq.InputError, match="holds a different run: its data differ"):
+            small.fit(frame, "energy", workdir=tmp_path, **change)

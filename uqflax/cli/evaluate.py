@@ -27,7 +27,7 @@ COMMON = ("workdir", "data", "coverage", "json", "strict", "report", "trust_code
 def main(values: Values) -> int:
     options = build(Evaluate, values)
     if options.report:
-        check_file(options.report, options.overwrite)
+        check_file(options.report, options.overwrite, build(Source, values).data)
     model = open_model(values)
     model = model.tested(*open_data(model, values), coverage=build(Saved, values).coverage)
     if options.report:

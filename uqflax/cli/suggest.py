@@ -34,7 +34,7 @@ def main(values: Values) -> None:
     options, batch = build(Suggest, values), build(Batch, values)
     if bool(options.candidates) == bool(options.bounds or options.training_range):
         raise InputError("Give either --candidates, or --bounds or --training_range.")
-    predictions.check_destination(options.output, options.overwrite)
+    predictions.check_destination(options.output, options.overwrite, options.candidates)
     model = loading.load()
     if options.candidates:
         table, _ = open_data(model, values | {"data": options.candidates})

@@ -33,9 +33,9 @@ from uqflax.model.migration import (
     format_1_data,
     format_1_origin,
 )
-from uqflax.model.model import Model, load
-from uqflax.model.storage import own_choices, to_run
-from uqflax.model.workdir import PROGRESS, TABLE, Workdir, digest_of, locked
+from uqflax.model.model import Model
+from uqflax.model.storage import from_run, own_choices, to_run
+from uqflax.model.workdir import PROGRESS, TABLE, Workdir, digest_of, locked, read
 from uqflax.options import Options, option
 
 
@@ -169,7 +169,10 @@ def fit_dataset(
 
 
 def _finished(directory: Workdir, config: Config, table: str | None) -> Model:
-    model = load(directory.place, **own_choices(config))
+    place = directory.place
+    model = Model(
+        **from_run(read(place), str(place), False, config.training, **own_choices(config))
+    )
     file = directory.path / TABLE
     if table is not None and greatest(not file.exists() or file.read_bytes() != table.encode()):
         write_once(lambda: directory.save({TABLE: table}))  # A larger sweep has the same winner.

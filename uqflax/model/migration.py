@@ -1,9 +1,16 @@
-"""Runs of format 1, which keep the splits, scaling and sets that they began with."""
+"""Runs of format 1, which keep the columns, splits, scaling and sets that they began with."""
 
 import contextlib
+import dataclasses
+import re
+from collections.abc import Collection
 from typing import Any
 
-from uqflax.data.dataset import Dataset
+from uqflax.data.dataset import Dataset, inputs
+from uqflax.data.names import words_of
+from uqflax.data.reading import Reading
+from uqflax.data.schema import Schema
+from uqflax.data.sentinels import find_sentinels
 from uqflax.errors import InputError
 from uqflax.model.config import Config
 
@@ -15,6 +22,12 @@ ADDED: dict[str, Any] = {
     "robust": False,
     "sets": "marginal",
 }
+# The names that format 1 left out unasked too.
+IDENTIFIER = re.compile(
+    r"(.* )?(id|uuid|seed)|id .*"
+    r"|(sample|run|row|case|record|serial|sim|simulation|obs|observation|trial|subject|job)"
+    r" ?(number|num|no|nr|index|idx|id|#)"
+)
 
 
 def migrated(description: dict[str, Any]) -> dict[str, Any]:
@@ -43,11 +56,44 @@ def format_1_origin(origin: dict[str, Any]) -> dict[str, Any]:
 def format_1_data(
     data: Dataset, test: Dataset | None, origin: dict[str, Any]
 ) -> tuple[Dataset, Dataset | None]:
-    """With the classes in that run's order, since format 1 sorted even numbered ones by name."""
-    if data.schema.numbered and (classes := origin["columns"]["classes"]):
-        with contextlib.suppress(InputError):  # Other classes make it another run.
-            return data.in_order_of(classes), test and test.in_order_of(classes)
+    """As that run read them, in all that the reader decided and the user did not."""
+    saved = Schema.from_json(origin["columns"])
+    with contextlib.suppress(InputError):  # Data that cannot be read so are another run's.
+        if data.schema.numbered and saved.classes:  # Format 1 sorted even these by name.
+            data, test = data.in_order_of(saved.classes), test and test.in_order_of(saved.classes)
+        if not saved.shape and _roles(saved, _new_identifiers(data)) == _roles(data.schema, ()):
+            used = {feature.name for feature in saved.features}
+            left_out = {name: why for name, why in data.schema.left_out.items() if name not in used}
+            schema = dataclasses.replace(data.schema, features=saved.features, left_out=left_out)
+            reading = data.reading.replace(missing=data.reading.missing or _sentinels(data, schema))
+            if (schema, reading) != (data.schema, data.reading):
+                return _read_as(data, schema, reading), test and _read_as(test, schema, reading)
     return data, test
+
+
+def _new_identifiers(data: Dataset) -> list[str]:
+    """Columns such as kepid, which are left out today and were features in format 1."""
+    found = [name for name, why in data.schema.left_out.items() if why == "identifier"]
+    return [name for name in found if not IDENTIFIER.fullmatch(words_of(name))]
+
+
+def _roles(schema: Schema, ignored: Collection[str]) -> tuple:
+    features = [(f.name, f.categories) for f in schema.features if f.name not in ignored]
+    return features, schema.targets, schema.errors
+
+
+def _sentinels(data: Dataset, schema: Schema) -> tuple[str, ...]:
+    """Format 1 looked for them in typed columns too."""
+    names = [feature.name for feature in schema.features if feature.categories is None]
+    names += () if schema.classes else schema.targets
+    return tuple(find_sentinels(data.table, [n for n in names if n not in data.table.unnamed]))
+
+
+def _read_as(data: Dataset, schema: Schema, reading: Reading) -> Dataset:
+    notation = dataclasses.replace(data.table.notation, missing=reading.missing)
+    table = dataclasses.replace(data.table, notation=notation)
+    x, y = inputs(schema, table), schema.target_values(table)
+    return dataclasses.replace(data, schema=schema, reading=reading, table=table, x=x, y=y)
 
 
 def format_1_config(config: Config) -> Config:

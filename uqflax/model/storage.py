@@ -12,7 +12,7 @@ from uqflax.data.scaling import Scaler
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Rows
 from uqflax.diagnostics.extrapolation import Territory
-from uqflax.engine.training import OPTAX
+from uqflax.engine.training import OPTAX, Training
 from uqflax.errors import InputError
 from uqflax.factories import Deferred, Factory, importing
 from uqflax.likelihoods.floors import Floored
@@ -64,11 +64,14 @@ def own_choices(config: Config) -> dict[str, Any]:
     return {name: each for name, each in chosen.items() if type(each) not in CHOICES[name].values()}
 
 
-def from_run(run: Run, source: str, trust_code: bool, **given: Any) -> dict[str, Any]:
-    """The fields of a `Model`. `given` may replace the saved method, network and likelihood."""
+def from_run(
+    run: Run, source: str, trust_code: bool, training: Training | None = None, **given: Any
+) -> dict[str, Any]:
+    """The fields of a `Model`. `given` may replace the saved method, network and likelihood, and
+    `training` the saved optimiser and schedule."""
     run = run._replace(description=migrated(run.description))
     given = {name: value for name, value in given.items() if value is not None}
-    fields = _fields(run, source, _config(run.description["config"], given, trust_code))
+    fields = _fields(run, source, _config(run.description["config"], given, trust_code, training))
     probe = run.arrays.get("probe")
     if probe is None and given:  # If the saved choices are built in, they show what is right.
         with contextlib.suppress(InputError):
@@ -141,7 +144,9 @@ def _arrays_of(predictor: Predictor) -> dict[str, Any]:
     }
 
 
-def _config(saved: dict[str, Any], given: dict[str, Any], trust_code: bool) -> Config:
+def _config(
+    saved: dict[str, Any], given: dict[str, Any], trust_code: bool, own: Training | None = None
+) -> Config:
     chosen = {name: getattr(Config(**{name: value}), name) for name, value in given.items()}
     with importing(trust_code):
         for name in (name for name in CHOICES if name not in given):
@@ -150,7 +155,10 @@ def _config(saved: dict[str, Any], given: dict[str, Any], trust_code: bool) -> C
             except InputError as error:
                 raise InputError(f"{error} Or pass {name}= to uqflax.load.") from None
         training = saved["training"]
-        factories = {n: _for_training(training, n, trust_code) for n in ("optimizer", "schedule")}
+        factories = {
+            name: getattr(own, name) if own else _for_training(training, name, trust_code)
+            for name in ("optimizer", "schedule")
+        }
         return Config.from_json(saved | chosen | {"training": training | factories})
 
 

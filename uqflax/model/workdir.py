@@ -31,6 +31,7 @@ from uqflax.files import (
 
 FORMAT = 2
 CONFIG, HISTORY, LOG = "config.json", "history.csv", "log.jsonl"
+LOG_START = b'{"activity": "'
 TEXTS = METRICS, HISTORY, PAGE, CONFIG  # in the order of writing
 # Only until a fit ends. It logs to NEXT_LOG while an earlier run still needs LOG.
 PROGRESS, UNFINISHED, NEXT_LOG = f"{CHECKPOINT}/progress", "unfinished.json", "unfinished.jsonl"
@@ -59,7 +60,7 @@ class Workdir(Directory):
         if not any(name.startswith(f"{CELLS}/") for name in known):
             found |= self._existing(*self._unrecorded_cells())
         if UNFINISHED not in known and _has_origin(record := self.read_json(UNFINISHED)):
-            found |= self._existing(UNFINISHED, PROGRESS, LOG) if "id" in record else {}
+            found |= self._existing(UNFINISHED, PROGRESS, *self._log()) if "id" in record else {}
         if CONFIG not in known:
             found |= self._unrecorded_run(is_sweep=any(n.startswith(f"{CELLS}/") for n in found))
         found = {name: at for name, at in found.items() if name not in known}
@@ -68,9 +69,9 @@ class Workdir(Directory):
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if the file is absent or unreadable."""
         try:
-            return dict(json.loads((self.path / name).read_bytes()))
-        except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, TypeError):
-            return {}  # Other errors are raised, since a passing fault must not restart a run.
+            return dict(json.loads(_content(self.path / name)))
+        except (ValueError, TypeError):
+            return {}
 
     def names_like(self, pattern: str) -> list[str]:
         return [name for name in self.pointer().entries if re.fullmatch(pattern, name)]
@@ -121,6 +122,10 @@ class Workdir(Directory):
     def _existing(self, *names: str) -> dict[str, str]:
         return {name: name for name in names if (self.path / name).exists()}
 
+    def _log(self) -> list[str]:
+        """Its name, if it starts as ours do. A kill may have cut it short."""
+        return [LOG] * LOG_START.startswith(_content(self.path / LOG)[: len(LOG_START)])
+
     def _unrecorded_cells(self) -> list[str]:
         names = [f"{CELLS}/{file.name}" for file in _listed(self.path / CELLS)]
         cells = [name for name in names if re.fullmatch(CELL, name)]
@@ -135,7 +140,7 @@ class Workdir(Directory):
         if not _is_description(self.path / texts.get(CONFIG, CONFIG)):
             return {}
         arrays = f"{CHECKPOINT}/{self.read_json(texts[CONFIG]).get('checkpoint')}"
-        others = LOG, *[arrays] * bool(re.fullmatch(ARRAYS, arrays)), *[TABLE] * is_sweep
+        others = *self._log(), *[arrays] * bool(re.fullmatch(ARRAYS, arrays)), *[TABLE] * is_sweep
         return self._existing(*others) | texts
 
 
@@ -232,7 +237,15 @@ def _read(directory: Workdir) -> Run:
 
 
 def _is_description(file: epath.Path) -> bool:
-    return file.exists() and not file.is_dir() and b'"uqflax_format"' in file.read_bytes()
+    return b'"uqflax_format"' in _content(file)
+
+
+def _content(file: epath.Path) -> bytes:
+    """Empty if there is no such file. Other errors are raised: a fault must not restart a run."""
+    try:
+        return file.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return b""
 
 
 def _has_origin(record: dict[str, Any]) -> bool:

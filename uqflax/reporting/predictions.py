@@ -43,11 +43,11 @@ def table_of(model: Model, x: Any, coverage: float, passes: int | None = None) -
     return pd.concat([own, pd.DataFrame(columns)], axis=1)
 
 
-def check_destination(output: str, overwrite: bool) -> None:
+def check_destination(output: str, overwrite: bool, source: str = "") -> None:
     if output and Path(output).suffix.lower() not in (*SEPARATORS, ".parquet"):
         raise InputError(f"Cannot write {output}. End its name in .csv, .tsv or .parquet.")
     if output:
-        check_file(output, overwrite)
+        check_file(output, overwrite, source)
 
 
 def write(frame: pd.DataFrame, output: str, overwrite: bool) -> None:
