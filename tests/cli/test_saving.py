@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -254,6 +255,20 @@ with Directory("out").locked() as directory:
         assert results(["a.csv", "b.html"]) == dict.fromkeys(["a.csv", "b.html"], b"%d" % kept)
     with files.Directory("out").locked():
         assert contents().keys() == {"a.csv", "b.html", files.POINTER, files.LOCK}
+
+
+def test_loading_while_another_thread_saves_harms_neither(model, tmp_path):
+    def save(number):
+        numbered = dataclasses.replace(model, notes=(str(number),), page=str(number))
+        numbered.save(tmp_path, overwrite=True)
+
+    save(0)
+    with ThreadPoolExecutor(1) as pool:
+        saves = [pool.submit(save, number) for number in range(1, 5)]
+        while not saves[-1].done():
+            loaded = uq.load(tmp_path)
+            assert loaded.notes == (loaded.report_html(),)
+    assert not any(each.exception() for each in saves) and uq.load(tmp_path).notes == ("4",)
 
 
 def test_a_first_save_that_was_killed_runs_again(model, tmp_path, monkeypatch):

@@ -16,6 +16,8 @@ from uqflax.errors import InputError, Stopped
 SAVE = 1  # below any signal's number, so that a stop wins among hosts
 QUICK_START = 10.0  # seconds; stages that end this early are quicker to repeat than to keep
 Arrays = dict[str, Any]
+# Orbax numbers its operations with one global, so a load in another thread can wreck a save.
+ORBAX_LOCK = threading.Lock()
 
 
 class Checkpoints:
@@ -53,7 +55,8 @@ class Checkpoints:
             checkpointer = self._checkpointer(stage)
             checkpointer.wait()
             if checkpointer.latest is None or checkpointer.latest.step < number:
-                checkpointer.save_async(number, arrays, force=True)
+                with ORBAX_LOCK:
+                    checkpointer.save_async(number, arrays, force=True)
         self._last_save = time.monotonic()
         if self._agreed_signal:
             self.close()
@@ -71,7 +74,7 @@ class Checkpoints:
             is_placed = name in targets and targets[name].shape == tuple(saved.shape)
             return targets[name] if is_placed else np.empty(saved.shape, saved.dtype)
 
-        with self._damage(stage):
+        with self._damage(stage), ORBAX_LOCK:
             checkpointer = self._checkpointer(stage)
             shapes = checkpointer.metadata().metadata
             return checkpointer.load(None, {name: like(name, a) for name, a in shapes.items()})

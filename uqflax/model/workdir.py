@@ -15,6 +15,7 @@ import pandas as pd
 from etils import epath
 from flax import traverse_util
 
+from uqflax.engine.checkpoints import ORBAX_LOCK
 from uqflax.engine.devices import greatest, write_once
 from uqflax.errors import InputError
 from uqflax.files import (
@@ -183,7 +184,7 @@ def write(
     in_place = ocp.Context()  # By default, Orbax renames a temporary directory on a disk.
     in_place.atomicity.mode = ocp.options.AtomicityMode.COMMIT_FILE
     try:
-        with in_place:
+        with in_place, ORBAX_LOCK:
             ocp.save(directory.path / arrays, stored)
     except Exception as error:  # Orbax and TensorStore raise errors of many kinds.
         cause = " ".join(str(error).split())[:200]
@@ -222,7 +223,8 @@ def _read(directory: Workdir) -> Run:
         except Exception as error:  # Orbax and TensorStore raise errors of many kinds.
             raise directory.damaged(f"{name} is missing or cannot be read") from error
 
-    stored = read_entry(CHECKPOINT, lambda place: ocp.load(place / description["checkpoint"]))
+    with ORBAX_LOCK:
+        stored = read_entry(CHECKPOINT, lambda place: ocp.load(place / description["checkpoint"]))
     texts = {n: read_entry(n, lambda place: place.read_text("utf-8")) for n in (METRICS, HISTORY)}
     saved = description.pop("checksums", None)
     for name, checksum in _checksums(description, stored, texts).items():
