@@ -12,6 +12,7 @@ import pytest
 if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["JAX_COMPILATION_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="uqflax-tests-")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin on the other worker's core.
     jax.config.update("jax_compilation_cache_dir", cache)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     atexit.register(shutil.rmtree, cache, ignore_errors=True)
@@ -20,6 +21,13 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("UQFLAX_TEST_DEVICES", 3)))
 # The tests' networks are tiny, so compiling them takes longer than running them.
 jax.config.update("jax_disable_most_optimizations", True)
+# Tracing makes many objects that live long, which the collector would otherwise keep visiting.
+gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not os.getenv("UQFLAX_TEST_ALL"):
+        pytest.skip("Set UQFLAX_TEST_ALL=1.")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -56,8 +64,12 @@ def model():
 
 
 @pytest.fixture
-def compilations():
+def compilations(request):
     """A list that grows by one whenever XLA compiles, or reads the persistent cache."""
+    if "model" in request.fixturenames:  # Its programs may have been freed since it was fitted.
+        from tests.small import curve, fit
+
+        fit(*curve())
     events = []
 
     def listen(event, *_, **__):

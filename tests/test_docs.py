@@ -50,8 +50,14 @@ def short_training(monkeypatch):
     monkeypatch.setattr(uq.Training, "for_rows", shortened)
 
 
+def marked(page):
+    """The studies' own tests run what these two show, and chains are slow to compile."""
+    is_slow = page.name in ("model_checks.md", "sbc.md")
+    return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * is_slow)
+
+
 @pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
-@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=name)
+@pytest.mark.parametrize("page", list(map(marked, filter(examples, PAGES))))
 def test_examples_run(page, short_training, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(uq, "use_all_cores", lambda: None)  # The tests have set up their devices.

@@ -10,6 +10,7 @@ OWN = [f"--{name}={NORMAL}.{name}" for name in ("prior", "simulate", "fit", "log
 NARROW = [*OWN, f"--fit={NORMAL}.fit(spread=0.5)"]
 
 
+@pytest.mark.slow
 def test_mcmc_passes_on_the_classes_of_a_table(tmp_path, capsys):
     rows = (f"{x:.3f},{'abc'[i % 3]}\n" for i, x in enumerate(np.linspace(0, 9, 30) ** 2))
     (tmp_path / "runs.csv").write_text("mass,kind\n" + "".join(rows))

@@ -32,6 +32,7 @@ def test_correlated_normals_are_standard_from_the_first_draw():
     np.testing.assert_allclose(np.cov(values.T), expected, atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_verdict_passes_sound_predictions_and_fails_flawed_ones(study):
     rates = figures(verdict_rates, study)
     assert rates["Calibrated"] == rates["10 classes, calibrated"] == [0, 100]
@@ -59,6 +60,7 @@ def test_right_draws_that_are_correlated_pass_only_once_thinned(study):
     assert rates["Right, correlation 0.9"] == rates["2× too narrow"] == [100, 100]
 
 
+@pytest.mark.slow
 def test_psis_matches_refits_and_flags_the_outlier(study):
     rows = outlier.run(study).set_index("row")
     assert rows.flagged[0] and rows.refit.idxmin() == 0
@@ -69,6 +71,7 @@ def test_psis_matches_refits_and_flags_the_outlier(study):
     assert whole["Outlier flagged"].item() == "1 of 1" and single.Rows.sum() == len(rows)
 
 
+@pytest.mark.slow
 def test_sbc_fails_a_last_layer_laplace_and_draws_it(study):
     (table,) = sbc.tables(study).values()
     assert table.Status.item() == "fail" and "too narrow" in table["Faulty predictions"].item()

@@ -38,6 +38,7 @@ def test_the_recipe_is_nesterov_sgd_with_weight_decay_and_three_drops():
         weights += update
 
 
+@pytest.mark.slow
 def test_a_small_copy_trains_from_the_command_line(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(cifar10_wrn.__file__).parent)  # undoes what parsing adds
     labels = np.arange(40) % 2

@@ -21,6 +21,7 @@ def predictions(study):
     return predict_all(study, sets.Data.made_up())
 
 
+@pytest.mark.slow
 def test_every_method_rests_on_the_ensembles_networks(predictions):
     def probs(*key):
         frame = predictions[key]
@@ -33,6 +34,7 @@ def test_every_method_rests_on_the_ensembles_networks(predictions):
         assert 1e-4 < own < other
 
 
+@pytest.mark.slow
 def test_the_scores_are_the_librarys_own(study, predictions):
     model, test = uq.load(study.directory / "fits" / "ensemble"), sets.Data.made_up().test
     by_image = scoring.over_networks(scoring.terms_of({ENSEMBLE: predictions[ENSEMBLE]}))
@@ -49,6 +51,7 @@ def test_the_scores_are_the_librarys_own(study, predictions):
     assert max(coverage["rotation", 60], coverage["noise", 0.5]) < 0.7
 
 
+@pytest.mark.slow
 def test_a_second_run_fits_nothing_and_gives_the_tables(study, predictions, monkeypatch, capsys):
     monkeypatch.setattr(uq, "fit", None)
     run(study, sets.Data.made_up())

@@ -1,7 +1,5 @@
 """The star-cluster study, in its quick mode."""
 
-import os
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -13,7 +11,7 @@ from experiments.nbody.bench import INPUTS, TARGETS, Bench
 from experiments.nbody.simulator import Outcome
 from experiments.study import Study
 
-slow = pytest.mark.skipif(not os.getenv("UQFLAX_TEST_ALL"), reason="compiles fits of its own")
+slow = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +62,7 @@ def test_a_campaign_runs_its_picks_and_resumes(bench, monkeypatch):
     assert next_runs.report(bench)[0].equals(scores)
 
 
+@pytest.mark.slow
 def test_nuts_agrees_with_the_grid_and_finds_the_truth(bench):
     nuts, grid = recovery.report(bench)
     assert (abs(nuts["mean"] - grid["mean"]) < 0.5 * grid["std"]).all()

@@ -41,6 +41,7 @@ def test_repeats_and_resolution():
     assert table.resolution == 0.5
 
 
+@pytest.mark.slow
 def test_a_quick_run_finds_the_noise_and_resumes(data, tmp_path):
     command = [sys.executable, "-m", "experiments.uci", "--quick", f"--data={data}"]
     command += [f"--out={tmp_path}", "--sets=yacht", "--recipes=ensemble-all-rows,gaussian-process"]

@@ -1,7 +1,7 @@
 """Every method with every likelihood: fit, predict, save, load.
 
-A Bayesian fit takes about 5 s to compile, so by default those methods take the likelihoods in
-turn. Set UQFLAX_TEST_ALL=1 to run every pair.
+A fit takes about 5 s to compile, so by default all methods but the ensemble take the likelihoods
+in turn. Set UQFLAX_TEST_ALL=1 to run every pair.
 """
 
 import dataclasses
@@ -27,9 +27,9 @@ VARIANTS = {name: tiny(kind) for name, kind in METHODS.items()}
 VARIANTS["prior_function"] = uq.Ensemble(members=3, prior_function=1.0)
 PAIRS = [
     (method, likelihood)
-    for m, (method, chosen) in enumerate(VARIANTS.items())
+    for m, method in enumerate(VARIANTS)
     for n, likelihood in enumerate(LIKELIHOODS)
-    if isinstance(chosen, uq.Ensemble) or m % len(LIKELIHOODS) == n or os.getenv("UQFLAX_TEST_ALL")
+    if method == "ensemble" or m % len(LIKELIHOODS) == n or os.getenv("UQFLAX_TEST_ALL")
 ]
 
 

@@ -84,6 +84,7 @@ def test_one_host_resumes_the_chains_of_two(hosts):
     np.testing.assert_allclose(outcome(resumed), np.load(hosts / "first-mcmc-0.npy"), rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_eight_devices_agree(tmp_path, alone):
     assert run((tmp_path, "alone", 8)) == [0]
     np.testing.assert_allclose(np.load(tmp_path / "alone-ensemble-0.npy"), alone, **ROUNDING)

@@ -178,7 +178,7 @@ def test_arguments_are_told_apart_by_content():
         assert Factory.of(Factory(Net, {"act": act}).text()).arguments["act"] is act
 
 
-@pytest.mark.skipif(not os.getenv("UQFLAX_TEST_ALL"), reason="starts a second Python")
+@pytest.mark.slow
 def test_a_partial_with_a_function_resumes_in_a_new_process(tmp_path):
     script = f"""
 import functools, json, jax

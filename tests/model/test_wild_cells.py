@@ -1,4 +1,3 @@
-import os
 import re
 import warnings
 
@@ -53,7 +52,7 @@ def test_many_wild_cells_are_clipped_and_their_rows_kept(clean, tamed):
     assert tamed.extrapolating(FAR).all() and tamed.extrapolating(NEW_X).mean() < 0.05
 
 
-@pytest.mark.skipif(not os.environ.get("UQFLAX_TEST_ALL"), reason="slow")
+@pytest.mark.slow
 @pytest.mark.parametrize("cells", [2, 8])
 @pytest.mark.parametrize("stream", [False, True])
 def test_cross_fitting_and_streaming_take_wild_cells_too(cells, stream):

@@ -48,6 +48,7 @@ def test_layers_must_fill_the_three_stages():
         ResNet(layers=18)
 
 
+@pytest.mark.slow
 def test_a_resnet_learns_in_a_short_run_and_its_statistics_keep_up():
     rng = np.random.default_rng(0)
     y = np.arange(200) % 2

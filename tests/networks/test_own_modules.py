@@ -1,7 +1,6 @@
 """Whatever runs under `nnx.jit` trains, predicts, saves and comes back here."""
 
 import functools
-import os
 import signal
 
 import jax
@@ -19,7 +18,7 @@ from uqflax.networks.architecture import Architecture
 from uqflax.studies import sbc
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
-slow = pytest.mark.skipif(not os.environ.get("UQFLAX_TEST_ALL"), reason="set UQFLAX_TEST_ALL=1")
+slow = pytest.mark.slow
 X, Y = small.curve()
 ROWS, KEY = X[:6].astype(np.float32), jax.random.key(0)
 METHODS = {
