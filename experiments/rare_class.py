@@ -38,8 +38,8 @@ class Case(NamedTuple):
         return np.vstack([np.zeros(self.inputs), self.distance * directions])
 
 
-CASES = [Case(11_000, 2, 3, 1.8), Case(11_000, 2, 6, 3.0), Case(11_000, 4, 5, 2.6)]
-CASES += [Case(24_000, 2, 5, 2.1)]
+CASES = [Case(11_000, 2, 3, 1.8), Case(10_200, 2, 6, 3.0), Case(10_200, 4, 5, 2.6)]
+CASES += [Case(10_200, 2, 5, 2.1)]
 
 
 def true_sets(case: Case, centres: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
