@@ -16,7 +16,7 @@ CLASS_OUTCOMES, NUMBER_OUTCOMES = 4, 12
 MOST_SORTED_PARTS = 10  # as when several sorted files were joined
 MIN_RUN = 20  # Among fewer rows that tie in a sort, order says nothing.
 MOST_KINDS = 12  # Up to so many values may have been sorted in any order.
-PILOT_INPUTS, PILOT_FEATURES, PILOT_ROWS = 48, 96, 4096
+PILOT_INPUTS, PILOT_FEATURES, PILOT_ROWS = 48, 128, 4096
 
 
 class Sorting(NamedTuple):
@@ -146,7 +146,7 @@ def normal_scores(values: np.ndarray) -> np.ndarray:
 def _errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Of ridge regression on random features, too few to learn any stretch of rows by heart."""
     rng, x = np.random.default_rng(0), np.arcsinh(x, dtype=float)
-    count = min(len(x) // 16, PILOT_FEATURES)
+    count = min(len(x) // 8, PILOT_FEATURES)
     directions = rng.normal(size=(x.shape[1], count)) * rng.uniform(0.3, 2, count)
     waves = np.sin(
         (x @ directions / x.shape[1] ** 0.5 + rng.uniform(0, 2 * np.pi, count)).astype(np.float32)
