@@ -51,8 +51,8 @@ def short_training(monkeypatch):
 
 
 def marked(page):
-    """The studies' own tests run what these two show, and chains are slow to compile."""
-    is_slow = page.name in ("model_checks.md", "sbc.md")
+    """Other tests run what these pages show, and chains are slow to compile."""
+    is_slow = page.name in ("bayesian.md", "model_checks.md", "sbc.md")
     return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * is_slow)
 
 

@@ -21,6 +21,7 @@ def test_mcmc_passes_on_the_classes_of_a_table(tmp_path, capsys):
         assert words in printed
 
 
+@pytest.mark.slow
 def test_only_strict_turns_a_fail_into_a_status(capsys):
     assert main(["sbc", *NARROW]) == 0
     assert "too narrow" in capsys.readouterr().out

@@ -223,6 +223,7 @@ print("tensorflow" in sys.modules)
 @pytest.mark.skipif(
     not fashion.DEBIAN_FILES.is_dir(), reason="needs Debian's package dataset-fashion-mnist"
 )
+@pytest.mark.slow
 def test_fashion_mnist_from_the_command_line(tmp_path, capsys):
     fashion.prepare(fashion.DEBIAN_FILES, str(tmp_path), rows=600)
     images, codes = (array[:200] for array in fashion.read_idx(fashion.DEBIAN_FILES, "test"))

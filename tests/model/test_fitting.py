@@ -18,6 +18,7 @@ def test_the_fit_comes_near_the_truth(model):
     assert metrics["sigma_mean"] == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.slow
 def test_sixty_rows_work_untuned():
     model = uq.fit(*small.curve(60))
     assert (len(model.folds), model.metrics["rows"]) == (5, 60)

@@ -148,13 +148,14 @@ def _errors(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     rng, x = np.random.default_rng(0), np.arcsinh(x, dtype=float)
     count = min(len(x) // 8, PILOT_FEATURES)
     directions = rng.normal(size=(x.shape[1], count)) * rng.uniform(0.3, 2, count)
-    waves = np.sin(
-        (x @ directions / x.shape[1] ** 0.5 + rng.uniform(0, 2 * np.pi, count)).astype(np.float32)
-    )
-    features = np.column_stack([np.ones(len(x)), x[:, : len(x) // 8], waves])
-    fit = features[:: 1 + len(x) // PILOT_ROWS]
+    waves = x.astype(np.float32) @ (directions / x.shape[1] ** 0.5).astype(np.float32)
+    waves += rng.uniform(0, 2 * np.pi, count)
+    parts = np.ones(len(x)), x[:, : len(x) // 8], np.sin(waves, out=waves)
+    features = np.column_stack([part.astype(np.float32, copy=False) for part in parts])
+    fit = features[:: 1 + len(x) // PILOT_ROWS].astype(float)
     gram = fit.T @ fit + 0.01 * np.eye(fit.shape[1])
-    return y - features @ np.linalg.solve(gram, fit.T @ y[:: 1 + len(x) // PILOT_ROWS])
+    weights = np.linalg.solve(gram, fit.T @ y[:: 1 + len(x) // PILOT_ROWS])
+    return y - features @ weights.astype(np.float32)
 
 
 def _wander(columns: np.ndarray, keys: np.ndarray) -> bool:
