@@ -1,3 +1,4 @@
+import gc
 import signal
 import tracemalloc
 
@@ -40,12 +41,15 @@ def test_inputs_larger_than_memory_stream_and_are_never_held_whole(tmp_path, mon
         "splits": uq.Splits(test_fraction=0.001, calibration_fraction=0.001),
         "hardware": uq.Hardware(memory_gb=0.05),
     }
+    thresholds = gc.get_threshold()
+    gc.set_threshold(700, 10, 10)  # Python's own, so that garbage is not counted.
     tracemalloc.start()
     try:
         fit(x, np.array(x[:, 0]), **changes)
         assert tracemalloc.get_traced_memory()[1] < x.nbytes
     finally:
         tracemalloc.stop()
+        gc.set_threshold(*thresholds)
 
 
 @pytest.mark.parametrize("method", ["mcmc", "laplace"])
