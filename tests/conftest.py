@@ -41,6 +41,7 @@ def blank_report():
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
     """Each compiled program takes memory maps, and past Linux's 65,530 the worker would crash."""
+    gc.collect(1)  # So that no finaliser of one file's garbage runs within the next.
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()

@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import json
 import os
 import shutil
@@ -153,3 +154,10 @@ def test_a_failed_write_leaves_the_earlier_run(model, saved, monkeypatch):
         dataclasses.replace(model, notes=("other",)).save(saved, overwrite=True)
     assert uq.load(saved).notes == model.notes
     assert not list(saved.glob(".uqflax*"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def collected():
+    """Failed reads leave asyncio tasks that log when freed, which can break an `ast.parse`."""
+    yield
+    gc.collect()
