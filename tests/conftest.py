@@ -1,5 +1,6 @@
 import atexit
 import gc
+import logging
 import os
 import shutil
 import tempfile
@@ -23,6 +24,9 @@ jax.config.update("jax_num_cpu_devices", int(os.environ.get("UQFLAX_TEST_DEVICES
 jax.config.update("jax_disable_most_optimizations", True)
 # Tracing makes many objects that live long, which the collector would otherwise keep visiting.
 gc.set_threshold(100_000, 20, 100)
+# Failed checkpoint reads leave tasks that log when freed. On Python 3.11, formatting their
+# tracebacks in the middle of an `ast.parse` breaks it.
+logging.getLogger("asyncio").setLevel(logging.CRITICAL)
 
 
 def pytest_runtest_setup(item):
@@ -41,7 +45,6 @@ def blank_report():
 @pytest.fixture(scope="module", autouse=True)
 def room_for_programs():
     """Each compiled program takes memory maps, and past Linux's 65,530 the worker would crash."""
-    gc.collect(1)  # So that no finaliser of one file's garbage runs within the next.
     maps = Path("/proc/self/maps")
     if maps.exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()

@@ -1,5 +1,4 @@
 import dataclasses
-import gc
 import json
 import os
 import shutil
@@ -154,10 +153,3 @@ def test_a_failed_write_leaves_the_earlier_run(model, saved, monkeypatch):
         dataclasses.replace(model, notes=("other",)).save(saved, overwrite=True)
     assert uq.load(saved).notes == model.notes
     assert not list(saved.glob(".uqflax*"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def collected():
-    """Failed reads leave asyncio tasks that log when freed, which can break an `ast.parse`."""
-    yield
-    gc.collect()
