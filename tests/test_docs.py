@@ -41,7 +41,7 @@ def name(page):
 
 @pytest.fixture
 def short_training(monkeypatch):
-    """Examples that leave `steps` to its default take few."""
+    """Batch that leave `steps` to its default take few."""
     for_rows = uq.Training.for_rows
 
     def shortened(training, *args, **options):

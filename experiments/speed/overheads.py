@@ -81,7 +81,7 @@ def print_streaming(directory: Path) -> None:
         for stream in (False, True)
     )
     print_header("Inputs", "A step", "Share of resident speed")
-    for name, seconds in (("Resident", resident), ("Streamed", streamed)):
+    for name, seconds in (("DeviceData", resident), ("StreamedData", streamed)):
         print_row([name, f"{seconds * 1e3:.1f} ms", f"{resident / seconds:.0%}"])
 
 

@@ -21,7 +21,7 @@ from uqflax.engine.compiled import compiled
 from uqflax.engine.descent import Descent, members_of
 from uqflax.engine.devices import AXIS
 from uqflax.engine.layout import Layout
-from uqflax.engine.tasks import Resident, Task
+from uqflax.engine.tasks import DeviceData, Task
 from uqflax.model import Config
 from uqflax.model.preparation import prepare
 
@@ -42,7 +42,7 @@ def exchanged(program: str) -> int:
     )
 
 
-def figures(data: Resident, task: Task, members: int, data_axis: int) -> dict[str, str]:
+def figures(data: DeviceData, task: Task, members: int, data_axis: int) -> dict[str, str]:
     layout, stacked = Layout.of(members, None, data_axis), members_of([task], members)
     slots = layout.slots()[0]
 
@@ -87,7 +87,7 @@ def main() -> None:
         training=uq.Training(batch_size=WORK.batch_size, precision="bfloat16"),
     )
     task = prepare(data, config, data.usable).task
-    resident = Resident.of(data.x, [task])
+    resident = DeviceData.of(data.x, [task])
     columns = figures(resident, task, 1000, data_axis=1), figures(resident, task, 32, data_axis=8)
     print_header(f"Projection for {CHIPS} chips", "1,000 members", "32 members")
     for name in columns[0]:

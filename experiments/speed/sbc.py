@@ -15,9 +15,9 @@ FITS: list[tuple] = []
 class Recorded(uq.MCMC):
     """The default sampler. It keeps what it was asked to fit, so that the loop can fit the same."""
 
-    def fit(self, data, tasks, session):
+    def fit(self, data, tasks, runtime):
         FITS.append((data, tasks))
-        return super().fit(data, tasks, session)
+        return super().fit(data, tasks, runtime)
 
 
 def fit_alone(data, tasks, place: int) -> None:

@@ -11,7 +11,7 @@ from scipy import stats
 import uqflax as uq
 from tests import small
 from uqflax.engine import descent, devices
-from uqflax.engine.tasks import Resident
+from uqflax.engine.tasks import DeviceData
 from uqflax.model.preparation import prepare
 
 DATA = small.dataset(*small.curve())
@@ -23,7 +23,7 @@ def task(rows=ROWS, seed=0, **training):
 
 
 def train(*tasks, members=3):
-    return descent.train(Resident.of(DATA.x, tasks), tasks, members, None)
+    return descent.train(DeviceData.of(DATA.x, tasks), tasks, members, None)
 
 
 def flat(trained):

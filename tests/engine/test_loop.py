@@ -7,7 +7,7 @@ import pytest
 
 from uqflax.engine.layout import Hardware
 from uqflax.engine.loop import blocks_of, run
-from uqflax.engine.session import Session
+from uqflax.engine.runtime import Runtime
 
 WORK = []
 
@@ -35,8 +35,8 @@ class Countdown:
 
 def count_down(wanted, max_chunk, **options):
     WORK.clear()
-    session = Session(Hardware(chunk=max_chunk), **options)
-    ran = run(Countdown(), np.int32(100), np.int32(wanted), blocks_of(100, 10), session=session)
+    runtime = Runtime(Hardware(chunk=max_chunk), **options)
+    ran = run(Countdown(), np.int32(100), np.int32(wanted), blocks_of(100, 10), runtime=runtime)
     jax.effects_barrier()
     return ran
 

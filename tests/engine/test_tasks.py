@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from tests import small
-from uqflax.engine.tasks import Resident, by_task, replicate
+from uqflax.engine.tasks import DeviceData, by_task, replicate
 from uqflax.model.preparation import prepare
 from uqflax.studies.replicates import Replicates
 
@@ -32,8 +32,8 @@ def test_each_task_sees_its_own_scale_whatever_the_others_hold():
     x[0, 0], x[150, 1] = 1e12, np.nan
     data = small.dataset(x, y)
     tasks = [task(data=data), task(rows=range(140, 200), data=data)]
-    resident = jax.device_put(Resident.of(data.x, tasks))
-    taken = jax.jit(Resident.take)(resident, 1, np.arange(60))
+    resident = jax.device_put(DeviceData.of(data.x, tasks))
+    taken = jax.jit(DeviceData.take)(resident, 1, np.arange(60))
     expected = np.nan_to_num((x[140:] - np.nanmean(x[140:], 0)) / np.nanstd(x[140:], 0))
     assert np.asarray(taken.x[:, :2]) == pytest.approx(expected, abs=1e-5)
     assert np.asarray(taken.y[:, 0]) == pytest.approx(

@@ -6,7 +6,7 @@ from flax import nnx
 
 import uqflax as uq
 from tests import small
-from uqflax.engine.tasks import Examples, Recipe, Resident
+from uqflax.engine.tasks import Batch, DeviceData, Recipe
 from uqflax.methods import curvature, posterior
 from uqflax.methods.laplace import Curvature
 from uqflax.model.preparation import prepare
@@ -144,7 +144,7 @@ def test_chunks_add_up_to_the_gauss_newton_matrix_of_a_classifier(diagonal, monk
     information = p[:, :, None] * (np.eye(3) - p[:, None, :])
     expected = np.einsum("rai,rab,rbj->ij", jacobian, information, jacobian)
     monkeypatch.setattr(posterior, "CHUNK_VALUES", 5000)
-    resident = Resident.of(data.x, tasks)
+    resident = DeviceData.of(data.x, tasks)
     found = curvature.gauss_newton(recipe, weights, resident, 1, 31, paths, diagonal)
     np.testing.assert_allclose(found, np.diag(expected) if diagonal else expected, atol=1e-4)
 
@@ -163,7 +163,7 @@ def test_a_dense_last_layer_takes_a_short_cut_to_the_same_matrix(network, axis, 
         task.recipe.architecture.init(jax.random.key(0)),
         curvature.last_layer(task.recipe),
     )
-    fitted = task.recipe, weights, Resident.of(data.x, [task]), 0, 31
+    fitted = task.recipe, weights, DeviceData.of(data.x, [task]), 0, 31
     found = {each: curvature._by_output(fitted, paths, each) for each in (0, -1)}
     assert [each for each in found if found[each] is not None] == [axis] * (axis is not None)
     if axis is not None:
@@ -185,7 +185,9 @@ def test_the_diagonal_never_holds_the_whole_jacobian(monkeypatch):
     of_chunk = curvature._of_chunk
     monkeypatch.setattr(curvature, "_of_chunk", measured)
     paths = curvature.all_layers(task.recipe)
-    curvature.gauss_newton(task.recipe, weights, Resident.of(data.x, [task]), 0, 2000, paths, True)
+    curvature.gauss_newton(
+        task.recipe, weights, DeviceData.of(data.x, [task]), 0, 2000, paths, True
+    )
     assert max(held) < 4 * 2000 * 2 * posterior.count(weights.params) / 4
 
 
@@ -201,8 +203,6 @@ def test_fisher_information_is_the_variance_of_the_score(likelihood, monkeypatch
         p = recipe.distribution(jnp.tile(outputs, (20_000, 1)), errors)
         score = jax.grad(lambda o, y: likelihood.joint_log_prob(recipe.distribution(o, errors), y))
         scores = jax.vmap(score, (None, 0))(outputs, likelihood.sample(p, key))
-        return curvature.fisher(recipe, outputs, Examples(None, None, errors), key), jnp.cov(
-            scores.T
-        )
+        return curvature.fisher(recipe, outputs, Batch(None, None, errors), key), jnp.cov(scores.T)
 
     np.testing.assert_allclose(*both(jax.random.key(0)), rtol=0.07, atol=0.05)

@@ -8,8 +8,8 @@ from scipy import stats
 
 import uqflax as uq
 from tests import small
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Resident, replicate
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import DeviceData, replicate
 from uqflax.methods import mcmc, posterior
 from uqflax.methods.samplers import Record
 from uqflax.model.batches import fit_tasks
@@ -32,7 +32,7 @@ def test_chains_fit_a_curve_and_report_on_themselves():
     told = []
     task = task_for()
     (draws,) = METHOD.fit(
-        Resident.of(DATA.x, [task]), [task], Session(progress=lambda *news: told.append(news))
+        DeviceData.of(DATA.x, [task]), [task], Runtime(progress=lambda *news: told.append(news))
     )
     x = task.x_scaler.to_float32(X[task.rows])
     outputs = METHOD.outputs(task.recipe, draws.arrays, x, jax.random.key(0))
@@ -88,7 +88,7 @@ def test_hours_of_work_are_refused_unless_thin_is_given(monkeypatch):
 
 def test_chunks_count_each_row_once_and_no_padding(monkeypatch):
     tasks = [task_for(rows=60), task_for(rows=43)]
-    recipe, data = tasks[1].recipe, jax.device_put(Resident.of(DATA.x, tasks))
+    recipe, data = tasks[1].recipe, jax.device_put(DeviceData.of(DATA.x, tasks))
     monkeypatch.setattr(posterior, "CHUNK_VALUES", 7 * recipe.architecture.profile.activations)
     weights = recipe.architecture.init(jax.random.key(0))
     replica = jax.tree.map(lambda array: array[1], replicate(tasks, 1))

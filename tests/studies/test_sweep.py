@@ -50,7 +50,7 @@ def test_floats_share_one_program(compilations, monkeypatch):
         how, config = Search(search=search, cells_at_once=3), small.config(method=method)
         configure = lambda setting: module.configured(config, data, setting)  # noqa: E731
         return module.sweep_dataset(
-            data, how, configure, None, False, module.Saving(), module.Session()
+            data, how, configure, None, False, module.Saving(), module.Runtime()
         ).table
 
     data = small.dataset(X, Y)
@@ -132,8 +132,8 @@ def test_a_range_gives_whole_numbers_where_the_option_needs_them():
 
 
 def fail_the_winner(monkeypatch, workdir, error):
-    def fail(data, plans, progress, session):
-        session.checkpoints.begin()
+    def fail(data, plans, progress, runtime):
+        runtime.checkpoints.begin()
         (workdir / PROGRESS).mkdir(parents=True, exist_ok=True)
         raise error
 

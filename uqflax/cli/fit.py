@@ -16,7 +16,7 @@ from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
 from uqflax.engine.devices import is_first_host, join_hosts
 from uqflax.engine.layout import Hardware
-from uqflax.engine.session import Session
+from uqflax.engine.runtime import Runtime
 from uqflax.files import PAGE
 from uqflax.model.fitting import Saving, fit_dataset
 from uqflax.model.migration import began_in_format_1
@@ -71,12 +71,12 @@ def read_data(source: Source, values: Values) -> tuple[Dataset, Dataset | None]:
 
 def _fit(values: Values) -> int:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
-    session = Session(build(Hardware, values), build(Tracking, values).listeners())
+    runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners())
     data, test = read_data(source, values)
     config = choices.config_from(values, data)
     terminal.print_data(source.data, data)
     with saving.locked() as directory:
-        model = fit_dataset(data, config, test, None, True, saving, session, directory)
+        model = fit_dataset(data, config, test, None, True, saving, runtime, directory)
     terminal.print_fit(model)
     was_done = isinstance(model.page, str)
     terminal.say(f"\n{'The same run was already in' if was_done else 'Saved in'} {saving.workdir}")

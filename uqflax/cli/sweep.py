@@ -9,7 +9,7 @@ from uqflax.cli.flags import Values, build
 from uqflax.cli.shared import Strict
 from uqflax.data.sources import Source
 from uqflax.engine.layout import Hardware
-from uqflax.engine.session import Session
+from uqflax.engine.runtime import Runtime
 from uqflax.model.config import Config
 from uqflax.model.fitting import Saving
 from uqflax.model.workdir import TABLE
@@ -26,7 +26,7 @@ COMMON = ("search", "trials", "selection_fraction", "wandb_project", *fit.COMMON
 def main(values: Values) -> int:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
     search = build(Search, values, ["search"])
-    session = Session(build(Hardware, values), build(Tracking, values).listeners())
+    runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners())
     data, test = fit.read_data(source, values)
     terminal.print_data(source.data, data)
 
@@ -34,7 +34,7 @@ def main(values: Values) -> int:
         return choices.config_from(values | setting, data)
 
     with saving.locked() as directory:
-        result = sweep_dataset(data, search, configure, test, True, saving, session, directory)
+        result = sweep_dataset(data, search, configure, test, True, saving, runtime, directory)
     print_sweep(result)
     terminal.print_fit(result.model)
     terminal.say(f"\nThe winner, its report and {TABLE} are in {saving.workdir}")

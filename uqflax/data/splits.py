@@ -25,7 +25,7 @@ class Rows(NamedTuple):
 
 
 class Splits(Options):
-    """Which rows are kept from training. `for_rows` settles whether to cross-fit."""
+    """Which rows are kept from training. `for_rows` resolves whether to cross-fit."""
 
     test_fraction: float | None = option(
         None,
@@ -75,7 +75,7 @@ class Splits(Options):
         return Dependence.of(data, self.groups, self.time_ordered)
 
     def for_rows(self, count: int, blocks: int | None = None) -> Self:
-        """These options with `folds` settled, for so many rows in so many blocks or groups."""
+        """These options with `folds` resolved, for so many rows in so many blocks or groups."""
         blocks = blocks or count
         is_open = self.test_fraction is None and self.calibration_fraction is None
         is_few = blocks < CROSS_FIT_BELOW and count <= CROSS_FIT_ROWS

@@ -15,9 +15,9 @@ from uqflax.engine.augmentation import augment
 from uqflax.engine.layout import Cost
 from uqflax.engine.loop import Run, blocks_of, run
 from uqflax.engine.order import Order
-from uqflax.engine.session import Session
-from uqflax.engine.streaming import Streamed
-from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task, by_task, replicate
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.streaming import StreamedData
+from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task, by_task, replicate
 from uqflax.errors import InputError, warn
 from uqflax.networks.architecture import OWN_LOSS, Arrays, Weights
 
@@ -66,10 +66,10 @@ def members_of(tasks: Sequence[Task], count: int) -> Member:
 
 
 def train(
-    data: Resident | Streamed,
+    data: DeviceData | StreamedData,
     tasks: Sequence[Task],
     count: int,
-    session: Session | None,
+    runtime: Runtime | None,
     resample: bool = False,
 ) -> list[Trained]:
     """Train `count` members for each task. With `resample`, each has a bootstrap sample."""
@@ -83,7 +83,7 @@ def train(
         most = -(-most // WINDOW_STEP) * WINDOW_STEP
     program = Descent(most, resample)
     blocks = blocks_of(training.steps, training.check_every)
-    ran = program.run(data, members, blocks, session)
+    ran = program.run(data, members, blocks, runtime)
 
     def summarise(outcome: Outcome, records: dict, was_active: np.ndarray) -> Trained:
         member, block = np.nonzero(was_active)
@@ -141,17 +141,19 @@ class Descent:
     resample: bool
     activity = "Training"
 
-    def run(self, data: Any, members: Member, blocks: list[int], session: Session | None) -> Run:
+    def run(self, data: Any, members: Member, blocks: list[int], runtime: Runtime | None) -> Run:
         recipe = members.replica.recipe
         profile, rows = recipe.architecture.profile, recipe.training.batch_size or 0
         held = 4 * 4 * profile.weights  # the weights, the best ones and two moments, in float32
-        if isinstance(data, Streamed):  # One block's rows arrive while the last one's are in use.
+        if isinstance(
+            data, StreamedData
+        ):  # Two blocks' rows are held at once.
             held += 2 * (blocks[0] * rows + self.validation_rows) * data.row_bytes
         flops = 6 * rows * (profile.weights + profile.activations)
         working, kept = 4 * rows * profile.activations, 4 * profile.weights
         cost = Cost(held, working, kept, rows, flops, profile.convolves)
         names, has_frozen = members.replica.names(), bool(recipe.architecture.survey.frozen)
-        return run(self, data, members, blocks, cost, session, names, has_frozen)
+        return run(self, data, members, blocks, cost, runtime, names, has_frozen)
 
     def positions(self, member: Member, steps: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For streaming: the validation rows, and then each step's batch."""
@@ -167,7 +169,7 @@ class Descent:
         chunks = math.ceil(self.validation_rows / VALIDATION_CHUNK)
         return chunks, math.ceil(self.validation_rows / max(chunks, 1))
 
-    def start(self, data: Resident, member: Member) -> State:
+    def start(self, data: DeviceData, member: Member) -> State:
         replica, recipe = member.replica, member.replica.recipe
         weights = recipe.method.init(recipe, replica.key(INIT), replica.start)
         return State(
@@ -180,7 +182,7 @@ class Descent:
         )
 
     def advance(
-        self, data: Resident, member: Member, state: State, steps: jax.Array
+        self, data: DeviceData, member: Member, state: State, steps: jax.Array
     ) -> tuple[State, dict]:
         replica, training = member.replica, member.replica.recipe.training
         assert training.batch_size
@@ -214,7 +216,7 @@ class Descent:
     def result(self, state: State) -> Outcome:
         return state.outcome
 
-    def _validate(self, data: Resident, replica: Replica, order: Order, weights: Weights) -> Any:
+    def _validate(self, data: DeviceData, replica: Replica, order: Order, weights: Weights) -> Any:
         """The mean negative log-likelihood of the member's validation rows."""
         recipe = replica.recipe
 
@@ -232,7 +234,7 @@ class Descent:
 
 
 def _step(
-    replica: Replica, weights: Weights, optimizer: Any, batch: Examples, rate: Any, key: jax.Array
+    replica: Replica, weights: Weights, optimizer: Any, batch: Batch, rate: Any, key: jax.Array
 ) -> tuple[tuple, jax.Array]:
     recipe, training = replica.recipe, replica.recipe.training
     network_key, image_key = jax.random.split(key)

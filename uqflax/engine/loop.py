@@ -16,8 +16,8 @@ from uqflax.engine.compiled import Program, compiled
 from uqflax.engine.devices import AXIS, put, share
 from uqflax.engine.layout import Cost, Layout, plan
 from uqflax.engine.listeners import Block
-from uqflax.engine.session import Session
-from uqflax.engine.streaming import Streamed
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.streaming import StreamedData
 
 
 class Run(NamedTuple):
@@ -39,33 +39,33 @@ def run(
     replicas: Any,
     blocks: Sequence[int],
     cost: Cost | None = None,
-    session: Session | None = None,
+    runtime: Runtime | None = None,
     names: Sequence[str] = (),
     has_frozen: bool = False,
 ) -> Run:
     """Run a program on every replica, on all devices.
 
-    `data` is a pytree that all replicas share, or `Streamed`; `replicas` is a pytree of
+    `data` is a pytree that all replicas share, or `StreamedData`; `replicas` is a pytree of
     (replicas, ...) host arrays, with `names` for the logs; `blocks` gives each block's steps.
     `has_frozen` sets the checkpoints apart from those of format 1, which trained frozen weights.
     """
-    session, count = session or Session(), len(jax.tree.leaves(replicas)[0])
-    stream, data = (data, data.resident) if isinstance(data, Streamed) else (None, data)
+    runtime, count = runtime or Runtime(), len(jax.tree.leaves(replicas)[0])
+    stream, data = (data, data.resident) if isinstance(data, StreamedData) else (None, data)
     data_bytes = sum(np.asarray(leaf).nbytes for leaf in jax.tree.leaves(data))
-    layouts = plan(count, cost or Cost(), data_bytes, session.hardware)
+    layouts = plan(count, cost or Cost(), data_bytes, runtime.hardware)
     data, labels = share(data, layouts[0].mesh), np.array(names or range(count), str)
     runs, first = [], 0
     for layout in layouts:
         part = slice(first, first := first + layout.replicas)
         own = jax.tree.map(lambda array, part=part: array[part], replicas)
-        name = f"run-{session.runs}-replicas-{part.start}-{part.stop}{'-frozen' * has_frozen}"
-        stage = _Stage(program, layout, data, stream, own, blocks, session, name, labels[part])
-        checkpoints = session.checkpoints
+        name = f"run-{runtime.runs}-replicas-{part.start}-{part.stop}{'-frozen' * has_frozen}"
+        stage = _Stage(program, layout, data, stream, own, blocks, runtime, name, labels[part])
+        checkpoints = runtime.checkpoints
         with checkpoints.catching_signals() if checkpoints else contextlib.nullcontext():
             runs.append(stage.finish())
         del stage  # The next one needs its memory.
-        session.stages, session.steps = session.stages + 1, session.steps + sum(blocks)
-    session.runs += 1
+        runtime.stages, runtime.steps = runtime.stages + 1, runtime.steps + sum(blocks)
+    runtime.runs += 1
     return runs[0] if len(runs) == 1 else _joined(runs)
 
 
@@ -78,18 +78,18 @@ class _Stage:
         program: Program,
         layout: Layout,
         data: Any,
-        stream: Streamed | None,
+        stream: StreamedData | None,
         replicas: Any,
         blocks: Sequence[int],
-        session: Session,
+        runtime: Runtime,
         name: str,
         labels: np.ndarray,
     ):
         self.program, self.layout, self.data, self.stream = program, layout, data, stream
-        self.session, self.name, self.labels = session, name, labels
+        self.runtime, self.name, self.labels = runtime, name, labels
         self.edges = [0, *itertools.accumulate(blocks)]
         self.compiled = compiled(program, layout.mesh)
-        session.progress(program.activity, 0, self.edges[-1])
+        runtime.progress(program.activity, 0, self.edges[-1])
         self.waves = layout.scatter(replicas)
         self.real = put(list(layout.slots() < layout.replicas), layout.mesh, PartitionSpec(AXIS))
         self.states = [self.compiled.start(data, wave) for wave in self.waves]
@@ -99,7 +99,7 @@ class _Stage:
         self.clock = time.perf_counter()
 
     def finish(self) -> Run:
-        checkpoints = self.session.checkpoints
+        checkpoints = self.runtime.checkpoints
         if checkpoints and checkpoints.holds(self.name):
             self._restore(checkpoints)
         unread = None
@@ -116,7 +116,7 @@ class _Stage:
         if checkpoints and checkpoints.is_due(stage_ends=True):
             self._save(checkpoints)
         results = self.layout.gather([self.program.result(state) for state in self.states])
-        self.session.progress(self.program.activity, self.edges[-1], self.edges[-1])
+        self.runtime.progress(self.program.activity, self.edges[-1], self.edges[-1])
         ran, records = self._stacked_history()
         return Run(results, records, ran)
 
@@ -154,20 +154,20 @@ class _Stage:
             return
         active, records = self.layout.gather(outcomes)
         self.history.append((active, records))
-        session, activity = self.session, self.program.activity
+        runtime, activity = self.runtime, self.program.activity
         before, done = self.edges[len(self.history) - 1 : len(self.history) + 1]
-        session.progress(activity, done, self.edges[-1])
+        runtime.progress(activity, done, self.edges[-1])
         started, self.clock = self.clock, time.perf_counter()
-        if session.listeners and active.any():
+        if runtime.listeners and active.any():
             named = records._asdict() if hasattr(records, "_asdict") else records
             scalars = named.items() if isinstance(named, dict) else ()
             speed = int(active.sum()) * (done - before) / (self.clock - started)
             block = Block(
-                *(activity, session.stages, done, self.edges[-1], session.steps + done, speed),
+                *(activity, runtime.stages, done, self.edges[-1], runtime.steps + done, speed),
                 names=self.labels[active].tolist(),
                 values={name: values[active] for name, values in scalars if values.ndim == 1},
             )
-            for listener in session.listeners:
+            for listener in runtime.listeners:
                 listener.block(block)
 
     def _stacked_history(self) -> tuple[np.ndarray, Any]:

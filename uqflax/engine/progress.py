@@ -7,7 +7,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from uqflax.engine.devices import is_first_host
-from uqflax.engine.session import Progress
+from uqflax.engine.runtime import Progress
 
 
 @contextlib.contextmanager

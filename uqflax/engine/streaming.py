@@ -14,13 +14,13 @@ import jax
 import numpy as np
 
 from uqflax.engine.layout import Hardware
-from uqflax.engine.tasks import Resident, Task, held_form
+from uqflax.engine.tasks import DeviceData, Task, held_form
 from uqflax.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Streamed:
-    resident: Resident  # with no x and no rows: each replica's x is its rows for the block
+class StreamedData:
+    resident: DeviceData  # with no x and no rows: each replica's x is its rows for the block
     x: np.ndarray  # may be memory-mapped
     rows: np.ndarray  # (tasks, rows)
     convert: Any  # from some rows of x to what a device holds
@@ -57,7 +57,7 @@ def _held_bytes(x: np.ndarray) -> int:
     return math.prod(x.shape) * (1 if x.dtype == np.uint8 else 4)
 
 
-def data_for(x: np.ndarray, tasks: Sequence[Task], hardware: Hardware) -> Resident | Streamed:
+def data_for(x: np.ndarray, tasks: Sequence[Task], hardware: Hardware) -> DeviceData | StreamedData:
     """The data of a batch of tasks: on the devices if they fit there, and else streamed."""
     size = _held_bytes(x)
     if not is_streamed(x, hardware):
@@ -65,13 +65,13 @@ def data_for(x: np.ndarray, tasks: Sequence[Task], hardware: Hardware) -> Reside
             raise InputError(
                 f"The inputs take {size / 1e9:.3g} GB, too much to hold. Let them stream."
             )
-        return Resident.of(x, tasks)
+        return DeviceData.of(x, tasks)
     method = tasks[0].recipe.method
     if not method.streams:
         raise InputError(
             f"{type(method).__name__} needs all rows on each device, and cannot stream them "
             f"({size / 1e9:.3g} GB). Use fewer rows, or a method that trains on batches."
         )
-    resident = Resident.of(x[:1], tasks)
+    resident = DeviceData.of(x[:1], tasks)
     convert = held_form(x.dtype, tasks)[0]
-    return Streamed(resident._replace(x=None, rows=None), x, resident.rows, convert)
+    return StreamedData(resident._replace(x=None, rows=None), x, resident.rows, convert)

@@ -64,13 +64,13 @@ class Task:
         return starts.astype(np.int32), sizes.astype(np.int32)
 
 
-class Examples(NamedTuple):
+class Batch(NamedTuple):
     x: jax.Array
     y: jax.Array
     errors: jax.Array | None
 
 
-class Resident(NamedTuple):
+class DeviceData(NamedTuple):
     """The data of a batch of tasks, as the devices hold it. Short tasks are padded."""
 
     x: Any  # (all rows, *input_shape)
@@ -91,7 +91,7 @@ class Resident(NamedTuple):
             _padded([task.errors for task in tasks], np.float32) if has_errors else None,
         )
 
-    def take(self, task: jax.Array, positions: jax.Array, offset: Any = None) -> Examples:
+    def take(self, task: jax.Array, positions: jax.Array, offset: Any = None) -> Batch:
         """The examples at these positions among a task's rows.
 
         Streamed inputs come in the order of their use, and these start at `offset` among them.
@@ -107,7 +107,7 @@ class Resident(NamedTuple):
             held = pick(self.x, pick(self.rows, task, positions))
         errors = None if self.errors is None else pick(self.errors, task, positions)
         x, y = fill_missing(scaler.apply(held)), pick(self.y, task, positions)
-        return spread_rows(Examples(x, y, errors))
+        return spread_rows(Batch(x, y, errors))
 
 
 class Replica(NamedTuple):

@@ -29,7 +29,7 @@ def _from_optax(given: Any) -> Factory:
 
 
 class Training(Options):
-    """How each member is trained. `for_rows` settles the options that are left at None."""
+    """How each member is trained. `for_rows` resolves the options that are left at None."""
 
     steps: int | None = option(
         None, "Most optimiser steps. Default: grows with the rows.", at_least=1, at_most=10**9
@@ -88,7 +88,7 @@ class Training(Options):
                 raise InputError(f"{factory.text(OPTAX)} has wrong arguments. It takes: {names}.")
 
     def for_rows(self, rows: int, images: bool = False, step_factor: int = 1) -> Self:
-        """These options with every default settled, for a task with this many training rows."""
+        """These options with every default resolved, for a task with this many training rows."""
         if images:  # A step costs far more than on a table: about five epochs of small batches.
             steps, batch_size = 1000 * min(math.ceil(5 * rows / 64_000), 32), 64
             rate, decay = IMAGE_LEARNING_RATE, 0.1

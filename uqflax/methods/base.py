@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from uqflax.engine.devices import on_cpu
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.networks.architecture import Arrays, Mode, Weights
@@ -47,7 +47,7 @@ class Method(Options):
     step_factor: ClassVar[int] = 1  # on the default number of training steps
     streams: ClassVar[bool] = True  # False if `fit` needs all the rows on each device
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
         """Fit all tasks at once. Their recipes differ in floats alone."""
         raise NotImplementedError
 
@@ -73,7 +73,7 @@ class Method(Options):
         return network
 
     def training_for(self, training: Training) -> Training:
-        """The training that this method makes of one whose defaults are settled."""
+        """The training that this method makes of one whose defaults are resolved."""
         return training
 
     def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
@@ -96,7 +96,7 @@ class Method(Options):
         return recipe.architecture.apply(weights, x, key, mode, dtype, recipe.dropout)
 
     def loss(
-        self, replica: Replica, weights: Weights, batch: Examples, key: jax.Array
+        self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Arrays]:
         """What gradient descent lowers on one batch, and the updated state."""
         recipe = replica.recipe

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from uqflax.engine.descent import Member, members_of
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Resident, Task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import DeviceData, Task
 from uqflax.methods.base import Draws
 from uqflax.methods.ensemble import Ensemble
 
@@ -21,8 +21,8 @@ class Bootstrap(Ensemble):
 
     resample: ClassVar[bool] = True
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
-        fitted = super().fit(data, tasks, session)
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
+        fitted = super().fit(data, tasks, runtime)
         return [
             dataclasses.replace(draws, unseen=self._out_of_bag(task))
             for draws, task in zip(fitted, tasks, strict=True)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Var
 
-from uqflax.engine.tasks import Examples, Recipe, Resident
+from uqflax.engine.tasks import Batch, DeviceData, Recipe
 from uqflax.likelihoods import Categorical
 from uqflax.likelihoods.normal import Normals
 from uqflax.methods.posterior import count, flatten, param_shapes, predict, row_chunks, unflatten
@@ -51,7 +51,7 @@ def all_layers(recipe: Recipe) -> tuple[str, ...]:
 def gauss_newton(
     recipe: Recipe,
     weights: Weights,
-    data: Resident,
+    data: DeviceData,
     task: int,
     rows: int,
     paths: tuple[str, ...],
@@ -116,7 +116,7 @@ def _probe(width: int) -> np.ndarray:
 def _of_chunk(
     recipe: Recipe,
     weights: Weights,
-    data: Resident,
+    data: DeviceData,
     task: Any,
     rows: Any,
     positions: jax.Array,
@@ -149,7 +149,7 @@ def _of_chunk(
         return jax.lax.map(of_direction, jnp.moveaxis(directions, -1, 0))
 
 
-def fisher(recipe: Recipe, outputs: jax.Array, row: Examples, key: jax.Array) -> jax.Array:
+def fisher(recipe: Recipe, outputs: jax.Array, row: Batch, key: jax.Array) -> jax.Array:
     """(width,) outputs of one row -> (width, width). Exact for classes and for one normal."""
     likelihood, p = recipe.likelihood, recipe.distribution(outputs, row.errors)
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Recipe, Resident, Task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import DeviceData, Recipe, Task
 from uqflax.errors import InputError
 from uqflax.methods.base import MAX_REPLICAS, Draws, map_draws, weights_in
 from uqflax.methods.ensemble import Ensemble
@@ -38,7 +38,7 @@ class Dropout(Ensemble):
         is_open = isinstance(network, Network) and network.dropout is None
         return network.replace(dropout=DEFAULT_RATE) if is_open else network
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
         built = tasks[0].recipe.architecture
         # If no layer was built with its dropout on, then choosing this method turns it on in all.
         used = built if built.profile.is_random else built.with_all_dropout()
@@ -48,7 +48,7 @@ class Dropout(Ensemble):
                 "Add one, or use the ensemble method."
             )
         tasks = [dataclasses.replace(t, recipe=t.recipe.replace(architecture=used)) for t in tasks]
-        fitted = super().fit(data, tasks, session)
+        fitted = super().fit(data, tasks, runtime)
         if used is built and built.with_all_dropout() is not built:
             for draws in fitted:
                 draws.arrays[AS_BUILT] = np.ones(self.members, bool)

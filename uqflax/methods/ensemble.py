@@ -6,8 +6,8 @@ from typing import ClassVar
 import jax
 
 from uqflax.engine.descent import train
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Recipe, Resident, Task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import DeviceData, Recipe, Task
 from uqflax.methods.base import MAX_REPLICAS, Draws, Method
 from uqflax.networks.architecture import Arrays, Mode, Weights
 from uqflax.options import option
@@ -36,8 +36,8 @@ class Ensemble(Method):
     def draw_axes(self) -> dict[str, int]:
         return {"members": self.members}
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
-        trained = train(data, tasks, self.members, session, self.resample)
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
+        trained = train(data, tasks, self.members, runtime, self.resample)
         return [Draws(weights._asdict(), history, failure) for weights, history, failure in trained]
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:

@@ -10,8 +10,8 @@ import numpy as np
 import optax
 
 from uqflax.engine.descent import Trained, train
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.methods import curvature, posterior
@@ -44,7 +44,7 @@ class Laplace(Method):
         return posterior.draw_weights(recipe, key, self.prior_scale)
 
     def loss(
-        self, replica: Replica, weights: Weights, batch: Examples, key: jax.Array
+        self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Arrays]:
         loss = super().loss if self.prior_scale is None else posterior.posterior_loss
         return loss(replica, weights, batch, key)
@@ -52,16 +52,16 @@ class Laplace(Method):
     def training_for(self, training: Training) -> Training:
         return training if self.prior_scale is None else posterior.without_decay(training)
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
         paths = self._paths(tasks[0].recipe, len(tasks))
         if tasks[0].start is not None:
             trained = list(map(_as_given, tasks))
         else:
-            trained = train(data, tasks, 1, session)
+            trained = train(data, tasks, 1, runtime)
         data, fitted = jax.device_put(data), []
         for place, (task, network) in enumerate(zip(tasks, trained, strict=True)):
-            if session:
-                session.progress("Curvature", place, len(tasks))
+            if runtime:
+                runtime.progress("Curvature", place, len(tasks))
             fitted.append(_draws(data, place, task, network, paths))
         return fitted
 
@@ -139,7 +139,7 @@ def _as_given(task: Task) -> Trained:
 
 
 def _draws(
-    data: Resident, place: int, task: Task, trained: Trained, paths: tuple[str, ...]
+    data: DeviceData, place: int, task: Task, trained: Trained, paths: tuple[str, ...]
 ) -> Draws:
     if trained.failure:
         return Draws({}, trained.history, trained.failure)

@@ -12,8 +12,8 @@ from uqflax.engine.descent import INIT, Trained, train
 from uqflax.engine.devices import on_cpu
 from uqflax.engine.layout import Cost
 from uqflax.engine.loop import run
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Recipe, Replica, Resident, Task, by_task, replicate
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import DeviceData, Recipe, Replica, Task, by_task, replicate
 from uqflax.errors import InputError
 from uqflax.methods import posterior
 from uqflax.methods.base import MAX_REPLICAS, Draws, Method
@@ -58,7 +58,7 @@ class MCMC(Method):
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
         return posterior.draw_weights(recipe, key, self.prior_scale)
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
         profile = tasks[0].recipe.architecture.profile
         like = posterior.param_shapes(tasks[0].recipe)
         weights, rows = posterior.count(like), data.rows.shape[1]
@@ -67,7 +67,7 @@ class MCMC(Method):
         survey = tasks[0].recipe.architecture.survey
         if survey.has_constants:
             tasks = [dataclasses.replace(task, start=self._first_weights(task)) for task in tasks]
-        trained = train(data, tasks, self.chains, session)
+        trained = train(data, tasks, self.chains, runtime)
         starts = jax.tree.map(
             lambda *each: np.concatenate(each), *(_one_state(t.weights) for t in trained)
         )
@@ -82,7 +82,7 @@ class MCMC(Method):
             convolves=profile.convolves,
         )
         ran = run(
-            chain, data, replicas, rounds, cost, session, replicas.names(), bool(survey.frozen)
+            chain, data, replicas, rounds, cost, runtime, replicas.names(), bool(survey.frozen)
         )
         kept = jax.tree.map(lambda array: array[:, WARMUP_ROUNDS:], ran.records)
         return [

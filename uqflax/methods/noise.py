@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from uqflax.engine.tasks import Examples, Recipe, Resident
+from uqflax.engine.tasks import Batch, DeviceData, Recipe
 from uqflax.likelihoods import Categorical
 from uqflax.methods.posterior import log_probs, predict, row_chunks
 from uqflax.networks.architecture import SHARED, Weights
@@ -23,7 +23,7 @@ class Assessment(NamedTuple):
 
 @functools.partial(jax.jit, static_argnames="fits_shared")
 def assess(
-    recipe: Recipe, weights: Weights, data: Resident, task: Any, rows: Any, fits_shared: bool
+    recipe: Recipe, weights: Weights, data: DeviceData, task: Any, rows: Any, fits_shared: bool
 ) -> Assessment:
     """With `fits_shared`, first fit the likelihood's own values, which a user's network lacks."""
     architecture, likelihood = recipe.architecture, recipe.likelihood
@@ -52,9 +52,7 @@ def assess(
     return Assessment(weights, total, noise)
 
 
-def _best_shared(
-    recipe: Recipe, outputs: jax.Array, batch: Examples, is_real: jax.Array
-) -> jax.Array:
+def _best_shared(recipe: Recipe, outputs: jax.Array, batch: Batch, is_real: jax.Array) -> jax.Array:
     """(shared,) by bisection on the log-likelihood's slope. Each belongs to one target alone."""
     architecture = recipe.architecture
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task
+from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.networks.architecture import Arrays, Weights
@@ -46,12 +46,12 @@ def predict(recipe: Recipe, weights: Weights, x: jax.Array) -> jax.Array:
     return recipe.architecture.apply(weights, x, jax.random.key(0), "predict", jnp.float32)[0]
 
 
-def log_probs(recipe: Recipe, outputs: jax.Array, batch: Examples) -> jax.Array:
+def log_probs(recipe: Recipe, outputs: jax.Array, batch: Batch) -> jax.Array:
     """(rows,) the log-likelihood of each row."""
     return recipe.likelihood.joint_log_prob(recipe.distribution(outputs, batch.errors), batch.y)
 
 
-def log_likelihood(data: Resident, replica: Replica, weights: Weights) -> jax.Array:
+def log_likelihood(data: DeviceData, replica: Replica, weights: Weights) -> jax.Array:
     """The sum over all of a task's rows, a chunk at a time."""
     recipe, rows = replica.recipe, data.rows.shape[1]
 
@@ -74,7 +74,7 @@ def row_chunks(rows: int, values: int) -> Any:
 
 
 def posterior_loss(
-    replica: Replica, weights: Weights, batch: Examples, key: jax.Array
+    replica: Replica, weights: Weights, batch: Batch, key: jax.Array
 ) -> tuple[jax.Array, Arrays]:
     """A `Method.loss`: minus the log posterior for each row, as one batch estimates it."""
     recipe = replica.recipe

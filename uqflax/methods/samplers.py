@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from uqflax.engine.tasks import Replica, Resident
+from uqflax.engine.tasks import DeviceData, Replica
 from uqflax.methods.posterior import flatten, log_likelihood, log_normal, unflatten
 
 MOMENTUM, MOVES = 3, 4  # what a chain's keys are for; training has those below
@@ -106,7 +106,7 @@ class Chain:
     thin: int
     activity = "Sampling"
 
-    def start(self, data: Resident, replica: Replica) -> State:
+    def start(self, data: DeviceData, replica: Replica) -> State:
         import blackjax
 
         assert replica.start
@@ -127,7 +127,7 @@ class Chain:
         return State(point, tuning, Window.empty(position))
 
     def advance(
-        self, data: Resident, replica: Replica, state: State, steps: jax.Array
+        self, data: DeviceData, replica: Replica, state: State, steps: jax.Array
     ) -> tuple[State, Record]:
         (number,), method = steps, replica.recipe.method
         key = jax.random.fold_in(replica.key(MOVES), number)
@@ -167,7 +167,7 @@ class Chain:
         """The draws are in the records."""
 
 
-def _log_posterior(data: Resident, replica: Replica) -> Callable[[jax.Array], jax.Array]:
+def _log_posterior(data: DeviceData, replica: Replica) -> Callable[[jax.Array], jax.Array]:
     """Of (weights,) positions, less the log evidence."""
     start, prior_scale = replica.start, replica.recipe.method.prior_scale
     assert start

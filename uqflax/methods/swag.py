@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from uqflax.engine.descent import Descent, Member, Outcome, State, Trained, members_of, train
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task, by_task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task, by_task
 from uqflax.engine.training import Training
 from uqflax.methods import posterior
 from uqflax.methods.base import Draws, Method
@@ -36,20 +36,20 @@ class SWAG(Method):
         return posterior.draw_weights(recipe, key, self.prior_scale)
 
     def loss(
-        self, replica: Replica, weights: Weights, batch: Examples, key: jax.Array
+        self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Arrays]:
         return posterior.posterior_loss(replica, weights, batch, key)
 
     def training_for(self, training: Training) -> Training:
         return posterior.without_decay(training)
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
         profile = tasks[0].recipe.architecture.profile
         posterior.check_draws(len(tasks) * (self.draws + self.snapshots), profile.weights)
-        trained = train(data, tasks, 1, session)
+        trained = train(data, tasks, 1, runtime)
         members = members_of(list(map(_continued, tasks, trained)), 1)
         blocks = [self.snapshot_every] * self.snapshots
-        ran = Collection(0, resample=False).run(data, members, blocks, session)
+        ran = Collection(0, resample=False).run(data, members, blocks, runtime)
         return [
             _draws(task, first, outcome, snapshots[0])
             for task, first, (outcome, snapshots, _) in zip(
@@ -72,7 +72,7 @@ class Collection(Descent):
     activity = "Collecting"
 
     def advance(
-        self, data: Resident, member: Member, state: State, steps: jax.Array
+        self, data: DeviceData, member: Member, state: State, steps: jax.Array
     ) -> tuple[State, Any]:
         state, _ = super().advance(data, member, state, steps)
         return state, posterior.flatten(state.weights.params)

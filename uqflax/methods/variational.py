@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from uqflax.engine.descent import Trained, train
-from uqflax.engine.session import Session
-from uqflax.engine.tasks import Examples, Recipe, Replica, Resident, Task
+from uqflax.engine.runtime import Runtime
+from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.methods import posterior
 from uqflax.methods.base import Draws, Method
@@ -39,9 +39,9 @@ class Variational(Method):
         # Early stopping and clipping would each move the result away from the bound's optimum.
         return posterior.without_decay(training).replace(validation_fraction=0, clip_norm=None)
 
-    def fit(self, data: Resident, tasks: Sequence[Task], session: Session | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
         posterior.check_draws(len(tasks) * self.draws, tasks[0].recipe.architecture.profile.weights)
-        return list(map(_draws, tasks, train(data, tasks, 1, session)))
+        return list(map(_draws, tasks, train(data, tasks, 1, runtime)))
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
         params, state = super().init(recipe, key, start)
@@ -49,7 +49,7 @@ class Variational(Method):
         return Weights(params | {LOG_SD: log_sd}, state)
 
     def loss(
-        self, replica: Replica, weights: Weights, batch: Examples, key: jax.Array
+        self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Arrays]:
         """Minus the bound for each row, from one draw of the weights."""
         recipe, (means, log_sd) = replica.recipe, _parts(weights)

@@ -15,7 +15,7 @@ from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.engine.layout import Hardware
 from uqflax.engine.progress import progress_bar
-from uqflax.engine.session import Session
+from uqflax.engine.runtime import Runtime
 from uqflax.engine.streaming import data_for
 from uqflax.engine.tasks import Task
 from uqflax.errors import FitError
@@ -65,7 +65,7 @@ class Plan(NamedTuple):
         """The rows that each fold holds out; none without cross-fitting."""
         return folds_of(self.rows.train, self.config.splits.folds or 0, self.dependence)
 
-    def settled(self, data: Dataset) -> Config:
+    def resolved(self, data: Dataset) -> Config:
         """The config that the model and its folds share."""
         rows = len(self.rows.train)
         return self.config.for_tasks(data, [rows, *(rows - len(fold) for fold in self.folds)])
@@ -80,7 +80,7 @@ def plan_for(data: Dataset, config: Config, has_test: bool) -> Plan:
 
 
 def fit_many(
-    data: Dataset, plans: Sequence[Plan], progress: bool = True, session: Session | None = None
+    data: Dataset, plans: Sequence[Plan], progress: bool = True, runtime: Runtime | None = None
 ) -> list[Model | FitError]:
     """Fit all plans, in one program for those that differ only in rows and in floats.
 
@@ -88,10 +88,10 @@ def fit_many(
     """
     prepared = [_prepare(data, plan) for plan in plans]
     fitted = iter(
-        fit_tasks(data.x, [part.task for parts in prepared for part in parts], progress, session)
+        fit_tasks(data.x, [part.task for parts in prepared for part in parts], progress, runtime)
     )
 
-    hardware = (session or Session()).hardware
+    hardware = (runtime or Runtime()).hardware
 
     def finish(plan: Plan, parts: list[Prepared]) -> Model | FitError:
         try:
@@ -110,8 +110,8 @@ def fit_all(
     hardware: Hardware | None,
 ) -> list[Model]:
     """As `fit_many`, for a study that needs every fit. `name` says which one failed."""
-    models, session = [], Session(hardware or Hardware())
-    for plan, model in zip(plans, fit_many(data, plans, progress, session), strict=True):
+    models, runtime = [], Runtime(hardware or Hardware())
+    for plan, model in zip(plans, fit_many(data, plans, progress, runtime), strict=True):
         if isinstance(model, FitError):
             raise FitError(f"{name(plan)}: {model}")
         models.append(model)
@@ -119,7 +119,7 @@ def fit_all(
 
 
 def fit_tasks(
-    x: np.ndarray, tasks: Sequence[Task], progress: bool, session: Session | None = None
+    x: np.ndarray, tasks: Sequence[Task], progress: bool, runtime: Runtime | None = None
 ) -> list[Draws]:
     """Run each task's method, on batches of the tasks that can share a program."""
     batches: dict[Any, list[Task]] = {}
@@ -127,16 +127,16 @@ def fit_tasks(
         batches.setdefault(jax.tree.structure((task.recipe, task.start)), []).append(task)
     fitted: dict[Task, Draws] = {}
     with progress_bar(progress) as report:
-        session = dataclasses.replace(session or Session(), progress=report)
+        runtime = dataclasses.replace(runtime or Runtime(), progress=report)
         for batch in batches.values():
-            draws = batch[0].recipe.method.fit(data_for(x, batch, session.hardware), batch, session)
+            draws = batch[0].recipe.method.fit(data_for(x, batch, runtime.hardware), batch, runtime)
             fitted.update(zip(batch, draws, strict=True))
     return [fitted[task] for task in tasks]
 
 
 def _prepare(data: Dataset, plan: Plan) -> list[Prepared]:
     """The model's own task, and then one without each fold."""
-    config, train = plan.settled(data), plan.rows.train
+    config, train = plan.resolved(data), plan.rows.train
     each = [train, *(train[~np.isin(train, fold)] for fold in plan.folds)]
     parts = [
         prepare(data, config, rows, plan.stream + k * FOLD_STREAMS, plan.start)

@@ -70,7 +70,7 @@ class Config(Options):
                 raise InputError(f"{name} must be uqflax.{group.__name__}(...), not {value!r}.")
 
     def with_choices(self, data: Dataset) -> Self:
-        """This config with the network and the likelihood settled, and checked against the data."""
+        """This config with the network and the likelihood chosen, and checked against the data."""
         has_classes, has_images = data.schema.classes is not None, data.x.ndim == 4
         likelihood = self.likelihood or LIKELIHOODS["categorical" if has_classes else "gaussian"]()
         if isinstance(likelihood, Categorical) != has_classes:
@@ -88,7 +88,7 @@ class Config(Options):
         return self.replace(network=network, likelihood=likelihood)
 
     def for_data(self, data: Dataset, training_rows: int) -> Self:
-        """This config with every default settled."""
+        """This config with every default resolved."""
         training = self.training.for_rows(training_rows, data.x.ndim == 4, self.method.step_factor)
         return self.with_choices(data).replace(training=self.method.training_for(training))
 

@@ -19,7 +19,7 @@ from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.devices import greatest, is_first_host, write_once
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener, LocalLog
-from uqflax.engine.session import Session
+from uqflax.engine.runtime import Runtime
 from uqflax.engine.training import Training
 from uqflax.errors import FitError, warn
 from uqflax.files import Place, is_local
@@ -113,9 +113,9 @@ def fit(
     saving = Saving(
         workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
     )
-    session = Session(hardware or Hardware(), [log] if log else [])
+    runtime = Runtime(hardware or Hardware(), [log] if log else [])
     with saving.locked() as directory:
-        model = fit_dataset(data, config, test, start, progress, saving, session, directory)
+        model = fit_dataset(data, config, test, start, progress, saving, runtime, directory)
     warn(model.notes)
     return model
 
@@ -127,7 +127,7 @@ def fit_dataset(
     start: Any,
     progress: bool,
     saving: Saving,
-    session: Session,
+    runtime: Runtime,
     directory: Workdir | None,
     table: str | None = None,
 ) -> Model:
@@ -137,24 +137,24 @@ def fit_dataset(
     its `page`.
     """
     data, test, plan, origin = _identified(data, config, test, start, directory, saving.overwrite)
-    listeners, run_id, model = list(session.listeners), uuid.uuid4().hex[:12], None
+    listeners, run_id, model = list(runtime.listeners), uuid.uuid4().hex[:12], None
     with contextlib.ExitStack() as stack:
         if directory:
-            settled = plan.settled(data)
-            if not (hold := claim(directory, origin, settled, data.schema, saving.overwrite)):
-                return _finished(directory, settled, table)
-            session.checkpoints = checkpoints = Checkpoints(
+            resolved = plan.resolved(data)
+            if not (hold := claim(directory, origin, resolved, data.schema, saving.overwrite)):
+                return _finished(directory, resolved, table)
+            runtime.checkpoints = checkpoints = Checkpoints(
                 directory.path / PROGRESS, saving.checkpoint_every, hold.is_resumed, hold.begin
             )
             stack.push(lambda _, error, __: hold.give_up() if isinstance(error, FitError) else None)
             stack.callback(checkpoints.close)
             local = LocalLog(directory.path / hold.log, appends=is_local(directory.path))
             listeners, run_id = [local, *listeners], hold.record["id"]
-        session.listeners = listeners if is_first_host() else []
-        for listener in session.listeners:
+        runtime.listeners = listeners if is_first_host() else []
+        for listener in runtime.listeners:
             listener.start(run_id, origin, saving.workdir or None)
             stack.callback(lambda each=listener: each.finish(model))  # type: ignore[misc]
-        (fitted,) = fit_many(data, [plan._replace(start=start)], progress, session)
+        (fitted,) = fit_many(data, [plan._replace(start=start)], progress, runtime)
         if isinstance(fitted, FitError):
             raise fitted
         fitted = with_convergence(dataclasses.replace(fitted, origin=origin), data)
@@ -213,7 +213,7 @@ def origin_of(
         "columns": {k: v for k, v in data.schema.to_json().items() if k != "left_out"},
     }
     plan = plan or plan_for(data, config, test is not None)
-    for name, value in plan.settled(data).to_json().items():
+    for name, value in plan.resolved(data).to_json().items():
         origin |= value if isinstance(value, dict) else {name: value}
     return json.loads(json.dumps(origin))
 

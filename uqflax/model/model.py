@@ -43,7 +43,7 @@ from uqflax.report import Report, render
 class Model:
     """What `fit` returns. Its methods take `x` in any form that `fit` takes."""
 
-    config: Config  # with every default settled
+    config: Config  # with every default resolved
     reading: Reading
     predictor: Predictor
     folds: tuple[Fold, ...]  # the calibration rows

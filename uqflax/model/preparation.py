@@ -27,7 +27,7 @@ NO_LOG_TARGETS = "log_targets goes with neither classes nor known errors. Drop o
 
 
 class Prepared(NamedTuple):
-    config: Config  # with every default settled
+    config: Config  # with every default resolved
     task: Task
     units: Units
     notes: list[str]

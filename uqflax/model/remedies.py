@@ -27,7 +27,7 @@ def ruled_out_by(data: Dataset, hardware: Hardware, groups: int) -> tuple[str, .
 
 
 def is_accepted(flag: str, config: Config, schema: Schema, rows: Rows) -> bool:
-    """Whether a fit with this settled config would still start with a flag such as "--folds=5".
+    """Whether a fit with this resolved config would still start with a flag such as "--folds=5".
 
     It asks the checks that would refuse it. They trace the network, so ask only when needed.
     """

@@ -117,8 +117,8 @@ def _by_rows(data: Dataset, plan: Plan, repeats: int, fit: Callable) -> dict[int
     if len(sizes) < 2:
         raise InputError(f"Halving the rows takes {2 * MIN_TRAINING_ROWS} to train. Add rows.")
     # What sets the shapes is shared, to make one program. Weight decay still follows the size.
-    settled = config.for_tasks(data, sizes).training
-    shared = {name: getattr(settled, name) for name in ("steps", "batch_size", "check_every")}
+    resolved = config.for_tasks(data, sizes).training
+    shared = {name: getattr(resolved, name) for name in ("steps", "batch_size", "check_every")}
     config = config.replace(training=config.training.replace(**shared))
     rng = np.random.default_rng(config.seed)
     orders = [plan.dependence.shuffled(rows.train, rng) for _ in range(repeats)]

@@ -24,7 +24,7 @@ from uqflax.data.roles import Columns
 from uqflax.diagnostics.elpd import compare
 from uqflax.engine.layout import Hardware
 from uqflax.engine.listeners import Listener
-from uqflax.engine.session import Session
+from uqflax.engine.runtime import Runtime
 from uqflax.errors import FitError, InputError, UqflaxWarning, warn
 from uqflax.files import Place, resolve
 from uqflax.model import Config, Model
@@ -99,9 +99,9 @@ def sweep(
     )
     configure = functools.partial(configured, config, data)
     saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
-    session = Session(hardware or Hardware(), [log] if log else [])
+    runtime = Runtime(hardware or Hardware(), [log] if log else [])
     with saving.locked() as directory:
-        result = sweep_dataset(data, how, configure, None, progress, saving, session, directory)
+        result = sweep_dataset(data, how, configure, None, progress, saving, runtime, directory)
     warn(result.model.notes)
     return result
 
@@ -113,26 +113,26 @@ def sweep_dataset(
     test: Dataset | None,
     progress: bool,
     saving: Saving,
-    session: Session,
+    runtime: Runtime,
     directory: Workdir | None = None,
 ) -> Swept:
     """`sweep`, for data that have been read and a directory that is locked."""
     store = CellStore(directory, saving.overwrite)
     data, test, cells = _cells_for(store, data, search, configure, test)
-    configs = {key: cell.plan.settled(data) for key, cell in cells.items()}
+    configs = {key: cell.plan.resolved(data) for key, cell in cells.items()}
     results, earlier = store.restore(configs, data.schema, search.selection_fraction)
     reused = len(results)
     group = resolve(saving.workdir).name if saving.workdir else f"sweep-{uuid.uuid4().hex[:8]}"
 
     def listeners(name: str) -> list[Listener]:
-        return [in_group(each, group, name) for each in session.listeners]
+        return [in_group(each, group, name) for each in runtime.listeners]
 
     waiting = {key: cell for key, cell in cells.items() if key not in results}
     for keys, size in _batches(data, waiting, search.cells_at_once):
         plans, recorder = [cells[key].plan for key in keys], Recorder()
         plans += plans[-1:] * (size - len(plans))  # A shorter batch would compile again.
         try:
-            heard = Session(session.hardware, [recorder] if session.listeners else [])
+            heard = Runtime(runtime.hardware, [recorder] if runtime.listeners else [])
             fitted = fit_many(data, plans, progress, heard)[: len(keys)]
         except (InputError, jax.errors.JaxRuntimeError) as error:  # Not kept: it may not recur.
             results |= {key: {"failure": str(error)} for key in keys}
@@ -153,11 +153,11 @@ def sweep_dataset(
         table = _table(cells, results)
         winner = table.cell[0]
         saving = saving.replace(overwrite=saving.overwrite or bool(earlier - {winner}))
-        session = Session(session.hardware, listeners("winner"))
+        runtime = Runtime(runtime.hardware, listeners("winner"))
         text, best = escaped(table).to_csv(index=False), cells[winner]
         try:
             model = fit_dataset(
-                data, best.config, test, None, progress, saving, session, directory, text
+                data, best.config, test, None, progress, saving, runtime, directory, text
             )
         except FitError as error:
             words = in_words(best.setting)
@@ -207,7 +207,7 @@ def _cells(
         origin = origin_of(data, config, test, None, outer._replace(config=config))
         cell = Cell(setting, config, origin, Plan(config, rows, dependence=outer.dependence))
         twin = cells.setdefault(cell_store.key_of(origin, search.selection_fraction), cell)
-        if twin is not cell and twin.plan.settled(data) != cell.plan.settled(data):
+        if twin is not cell and twin.plan.resolved(data) != cell.plan.resolved(data):
             raise InputError("Two functions in the search have one name. Give each its own.")
     return cells
 
@@ -216,7 +216,7 @@ def _batches(data: Dataset, cells: dict[str, Cell], most: int) -> Iterator[tuple
     """The keys of cells that share a program, and the size of that program's batches."""
     programs: dict[Any, list[str]] = {}
     for key, cell in cells.items():
-        recipe = recipe_for(cell.plan.settled(data), data.schema)
+        recipe = recipe_for(cell.plan.resolved(data), data.schema)
         programs.setdefault(jax.tree.structure(recipe), []).append(key)
     for keys in programs.values():
         size = math.ceil(len(keys) / math.ceil(len(keys) / most))

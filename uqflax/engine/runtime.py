@@ -12,8 +12,8 @@ Progress = Callable[[str, int, int], None]
 
 
 @dataclasses.dataclass
-class Session:
-    """Methods only hand it on to the loop. The default session is silent, and saves nothing."""
+class Runtime:
+    """Methods only hand it on to the loop. The default runtime is silent, and saves nothing."""
 
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
     listeners: Sequence[Listener] = ()
