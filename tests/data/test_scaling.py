@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 
@@ -42,6 +43,17 @@ def test_gaps_chunks_and_skipped_columns(monkeypatch):
     monkeypatch.setattr(scaling, "CHUNK_VALUES", 20)
     values = np.random.default_rng(0).normal(5, 3, (50, 2, 3))
     values[::3, 0, 0] = np.nan
-    shift, scale, _ = Scaler.fit(values, np.arange(50), skip=np.array([False, False, True]))
+    shift, scale, *_ = Scaler.fit(values, np.arange(50), skip=np.array([False, False, True]))
     assert shift == pytest.approx([*np.nanmean(values, (0, 1))[:2], 0])
     assert scale == pytest.approx([*np.nanstd(values, (0, 1))[:2], 1])
+
+
+def test_logs_are_undone_alike_in_numpy_and_jax():
+    scaler = Scaler(np.array([1.0, 5.0]), np.array([2.0, 10.0]), logged=np.array([True, False]))
+    values, standard = np.array([np.exp(3), -1005]), np.array([1.0, -101.0])
+    slopes = np.log([2 * np.exp(3), 10])
+    for wrap in (lambda method: method, jax.jit):
+        assert wrap(Scaler.apply)(scaler, values) == pytest.approx(standard)
+        assert wrap(Scaler.undo)(scaler, standard) == pytest.approx(values)
+        assert wrap(Scaler.log_slope)(scaler, standard) == pytest.approx(slopes)
+    assert isinstance(scaler.undo(standard), np.ndarray)

@@ -1,18 +1,26 @@
-"""Standardisation, always in float64 and from training rows alone."""
+"""Standardisation of inputs and targets, in float64 and from training rows alone."""
 
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 CHUNK_VALUES = 1 << 20  # bounds the float64 temporaries
 
+Array = Any  # of NumPy or JAX. The diagnostics import this file, and must not import JAX.
+
 
 class Scaler(NamedTuple):
-    """Maps the last axis to `(values - shift) / scale`. An infinite scale ignores its column."""
+    """Maps the last axis to `(values - shift) / scale`, after taking any logs.
 
-    shift: Any  # (columns,)
-    scale: Any  # (columns,)
-    limits: Any = None  # (2, columns) on the standard scale, to which wild values are clipped
+    It is a pytree. `apply`, `undo` and `log_slope` use JAX if any array is JAX's, and else NumPy.
+    """
+
+    shift: Array  # (columns,)
+    scale: Array  # (columns,); infinite for a column that is ignored
+    limits: Array | None = None  # (2, columns) on the standard scale, to which outliers are clipped
+    logged: Array | None = None  # (columns,) bool; None if no column is
 
     @classmethod
     def identity(cls, columns: int) -> Self:
@@ -35,7 +43,7 @@ class Scaler(NamedTuple):
         rows = np.sort(rows)  # A file is read fastest in order.
         parts = [rows[part] for part in row_chunks(len(rows), values[0].size)]
 
-        def over_rows(ufunc: np.ufunc, function: Any) -> np.ndarray:
+        def over_rows(ufunc: np.ufunc, function: Callable) -> np.ndarray:
             chunks = (values[part].reshape(-1, values.shape[-1]) for part in parts)
             counted = (nan_outside(chunk.astype(float), within) for chunk in chunks)
             return ufunc.reduce([ufunc.reduce(function(chunk)) for chunk in counted])
@@ -52,18 +60,35 @@ class Scaler(NamedTuple):
             return cls(shift, scale)
         return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale))
 
+    def apply(self, values: Array) -> Array:
+        """(..., columns) in their own units -> the standard scale."""
+        if self.logged is not None:
+            xp = self._namespace(values)
+            positive = xp.where(self.logged, xp.maximum(values, 0), 1)
+            values = xp.where(self.logged, xp.log(positive), values)
+        standard = (values - self.shift) / self.scale
+        return standard if self.limits is None else standard.clip(self.limits[0], self.limits[1])
+
+    def undo(self, standard: Array) -> Array:
+        """The inverse of `apply`. An ignored column gets its constant back."""
+        xp = self._namespace(standard)
+        values = standard * xp.where(xp.isinf(self.scale), 0.0, self.scale) + self.shift
+        if self.logged is None:
+            return values
+        return xp.where(self.logged, xp.exp(xp.where(self.logged, values, 0)), values)
+
+    def log_slope(self, standard: Array) -> Array:
+        """The log of the derivative of `undo`: (columns,), or (..., columns) with logs."""
+        xp = self._namespace(standard)
+        if self.logged is None:
+            return xp.log(self.scale)
+        return xp.log(self.scale) + xp.where(self.logged, standard * self.scale + self.shift, 0)
+
     def clipping(self, bounds: np.ndarray) -> Self:
         """This scaler, with values clipped to (2, columns) bounds in their own units."""
         scale = np.where(np.isinf(self.scale), 1.0, self.scale)
         limits = np.where(np.isinf(self.scale), [[-np.inf], [np.inf]], bounds - self.shift) / scale
         return self._replace(limits=limits)
-
-    def apply(self, values: Any) -> Any:
-        standard = (values - self.shift) / self.scale
-        return standard if self.limits is None else standard.clip(self.limits[0], self.limits[1])
-
-    def undo(self, standard: Any) -> Any:
-        return standard * np.where(np.isinf(self.scale), 0.0, self.scale) + self.shift
 
     def to_float32(self, values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Standardise in float64, then cast, a chunk of rows at a time. NaN stays NaN."""
@@ -85,6 +110,10 @@ class Scaler(NamedTuple):
         """The scaler that has this one's effect on values that `first` has already scaled."""
         scale = self.scale / np.where(np.isinf(self.scale), 1.0, first.scale)  # never inf / inf
         return Scaler(first.apply(self.shift), scale, self.limits)
+
+    def _namespace(self, values: Array) -> ModuleType:
+        arrays = (array for array in (values, *self) if hasattr(array, "__array_namespace__"))
+        return next((xp for a in arrays if (xp := a.__array_namespace__()) is not np), np)
 
 
 def nan_outside(values: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:
