@@ -69,7 +69,7 @@ def test_a_full_page_is_self_contained_and_keeps_text_as_text(rng):
     )
     page = Page(
         title=name,
-        verdict=Verdict("fail", name, 40, (Check(name, name, True, 0.01, name),), (name,)),
+        verdict=Verdict("fail", name, 40, (Check(name, name, True, 0.01, name),) * 2, (name,)),
         evidence=evidence,
         metrics={"targets": {name: {"levels": {"0.9": {"note": name}}}}},
         facts={name: name},
@@ -99,7 +99,11 @@ def test_a_title_is_enough():
 
 
 def test_the_verdict_and_its_failures_come_before_the_scores():
-    checks = Check("scale", "a", False, 0.9, "Fine."), Check("mean", "b", True, 0.01, "Biased.")
+    checks = (
+        Check("scale", "a", False, 0.9, "Fine."),
+        Check("scale", "b", True, 0.02, "Narrow."),
+        Check("mean", "b", True, 0.01, "Biased."),
+    )
     levels = {
         "0.9": {"coverage": 0.875, "coverage_se": 0.033, "width": 2.5},
         "0.99": {"note": "N."},
@@ -133,7 +137,7 @@ def test_the_most_suspicious_targets_and_inputs_are_drawn_and_the_rest_named(und
     z, inputs = rng.normal(size=(300, 20)), {f"x{i}": rng.normal(size=300) for i in range(200)}
     z[:, 17] *= np.where(inputs["x150"] > 0, 3, 1)
     z[:, 9] *= 0.5
-    verdict = Verdict("fail", "No.", 300, (Check("slices", "y4", True, 0.01, "At 'x99'."),), ())
+    verdict = Verdict("fail", "No.", 300, (Check("slices", "y4", True, 0.01, "There.", "x99"),), ())
     evidence = with_z(z, inputs=inputs)
     sections = {s.heading: s for s in gallery.of_numbers(evidence, verdict.checks)}
     assert list(sections) == ["All targets", "y4", "y17", "y9"]

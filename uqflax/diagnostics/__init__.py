@@ -14,6 +14,7 @@ from uqflax.diagnostics.chains import (
 )
 from uqflax.diagnostics.convergence import Convergence, check_chains, check_loo
 from uqflax.diagnostics.elpd import Comparison, Elpd, compare
+from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.diagnostics.loo import Loo, Waic, loo, loo_pit, waic
@@ -33,6 +34,7 @@ __all__ = [
     "Comparison",
     "Convergence",
     "Elpd",
+    "Evaluation",
     "Evidence",
     "Loo",
     "RankCheck",

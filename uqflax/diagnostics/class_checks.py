@@ -12,7 +12,7 @@ from scipy import special
 
 from uqflax.diagnostics import findings
 from uqflax.diagnostics.evidence import ClassEvidence
-from uqflax.diagnostics.findings import Finding, Remedy, Slicing
+from uqflax.diagnostics.findings import MCMC, Finding, Remedy, SliceTest, Slicing
 
 FLAW = "clear over- or underconfidence"
 TOLERANCE, MUST_CATCH = findings.TOLERANCE**2, findings.MUST_CATCH**2
@@ -24,7 +24,7 @@ ODDS_TOLERANCE, SHARE_TOLERANCE = 1.5, 0.01  # in one slice: on the odds, and th
 LEAST_ROWS = 100  # to pass, even where little power is needed, as for near-uniform probabilities
 SAMPLE_ROWS = 10_000  # enough for the cumulants
 
-RECALIBRATE = Remedy("recalibrating on rows like these, or a fuller posterior", ("--method=mcmc",))
+RECALIBRATE = Remedy("recalibrating on rows like these, or a fuller posterior", (MCMC,))
 LOCALISE = Remedy("more training rows like those, or training for longer")
 
 
@@ -62,8 +62,7 @@ def check(evidence: ClassEvidence) -> Iterator[tuple[str, Finding]]:
     for family, slicings in families:
         tests = [_reliability(slicing, is_right, confidences) for slicing in slicings]
         fault = "the probabilities are wrong for some of the rows"
-        worst = findings.worst_slice(tests)
-        yield name, Finding(f"reliability across {family}", *worst, fault, LOCALISE)
+        yield name, findings.worst_slice(f"reliability across {family}", tests, fault, LOCALISE)
 
 
 def rows_needed(evidence: ClassEvidence, temperature_rows: int | None) -> int | None:
@@ -125,14 +124,15 @@ def _class_shares(evidence: ClassEvidence, versions: list[np.ndarray]) -> Findin
 
 def _reliability(
     slicing: Slicing, is_right: np.ndarray, confidences: list[np.ndarray]
-) -> tuple[float, str]:
+) -> SliceTest:
     rows, hits = slicing.sums(), slicing.sums(is_right)
     stated = np.array([slicing.sums(c) for c in confidences]) / np.maximum(rows, 1)
     part, p_value = findings.worst_count(hits, rows, *_allowed(stated))
-    return p_value, (
+    measured = (
         f"where {slicing.describe(part)}, {rows[part]:,} predictions are "
         f"{stated[0, part]:.1%} sure on average, and {hits[part] / rows[part]:.1%} are right"
     )
+    return SliceTest(p_value, measured, slicing.column)
 
 
 def _allowed(chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -44,23 +44,23 @@ class Evidence:
     def __len__(self) -> int:
         return len(self.lines)
 
-    def at(self, rows: np.ndarray) -> Self:
+    def take(self, rows: np.ndarray) -> Self:
         """The evidence of some rows, by index."""
 
-        def taken(value: Any) -> Any:
+        def select(value: Any) -> Any:
             if isinstance(value, dict):
-                return {key: taken(item) for key, item in value.items()}
+                return {key: select(item) for key, item in value.items()}
             return value[rows] if isinstance(value, np.ndarray) else value
 
-        return type(self)(**taken(vars(self)))
+        return type(self)(**select(vars(self)))
 
     def lines_not_finite(self) -> np.ndarray:
-        """Those whose prediction is no finite number."""
+        """The lines of the rows whose prediction is not finite."""
         arrays = [vars(self)[name] for name in ("mean", "pit", "probs") if name in vars(self)]
         return self.lines[~np.isfinite(np.hstack(arrays)).all(axis=1)]
 
     @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
         """The rows of several folds together, in the order of their lines."""
         order = np.argsort(np.concatenate([part.lines for part in parts]), kind="stable")
 
@@ -73,15 +73,17 @@ class Evidence:
 
         return cls(**join([vars(part) for part in parts]))
 
+    at, joined = take, concatenate  # SHIM
+
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class RegressionEvidence(Evidence):
-    """Predicted numbers beside the truth. Arrays are (rows, targets), in the target's units."""
+    """Regression's predictions beside the truth. Arrays are (rows, targets), in their units."""
 
     y: np.ndarray
     mean: np.ndarray
     std: np.ndarray
-    pit: np.ndarray  # the predicted CDF at y
+    pit: np.ndarray  # the predicted CDF at y; where that jumps, a uniform draw within the jump
     log_prob: np.ndarray
     crps: np.ndarray
     pit_before: np.ndarray | None = None  # before calibration

@@ -32,7 +32,7 @@ class Territory(NamedTuple):
     least_contrast: np.ndarray | None = None  # (channels,) of an image or a sequence
 
     @classmethod
-    def of(
+    def from_sample(
         cls,
         sample: np.ndarray,
         low: np.ndarray,
@@ -40,10 +40,13 @@ class Territory(NamedTuple):
         *,
         groups: np.ndarray | None = None,
         find_gaps: bool = True,
+        channels: int | None = None,
     ) -> Self:
         """From a random sample of (rows, inputs) training rows, and the range of all of them.
 
         (rows,) integer `groups` are equal for rows that go together, where new rows will not.
+        Give `channels` for flattened images or sequences, (..., channels), to flag faint ones too:
+        pixels in [0, 1] are within the range of pixels up to 255, and near every dark image.
         """
         sample = sample[:THRESHOLD_ROWS]
         rows = np.array(list({row.tobytes(): i for i, row in enumerate(sample)}.values()))
@@ -51,16 +54,13 @@ class Territory(NamedTuple):
         reference = distinct[:REFERENCE_ROWS]
         radius = np.quantile(_spacings(distinct, groups), 1 - FALSE_ALARMS, method="weibull")
         gaps = _gaps(distinct, groups) if find_gaps else None
-        return cls(reference, np.asarray(radius), low, high, _margin(distinct), gaps)
+        contrast = None if channels is None else _least_contrast(reference, channels)
+        return cls(reference, np.asarray(radius), low, high, _margin(distinct), gaps, contrast)
 
-    def with_channels(self, channels: int) -> Self:
-        """For rows that are flattened images or sequences, (..., channels): flag faint ones too.
+    of = from_sample  # SHIM
 
-        Pixels in [0, 1] are within the range of pixels up to 255, and near every dark image.
-        """
-        contrast = _contrast(self.reference, channels)
-        contrast = contrast[contrast.any(axis=1)] if contrast.any() else contrast
-        return self._replace(least_contrast=DIMMEST * np.quantile(contrast, FALSE_ALARMS, axis=0))
+    def with_channels(self, channels: int) -> Self:  # SHIM
+        return self._replace(least_contrast=_least_contrast(self.reference, channels))
 
     def distance(self, x: np.ndarray) -> np.ndarray:
         """(rows,) the distance of (rows, inputs) to their fifth neighbour, in radii."""
@@ -79,7 +79,7 @@ class Territory(NamedTuple):
         return is_outside | (self.distance(x) > 1)
 
     def channel_range(self) -> np.ndarray:
-        """(2, channels) the least and the greatest training value, after `with_channels`."""
+        """(2, channels) the least and the greatest training value of images or sequences."""
         assert self.least_contrast is not None
         low, high = (end.reshape(-1, len(self.least_contrast)) for end in (self.low, self.high))
         return np.array([low.min(axis=0), high.max(axis=0)])
@@ -114,14 +114,21 @@ def _contrast(x: np.ndarray, channels: int) -> np.ndarray:
     return np.column_stack([np.ptp(x[:, channel::channels], axis=1) for channel in range(channels)])
 
 
+def _least_contrast(x: np.ndarray, channels: int) -> np.ndarray:
+    """(channels,) below which a row is faint beside these, of which blank ones do not count."""
+    contrast = _contrast(x, channels)
+    contrast = contrast[contrast.any(axis=1)] if contrast.any() else contrast
+    return DIMMEST * np.quantile(contrast, FALSE_ALARMS, axis=0)
+
+
 def _spacings(x: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """(rows,) each row's distance to the reference rows, as if it were new, and its group too."""
     reference, others = x[:REFERENCE_ROWS], x[REFERENCE_ROWS:]
     sizes = np.unique(groups[:REFERENCE_ROWS], return_counts=True)[1]
     if len(np.unique(groups)) < len(x) and len(reference) - sizes.max() >= NEIGHBOURS:
         return _distance(x, reference, NEIGHBOURS, groups[:, None] == groups[:REFERENCE_ROWS])
-    own = _distance(reference, reference, NEIGHBOURS + 1)  # The nearest is the row itself.
-    return np.concatenate([own, _distance(others, reference, NEIGHBOURS)])
+    within = _distance(reference, reference, NEIGHBOURS + 1)  # The nearest is the row itself.
+    return np.concatenate([within, _distance(others, reference, NEIGHBOURS)])
 
 
 def _gaps(x: np.ndarray, groups: np.ndarray) -> np.ndarray | None:
@@ -129,8 +136,8 @@ def _gaps(x: np.ndarray, groups: np.ndarray) -> np.ndarray | None:
     count = len(np.unique(groups))
     found = [
         (column, *gap)
-        for column, own in enumerate(x.T.astype(float))
-        for gap in _gaps_along(own if count == len(x) else _thinned(own, groups))
+        for column, values in enumerate(x.T.astype(float))
+        for gap in _gaps_along(values if count == len(x) else _thinned(values, groups))
     ]
     ranked = []
     for column, start, end, sides in found:
@@ -169,7 +176,7 @@ def _gaps_along(values: np.ndarray) -> Iterator[tuple[float, float, list["_Side"
     least = max(LEAST_GAP_SHARE * (high - low), LEAST_GAP_STEPS * np.quantile(steps, 0.25))
     for i in np.flatnonzero(is_inner & (steps > least)):
         outward = (steps[:i][::-1], counts[1 : i + 1][::-1]), (steps[i + 1 :], counts[i + 1 :])
-        sides = [_Side.of(*side) for side in outward]
+        sides = [_Side.from_steps(*side) for side in outward]
         step, per_row, _ = map(max, *sides)
         if i in (0, len(steps) - 1):  # A geometric grid's last step is its widest, but not by much.
             step = max(step, steps[i - 1 if i else 1])
@@ -185,7 +192,7 @@ class _Side(NamedTuple):
     tail: float = 0.0  # the length over which new rows would fade out within the gap
 
     @classmethod
-    def of(cls, steps: np.ndarray, counts: np.ndarray) -> Self:
+    def from_steps(cls, steps: np.ndarray, counts: np.ndarray) -> Self:
         """From the steps that lead away from the gap, and the rows at each."""
         if not len(steps):
             return cls()
@@ -216,9 +223,9 @@ def _distance(
     # Few large products, since on a busy machine each one waits for all the threads of BLAS.
     for part in row_chunks(len(x), max(reference.shape)):
         rows = x[part].astype(float)
-        less_own_norm = np.column_stack([rows, np.ones(len(rows))]) @ lifted
+        less_row_norm = np.column_stack([rows, np.ones(len(rows))]) @ lifted
         if skip is not None:
-            less_own_norm[skip[part]] = np.inf
-        less_own_norm.partition(nth, axis=-1)
-        squared[part] = less_own_norm[:, nth] + (rows**2).sum(axis=-1)
+            less_row_norm[skip[part]] = np.inf
+        less_row_norm.partition(nth, axis=-1)
+        squared[part] = less_row_norm[:, nth] + (rows**2).sum(axis=-1)
     return np.sqrt(np.maximum(squared, 0))

@@ -1,7 +1,7 @@
-"""What the checks of numbers and of classes share: the budget, a test of counts, and slices."""
+"""What all checks share: the budget of false alarms, remedies, slices, and a test of counts."""
 
 import bisect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +18,38 @@ MIN_ROWS = 5  # for any check, of all rows or of a slice
 MAX_ROWS = 10**7  # that a verdict may ask for
 
 
+class Setting(NamedTuple):
+    """An option of `fit` with a value, which a verdict may suggest. A switch's value is True."""
+
+    option: str
+    value: str | int | bool = True
+
+    @property
+    def flag(self) -> str:
+        return f"--{self.option}" if self.value is True else f"--{self.option}={self.value}"
+
+    def is_among(self, flags: Collection[str]) -> bool:
+        """Whether the flags hold this one. A bare "--folds" stands for every value."""
+        return self.flag in flags or Setting(self.option).flag in flags
+
+    def partition(self, separator: str) -> tuple[str, str, str]:  # SHIM
+        return self.flag.partition(separator)
+
+    def removeprefix(self, prefix: str) -> str:  # SHIM
+        return self.flag.removeprefix(prefix)
+
+
+# Every setting that a verdict suggests.
+STUDENT_T, MIXTURE = Setting("likelihood", "student_t"), Setting("likelihood", "mixture")
+MCMC, LOG_TARGETS = Setting("method", "mcmc"), Setting("log_targets")
+FOLDS, TIME_ORDERED = Setting("folds", 5), Setting("time_ordered")
+
+
 class Remedy(NamedTuple):
+    """What to try, in words, and the settings that would each do it."""
+
     words: str
-    flags: tuple[str, ...] = ()  # of `uqflax fit`
+    settings: tuple[Setting, ...] = ()
 
 
 class Finding(NamedTuple):
@@ -33,21 +62,33 @@ class Finding(NamedTuple):
     remedy: Remedy
     # Only the main check has this: the p-value of the hypothesis that the flaw is MUST_CATCH.
     p_if_flawed: float | None = None
+    column: str | None = None  # the input or group that `measured` is about
+
+
+class SliceTest(NamedTuple):
+    """The result for the worst slice of one `Slicing`."""
+
+    p_value: float
+    measured: str
+    column: str | None
 
 
 class Slicing(NamedTuple):
     """Rows divided by the values of one column."""
 
     codes: np.ndarray  # (rows,) each row's slice
-    describe: Callable[[int], str]
+    describe: Callable[[int], str]  # from a slice's code to a clause
+    column: str | None = None  # its name, if it is one of the user's
 
     @classmethod
-    def by_label(cls, name: str, labels: np.ndarray) -> "Slicing":
+    def by_label(cls, name: str, labels: np.ndarray, column: str | None = None) -> "Slicing":
+        """A slice for each label. Sentences call the labels `name`."""
         levels = np.unique(labels)
-        return cls(np.searchsorted(levels, labels), lambda i: f"{name} is {str(levels[i])!r}")
+        codes = np.searchsorted(levels, labels)
+        return cls(codes, lambda code: f"{name} is {str(levels[code])!r}", column)
 
     @classmethod
-    def by_size(cls, name: str, x: np.ndarray) -> "Slicing":
+    def by_size(cls, name: str, x: np.ndarray, column: str | None = None) -> "Slicing":
         """Thirds, or fifths from 500 rows. Missing values and ties at a cut get their own slice."""
         parts, is_known = 3 if len(x) < 500 else 5, np.isfinite(x)
         known, codes = x[is_known], is_known.astype(np.int8)
@@ -62,7 +103,7 @@ class Slicing(NamedTuple):
             span = low if low == high else f"{low} to {high}"
             return f"{name} is {span if code else 'missing'}"
 
-        return cls(codes, describe)
+        return cls(codes, describe, column)
 
     def sums(self, values: np.ndarray | None = None) -> np.ndarray:
         """(rows,) -> (slices,). With no values, the rows in each slice."""
@@ -71,13 +112,13 @@ class Slicing(NamedTuple):
 
 def slicings(evidence: Evidence) -> Iterator[tuple[str, list[Slicing]]]:
     """The ways to divide the rows by their inputs and by their groups, where there are any."""
-    inputs = [Slicing.by_size(repr(name), x) for name, x in evidence.inputs.items()]
+    inputs = [Slicing.by_size(repr(name), x, name) for name, x in evidence.inputs.items()]
     if evidence.distance is not None:
         inputs.append(Slicing.by_size("the distance from the training rows", evidence.distance))
     if inputs:
         yield "inputs", inputs
     if evidence.groups:
-        yield "groups", [Slicing.by_label(repr(n), x) for n, x in evidence.groups.items()]
+        yield "groups", [Slicing.by_label(repr(n), x, n) for n, x in evidence.groups.items()]
 
 
 def worst_count(
@@ -98,10 +139,11 @@ def worst_count(
     return worst, min(1.0, float(2 * max(is_tested.sum(), 1) * tails[worst]))
 
 
-def worst_slice(tests: list[tuple[float, str]]) -> tuple[float, str]:
-    """The least of several p-values, allowing for their number, with its clause."""
-    p_value, measured = min(tests, key=lambda test: test[0])
-    return min(1.0, p_value * len(tests)), measured
+def worst_slice(name: str, tests: list[SliceTest], fault: str, remedy: Remedy) -> Finding:
+    """The test with the least p-value, allowing for their number."""
+    worst = min(tests, key=lambda test: test.p_value)
+    p_value = min(1.0, worst.p_value * len(tests))
+    return Finding(name, p_value, worst.measured, fault, remedy, column=worst.column)
 
 
 def least_rows(is_enough: Callable[[int], bool]) -> int | None:

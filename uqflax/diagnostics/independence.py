@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -17,68 +17,70 @@ from uqflax.data.serial import (
     few_outcomes,
     stretches,
 )
-from uqflax.diagnostics.evidence import ClassEvidence, Evidence
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.findings import FALSE_ALARMS as VERDICT_ALARMS
-from uqflax.diagnostics.findings import TOLERANCE, Finding, Remedy
+from uqflax.diagnostics.findings import TIME_ORDERED, TOLERANCE, Finding, Remedy
 from uqflax.diagnostics.regression_checks import BIAS_TOLERANCE, CAP
 from uqflax.diagnostics.residuals import autocorrelation, z_scores
 
 LEAST_CORRELATION = 0.02  # A slow error with this share of the variance costs next to no coverage.
-MOST_SERIES = 64  # targets. Of more, as along a curve, evenly spaced ones stand for the rest.
+MAX_SERIES = 64  # targets. Of more, as along a curve, evenly spaced ones stand for the rest.
 SORT_TARGETS = 8  # that are searched for a sort
 DRIFT_SHARE = 0.1  # The test of drift has this much of a verdict's false alarms, on top of those.
 DRIFT = Remedy(
     "an input that explains the change, or calibrating and testing on the latest rows",
-    ("--time_ordered",),
+    (TIME_ORDERED,),
 )
 
+AnyEvidence = TypeVar("AnyEvidence", bound=Evidence)
 
-class Independent(NamedTuple):
-    """Evidence, reduced to rows that are independent of each other."""
 
-    units: np.ndarray | None  # (rows,) from 0, equal for rows that are not; None if all are
+class IndependentRows(NamedTuple):
+    """Which rows of some evidence depend on each other, and a subset that do not."""
+
+    units: np.ndarray | None  # (rows,) from 0, equal for dependent rows; None if there are none
     rows: np.ndarray  # the indices of those to check: one from each unit, drawn at random
-    span: int  # how many of the groups or rows that are neighbours in time make a unit
-    drift: tuple[str, Finding] | None  # the clearest, by target, if there is an order to test
-
-    @classmethod
-    def of(cls, evidence: Evidence) -> "Independent":
-        rng = np.random.default_rng(0)
-        units = None if evidence.units is None else numbered(evidence.units)[0]
-        rows = _one_of_each(units, len(evidence), rng)
-        units = None if len(rows) == len(evidence) else units
-        if evidence.times is None or len(rows) < MIN_ROWS or len(evidence.lines_not_finite()):
-            return cls(units, rows, 1, None)
-        order = rng.permutation(len(rows))
-        order = order[np.argsort(evidence.times[rows[order]], kind="stable")]
-        names, errors, sizes = _series(evidence, rows[order])
-        span = _span(np.hstack([errors, sizes]))
-        drifts = zip(names, _drifts(errors, sizes), strict=True)
-        name, drift = min(drifts, key=lambda pair: pair[1].p_value)
-        drift = drift._replace(p_value=min(1.0, drift.p_value * len(names) / DRIFT_SHARE))
-        if span == 1:
-            return cls(units, rows, 1, (name, drift))
-        merged = np.argsort(order) // span
-        units = merged if units is None else merged[units]
-        if drift.p_value < VERDICT_ALARMS:  # It fails anyway, and all rows say best what else does.
-            return cls(units, rows, 1, (name, drift))
-        return cls(units, _one_of_each(units, len(evidence), rng), span, (name, drift))
+    span: int = 1  # how many of the groups or rows that are neighbours in time make a unit
+    drift: tuple[str, Finding] | None = None  # the clearest, and its target, if rows have an order
 
 
-def with_dependence(evidence: Any) -> Any:
-    """Anyone's evidence, with the repeats and the order that its rows show, unless it has them."""
-    if isinstance(evidence, ClassEvidence):
-        top = evidence.probs.argmax(axis=1)
-        predicted = np.column_stack([top, evidence.probs.max(axis=1), evidence.probs[:, :2]])
-        truth = np.column_stack([evidence.y, top == evidence.y, np.exp(evidence.joint_log_prob)])
-    else:
-        y, mean, std = (a[:, :SORT_TARGETS] for a in (evidence.y, evidence.mean, evidence.std))
-        errors = np.hstack([y - mean, (y - mean) / std])
-        predicted, truth = np.hstack([mean, std]), np.hstack([y, errors, np.abs(errors)])
+def find_independent_rows(evidence: Evidence) -> IndependentRows:
+    """From the evidence's `units`, and from how its errors correlate along its `times`."""
+    rng = np.random.default_rng(0)
+    units = None if evidence.units is None else numbered(evidence.units)[0]
+    rows = _one_row_per_unit(units, len(evidence), rng)
+    units = None if len(rows) == len(evidence) else units
+    if evidence.times is None or len(rows) < MIN_ROWS or len(evidence.lines_not_finite()):
+        return IndependentRows(units, rows)
+
+    order = rng.permutation(len(rows))  # Ties in time fall at random.
+    order = order[np.argsort(evidence.times[rows[order]], kind="stable")]
+    names, errors, sizes = _error_series(evidence, rows[order])
+    drifts = zip(names, _drifts(errors, sizes), strict=True)
+    name, drift = min(drifts, key=lambda pair: pair[1].p_value)
+    drift = drift._replace(p_value=min(1.0, drift.p_value * len(names) / DRIFT_SHARE))
+
+    span = _span(np.hstack([errors, sizes]))
+    if span == 1:
+        return IndependentRows(units, rows, 1, (name, drift))
+    stretch = np.argsort(order) // span
+    units = stretch if units is None else stretch[units]
+    if drift.p_value < VERDICT_ALARMS:  # It fails anyway, and all rows say best what else does.
+        return IndependentRows(units, rows, 1, (name, drift))
+    return IndependentRows(units, _one_row_per_unit(units, len(evidence), rng), span, (name, drift))
+
+
+class Independent:  # SHIM
+    of = staticmethod(find_independent_rows)
+
+
+def detect_dependence(evidence: AnyEvidence) -> AnyEvidence:
+    """Anyone's evidence, with the `units` and `times` that its rows show, unless it has them."""
     if len(evidence) < MIN_ROWS or len(evidence.lines_not_finite()):
         return evidence
+    predicted, truth = _sort_keys(evidence)
     rows, units, times = np.arange(len(evidence)), evidence.units, evidence.times
-    outcomes = few_outcomes(_series(evidence, rows)[1], are_classes=False)
+    outcomes = few_outcomes(_error_series(evidence, rows)[1], are_classes=False)
     columns = [
         *(numbered(labels)[0] for labels in evidence.groups.values()),
         *evidence.inputs.values(),
@@ -97,7 +99,23 @@ def with_dependence(evidence: Any) -> Any:
     return dataclasses.replace(evidence, units=units, times=times)
 
 
-def _one_of_each(units: np.ndarray | None, count: int, rng: np.random.Generator) -> np.ndarray:
+with_dependence = detect_dependence  # SHIM
+
+
+def _sort_keys(evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:
+    """(rows, any) columns that a file may be sorted by: of the prediction, and of the truth."""
+    if isinstance(evidence, ClassEvidence):
+        top = evidence.probs.argmax(axis=1)
+        predicted = np.column_stack([top, evidence.probs.max(axis=1), evidence.probs[:, :2]])
+        truth = np.column_stack([evidence.y, top == evidence.y, np.exp(evidence.joint_log_prob)])
+        return predicted, truth
+    assert isinstance(evidence, RegressionEvidence)
+    y, mean, std = (array[:, :SORT_TARGETS] for array in (evidence.y, evidence.mean, evidence.std))
+    errors = np.hstack([y - mean, (y - mean) / std])
+    return np.hstack([mean, std]), np.hstack([y, errors, np.abs(errors)])
+
+
+def _one_row_per_unit(units: np.ndarray | None, count: int, rng: np.random.Generator) -> np.ndarray:
     """In the order of the units' numbers."""
     if units is None:
         return np.arange(count)
@@ -106,19 +124,20 @@ def _one_of_each(units: np.ndarray | None, count: int, rng: np.random.Generator)
     return rows
 
 
-def _series(e: Any, rows: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
+def _error_series(evidence: Evidence, rows: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:
     """Targets' names, (rows, targets) errors in sds, and (rows, any) sizes with a mean of 1."""
-    if isinstance(e, ClassEvidence):
-        scores = few_outcomes(np.arange(len(e.classes))[:, None], are_classes=True)
-        probs = e.probs[rows]
-        surprise = (probs.argmax(axis=1) == e.y[rows]) - probs.max(axis=1)
-        errors = np.column_stack([surprise, scores[e.y[rows]] - probs @ scores])
+    if isinstance(evidence, ClassEvidence):
+        scores = few_outcomes(np.arange(len(evidence.classes))[:, None], are_classes=True)
+        probs, y = evidence.probs[rows], evidence.y[rows]
+        surprise = (probs.argmax(axis=1) == y) - probs.max(axis=1)
+        errors = np.column_stack([surprise, scores[y] - probs @ scores])
         errors = errors / errors.std(axis=0).clip(1e-12)
-        return list(e.names) * errors.shape[1], errors, errors[:, :0]
-    step = -(-len(e.names) // MOST_SERIES)
-    z = z_scores(e.pit[rows, ::step]).clip(-CAP, CAP)
+        return list(evidence.names) * errors.shape[1], errors, errors[:, :0]
+    assert isinstance(evidence, RegressionEvidence)
+    step = -(-len(evidence.names) // MAX_SERIES)
+    z = z_scores(evidence.pit[rows, ::step]).clip(-CAP, CAP)
     sizes = np.abs(z - z.mean(axis=0))
-    return list(e.names[::step]), z, sizes / sizes.mean(axis=0).clip(1e-12)
+    return list(evidence.names[::step]), z, sizes / sizes.mean(axis=0).clip(1e-12)
 
 
 def _span(series: np.ndarray) -> int:

@@ -1,4 +1,4 @@
-"""Checks of predicted numbers. All read z = Φ⁻¹(PIT), so they hold for any likelihood."""
+"""Checks of regression. All read z = Φ⁻¹(PIT), so they hold for any likelihood, discrete too."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,17 @@ from scipy import special
 
 from uqflax.diagnostics import findings
 from uqflax.diagnostics.evidence import RegressionEvidence
-from uqflax.diagnostics.findings import TOLERANCE, Finding, Remedy, Slicing
+from uqflax.diagnostics.findings import (
+    LOG_TARGETS,
+    MCMC,
+    MIXTURE,
+    STUDENT_T,
+    TOLERANCE,
+    Finding,
+    Remedy,
+    SliceTest,
+    Slicing,
+)
 from uqflax.diagnostics.residuals import MAX_Z, z_scores
 
 FLAW = f"error bars {findings.MUST_CATCH}× too narrow or too wide"
@@ -15,27 +25,23 @@ LOCAL_TOLERANCE = 1.25  # as TOLERANCE, but at one level of coverage or in one s
 BIAS_TOLERANCE = 0.2  # in sds
 PIT_TOLERANCE = 0.1  # the largest gap between the PIT's CDF and the diagonal
 SHAPE_TOLERANCE = 0.15  # the root mean square gap from a straight QQ plot, in sds
-CAP = 4.0  # on |z|, so that one wild row is an outlier and not a verdict
+CAP = 4.0  # on |z|, so that one outlier gets advice and does not decide the verdict
 SHAPIRO_ROWS = 5000  # the most for which its p-value holds
 LEVELS = np.array([0.5, 0.8, 0.9, 0.95, 0.99, 0.999])
 SLICE_LEVELS = np.array([0.5, 0.9])  # Wide error bars show at the first, narrow at the second.
 
 WIDEN = Remedy(
-    "recalibrating on rows like these, heavier tails or a fuller posterior",
-    ("--likelihood=student_t", "--method=mcmc"),
+    "recalibrating on rows like these, heavier tails or a fuller posterior", (STUDENT_T, MCMC)
 )
 NARROW = Remedy(
-    "recalibrating on rows like these, or heavier tails if a few wild rows widened them",
-    ("--likelihood=student_t",),
+    "recalibrating on rows like these, or heavier tails if a few outliers widened them",
+    (STUDENT_T,),
 )
 CENTRE = Remedy("training for longer, or on rows more like these")
-HEAVY_TAILS = Remedy("a likelihood with heavier tails", ("--likelihood=student_t",))
-RESHAPE = Remedy(
-    "a more flexible likelihood or a transformed target", ("--likelihood=mixture", "--log_targets")
-)
+HEAVY_TAILS = Remedy("a likelihood with heavier tails", (STUDENT_T,))
+RESHAPE = Remedy("a more flexible likelihood or a transformed target", (MIXTURE, LOG_TARGETS))
 LOCALISE = Remedy(
-    "more training rows there, or a transformed target or fuller posterior",
-    ("--log_targets", "--method=mcmc"),
+    "more training rows there, or a transformed target or fuller posterior", (LOG_TARGETS, MCMC)
 )
 
 
@@ -167,9 +173,9 @@ def _slice_coverage(
             f"where {slicing.describe(part)}, {SLICE_LEVELS[level]:.0%} intervals cover "
             f"{hits[part, level] / rows[part]:.1%} of {rows[part]:,} rows"
         )
-        tests.append((p_value, measured))
+        tests.append(SliceTest(p_value, measured, slicing.column))
     fault = "the error bars are wrong for some of the rows"
-    return Finding(f"coverage across {family}", *findings.worst_slice(tests), fault, LOCALISE)
+    return findings.worst_slice(f"coverage across {family}", tests, fault, LOCALISE)
 
 
 def _allowed(levels: np.ndarray, band: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:

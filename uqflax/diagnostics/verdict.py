@@ -4,8 +4,10 @@ docs/verdict.md gives the method and the tolerances, and docs/results.md the err
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Literal
+from types import ModuleType
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,12 +15,29 @@ from numpy.typing import ArrayLike
 from uqflax.diagnostics import class_checks, regression_checks
 from uqflax.diagnostics.advice import advise
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
-from uqflax.diagnostics.findings import FALSE_ALARMS, MAIN_SHARE, MIN_ROWS, MISSES, Finding, Remedy
-from uqflax.diagnostics.independence import Independent, with_dependence
+from uqflax.diagnostics.findings import (
+    FALSE_ALARMS,
+    FOLDS,
+    MAIN_SHARE,
+    MIN_ROWS,
+    MISSES,
+    Finding,
+    Remedy,
+    Setting,
+)
+from uqflax.diagnostics.independence import (
+    IndependentRows,
+    detect_dependence,
+    find_independent_rows,
+)
 
 Status = Literal["pass", "fail", "too little data"]
-MORE_ROWS = Remedy("more held-out rows", ("--folds=5",))
-FOLLOW = Remedy("an input that explains the change, or recalibrating as new rows come in")
+TargetFinding = tuple[str, Finding]  # with the name of its target
+Outcome = tuple[Status, str, Remedy | None]  # with a clause that says why, and what to try
+
+BROKEN_FIT = "fit"  # the name of the check that a broken fit fails
+SHIFT_CHECKS = "mean", "scale", "confidence", "class shares"  # those that drift would fail
+FOLLOW_DRIFT = Remedy("an input that explains the change, or recalibrating as new rows come in")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +49,18 @@ class Check:
     failed: bool
     p_value: float  # allows for the tolerance and for all other checks, so below 0.05 fails
     sentence: str
+    column: str | None = None  # the input or group that the sentence is about, if any
+
+    def to_json(self) -> dict[str, Any]:
+        saved = dataclasses.asdict(self)
+        if self.column is None:
+            del saved["column"]
+        return saved
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        p_value = math.nan if saved["p_value"] is None else saved["p_value"]  # JSON has no NaN.
+        return cls(**saved | {"p_value": p_value})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +68,7 @@ class Verdict:
     """Whether error bars can be believed, with the checks behind that, and advice."""
 
     status: Status
-    sentence: str  # what is wrong and what to try
+    sentence: str  # what is wrong and what to try: of a broken fit, or else of the first failure
     rows: int  # that count as independent: a group of rows counts once
     checks: tuple[Check, ...]
     advice: tuple[str, ...]  # findings that are no fault of calibration
@@ -45,116 +76,22 @@ class Verdict:
     @property
     def further_failures(self) -> list[str]:
         """What the failed checks say beyond `sentence`, the clearest first."""
+        failed = [check for check in self.checks if check.failed]
+        further = sorted(failed, key=lambda check: check.name != BROKEN_FIT)[1:]
         has_several = len({check.target for check in self.checks} - {None}) > 1
         return [
             (f"{check.target!r}: " if has_several and check.target else "") + check.sentence
-            for check in sorted(self.checks, key=lambda check: check.p_value)
-            if check.failed and check.sentence[1:-1] not in self.sentence
+            for check in sorted(further, key=lambda check: check.p_value)
         ]
 
     def to_json(self) -> dict[str, Any]:
-        checks = [dataclasses.asdict(check) for check in self.checks]
+        checks = [check.to_json() for check in self.checks]
         return vars(self) | {"checks": checks, "advice": list(self.advice)}
 
     @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "Verdict":
-        checks = tuple(Check(**check) for check in saved["checks"])
-        return cls(
-            saved["status"], saved["sentence"], saved["rows"], checks, tuple(saved["advice"])
-        )
-
-
-def judge(
-    evidence: Evidence,
-    broken: Sequence[str] = (),
-    *,
-    own_fit: bool = True,
-    in_use: Collection[str] = (),
-    accepts: Callable[[str], bool] | None = None,
-    is_later: bool = False,
-) -> Verdict:
-    """The verdict on predictions for rows that they never learned from.
-
-    Args:
-        broken: Sentences about a broken fit, such as a diverged member. Any of them fails it.
-        own_fit: Whether `uqflax fit` made the predictions, so that its flags are remedies.
-        in_use: Flags not to suggest, such as "--folds" or "--likelihood=student_t".
-        accepts: Whether the fit would take a flag. It is asked only of those about to be suggested.
-        is_later: Whether these rows come after all that the predictions learned from.
-    """
-    checker: Any = regression_checks if isinstance(evidence, RegressionEvidence) else class_checks
-    lines = evidence.lines_not_finite()
-    independent = Independent.of(evidence)
-    every_row, rows = dataclasses.replace(evidence, units=independent.units), len(independent.rows)
-    counted, why_few = _in_words(independent, len(evidence))
-    if rows < len(evidence):
-        fitted_on = evidence.temperature_rows  # Those rows depend on each other as these do.
-        fitted_on = fitted_on and max(round(fitted_on * rows / len(evidence)), 2)
-        evidence = evidence.at(np.sort(independent.rows))
-        evidence = dataclasses.replace(evidence, temperature_rows=fitted_on)
-
-    def suggest(remedy: Remedy) -> str:
-        flags = [f for f in remedy.flags if own_fit and not {f, f.split("=")[0]} & set(in_use)]
-        flags = list(filter(accepts, flags))
-        return f"try {remedy.words}" + (f" ({' or '.join(flags)})" if flags else "")
-
-    if len(lines):
-        found_in = f"{len(lines):,} prediction(s) are not finite, as in line {lines[0]}"
-        broken = [*broken, f"{found_in}: the fit is broken, or those inputs are far out of range."]
-    can_check = not len(lines) and rows >= MIN_ROWS
-    found = list(checker.check(evidence)) if can_check else []
-    checks = _share_budget(found)
-    if independent.drift:
-        target, drift = independent.drift
-        found, checks = [(target, drift), *found], [_check(target, drift, share=1), *checks]
-    failures = [pair for pair, check in zip(found, checks, strict=True) if check.failed]
-    checks += [Check("fit", None, True, 0.0, fault) for fault in broken]
-    advice = tuple(advise(every_row)) if can_check else ()
-
-    def verdict(status: Status, clause: str) -> Verdict:
-        return Verdict(status, _sentence(clause), rows, tuple(checks), advice)
-
-    if broken:
-        return Verdict("fail", broken[0], rows, tuple(checks), advice)
-    if failures:
-        (target, worst), others = failures[0], len({name for name, _ in failures}) - 1
-        where = f"for {target!r}" + (f" (the first of {others + 1} that fail)" if others else "")
-        clause, remedy = f"{worst.fault}: {worst.measured}", worst.remedy
-        if worst.name == "drift" and len(failures) > 1:
-            clause += f", and {failures[1][1].fault}"
-        elif is_later and worst.name in ("mean", "scale", "confidence", "class shares"):
-            clause, remedy = f"the errors drift with time, so on the latest rows {clause}", FOLLOW
-        clause += f"; {suggest(remedy)}"
-        return verdict("fail", f"{where}, {clause}" if len(evidence.names) > 1 else clause)
-    if not rows:
-        return verdict("too little data", f"there are no rows to check; {suggest(MORE_ROWS)}")
-
-    # A noisy temperature blunts the checks, which is no matter if the rows rule the flaw out.
-    is_ruled_out = all((finding.p_if_flawed or 0) <= MISSES for _, finding in found)
-    needed = checker.rows_needed(evidence, None if is_ruled_out else evidence.temperature_rows)
-    if needed and rows < needed:
-        clause = f"ruling out {checker.FLAW} takes {needed:,} {counted}, not {rows:,}"
-    elif is_ruled_out:
-        return verdict("pass", f"no check failed, and {rows:,} {counted} rule out {checker.FLAW}")
-    else:
-        clause = (
-            f"these {rows:,} {counted} do not rule out {checker.FLAW}, though the noise in a "
-            f"temperature fitted on {evidence.temperature_rows} {counted} could explain it"
-        )
-    more = MORE_ROWS if counted == "rows" else MORE_ROWS._replace(words=f"more {counted}")
-    return verdict("too little data", f"{why_few}{clause}; {suggest(more)}")
-
-
-def _in_words(independent: Independent, rows: int) -> tuple[str, str]:
-    """What the verdict counts, and a clause to say why those are fewer than the rows."""
-    if independent.span > 1:
-        return "stretches of rows", (
-            "the errors drift or are correlated along the order of the rows, so a stretch of "
-            f"about {round(rows / len(independent.rows)):,} counts once, and "
-        )
-    if independent.units is not None:
-        return "groups of rows", f"the {rows:,} rows come in groups that each count once, and "
-    return "rows", ""
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        checks, advice = tuple(map(Check.from_json, saved["checks"])), tuple(saved["advice"])
+        return cls(saved["status"], saved["sentence"], saved["rows"], checks, advice)
 
 
 def check_gaussian(y: ArrayLike, mean: ArrayLike, std: ArrayLike, **more: Any) -> Verdict:
@@ -164,7 +101,7 @@ def check_gaussian(y: ArrayLike, mean: ArrayLike, std: ArrayLike, **more: Any) -
     Repeats and order are looked for; (rows,) `units` and `times` give them outright.
     """
     evidence = RegressionEvidence.from_gaussian(y, mean, std, **more)
-    return judge(with_dependence(evidence), own_fit=False)
+    return judge(detect_dependence(evidence), own_fit=False)
 
 
 def check_probs(
@@ -172,10 +109,75 @@ def check_probs(
 ) -> Verdict:
     """The verdict on anyone's (rows, classes) probabilities, against (rows,) labels."""
     evidence = ClassEvidence.from_probs(y, probs, classes, **more)
-    return judge(with_dependence(evidence), own_fit=False)
+    return judge(detect_dependence(evidence), own_fit=False)
 
 
-def _share_budget(found: list[tuple[str, Finding]]) -> list[Check]:
+def judge(
+    evidence: Evidence,
+    broken: Sequence[str] = (),
+    *,
+    own_fit: bool = True,
+    in_use: Collection[str] = (),
+    accepts: Callable[[Setting], bool] | None = None,
+    is_later: bool = False,
+    independent: IndependentRows | None = None,
+) -> Verdict:
+    """The verdict on predictions for rows that they never learned from.
+
+    Args:
+        broken: Sentences about a broken fit, such as a diverged member. Any of them fails it.
+        own_fit: Whether `uqflax fit` made the predictions, so that its flags are remedies.
+        in_use: Flags not to suggest, such as "--folds" or "--likelihood=student_t".
+        accepts: Whether the fit would take a setting, which has an `option` and a `value`. It is
+            asked only of those about to be suggested.
+        is_later: Whether these rows come after all that the predictions learned from.
+        independent: The result of `find_independent_rows`, if the caller has it already.
+    """
+    independent = independent or find_independent_rows(evidence)
+    sample, lines = _independent_sample(evidence, independent), evidence.lines_not_finite()
+    if len(lines):
+        found_in = f"{len(lines):,} prediction(s) are not finite, as in line {lines[0]}"
+        broken = [*broken, f"{found_in}: the fit is broken, or those inputs are far out of range."]
+
+    found: list[TargetFinding] = []
+    advice: tuple[str, ...] = ()
+    if not len(lines) and len(sample) >= MIN_ROWS:
+        found = list(_checks_for(sample).check(sample))
+        advice = tuple(advise(dataclasses.replace(evidence, units=independent.units)))
+    checks = _share_budget(found)
+    if independent.drift:
+        found, checks = [independent.drift, *found], [_check(*independent.drift, share=1), *checks]
+    failures = [pair for pair, check in zip(found, checks, strict=True) if check.failed]
+    checks += [Check(BROKEN_FIT, None, True, 0.0, fault) for fault in broken]
+
+    if broken:
+        return Verdict("fail", broken[0], len(sample), tuple(checks), advice)
+    if failures:
+        status, clause, remedy = _explain_failure(failures, len(evidence.names), is_later)
+    else:
+        status, clause, remedy = _pass_if_enough_rows(sample, found, independent, len(evidence))
+    if remedy is not None:
+        unused = [s for s in remedy.settings if own_fit and not s.is_among(in_use)]
+        flags = " or ".join(setting.flag for setting in filter(accepts, unused))
+        clause += f"; try {remedy.words}" + (f" ({flags})" if flags else "")
+    return Verdict(status, _sentence(clause), len(sample), tuple(checks), advice)
+
+
+def _independent_sample(evidence: Evidence, independent: IndependentRows) -> Evidence:
+    rows = len(independent.rows)
+    if rows == len(evidence):
+        return evidence
+    fitted_on = evidence.temperature_rows  # Those rows depend on each other as these do.
+    fitted_on = fitted_on and max(round(fitted_on * rows / len(evidence)), 2)
+    return dataclasses.replace(evidence.take(np.sort(independent.rows)), temperature_rows=fitted_on)
+
+
+def _checks_for(evidence: Evidence) -> ModuleType:
+    """The module with `check`, `rows_needed` and `FLAW` for this kind of evidence."""
+    return regression_checks if isinstance(evidence, RegressionEvidence) else class_checks
+
+
+def _share_budget(found: list[TargetFinding]) -> list[Check]:
     """Weighted Bonferroni: the main checks divide their share, and the others the rest."""
     mains, checks = sum(finding.p_if_flawed is not None for _, finding in found), []
     for target, finding in found:
@@ -189,7 +191,55 @@ def _check(target: str, finding: Finding, share: float) -> Check:
     p_value = min(float(finding.p_value) / share, 1.0)
     failed = not p_value >= FALSE_ALARMS  # NaN must not pass.
     clause = f"{finding.fault}: {finding.measured}" if failed else finding.measured
-    return Check(finding.name, target, failed, p_value, _sentence(clause))
+    return Check(finding.name, target, failed, p_value, _sentence(clause), finding.column)
+
+
+def _explain_failure(failures: list[TargetFinding], targets: int, is_later: bool) -> Outcome:
+    """Explain the first failure, since the checks come in the order that explains best."""
+    target, first = failures[0]
+    clause, remedy = f"{first.fault}: {first.measured}", first.remedy
+    if first.name == "drift" and len(failures) > 1:
+        clause += f", and {failures[1][1].fault}"
+    elif is_later and first.name in SHIFT_CHECKS:
+        clause, remedy = f"the errors drift with time, so on the latest rows {clause}", FOLLOW_DRIFT
+    if targets > 1:
+        failing = len({name for name, _ in failures})
+        among = f" (the first of {failing} that fail)" if failing > 1 else ""
+        clause = f"for {target!r}{among}, {clause}"
+    return "fail", clause, remedy
+
+
+def _pass_if_enough_rows(
+    sample: Evidence, found: list[TargetFinding], independent: IndependentRows, all_rows: int
+) -> Outcome:
+    """No check failed. That is a pass only if these rows would have shown a clear flaw."""
+    rows, checks = len(sample), _checks_for(sample)
+    counted, why_few, more_rows = "rows", "", Remedy("more held-out rows", (FOLDS,))
+    if not rows:
+        return "too little data", "there are no rows to check", more_rows
+    if independent.span > 1:
+        counted, more_rows = "stretches of rows", Remedy("more stretches of rows", (FOLDS,))
+        why_few = (
+            "the errors drift or are correlated along the order of the rows, so a stretch of "
+            f"about {round(all_rows / rows):,} counts once, and "
+        )
+    elif independent.units is not None:
+        counted, more_rows = "groups of rows", Remedy("more groups of rows", (FOLDS,))
+        why_few = f"the {all_rows:,} rows come in groups that each count once, and "
+
+    # A noisy temperature blunts the checks, which is no matter if the rows rule the flaw out.
+    is_ruled_out = all((finding.p_if_flawed or 0) <= MISSES for _, finding in found)
+    needed = checks.rows_needed(sample, None if is_ruled_out else sample.temperature_rows)
+    if needed and rows < needed:
+        clause = f"ruling out {checks.FLAW} takes {needed:,} {counted}, not {rows:,}"
+    elif is_ruled_out:
+        return "pass", f"no check failed, and {rows:,} {counted} rule out {checks.FLAW}", None
+    else:
+        clause = (
+            f"these {rows:,} {counted} do not rule out {checks.FLAW}, though the noise in a "
+            f"temperature fitted on {sample.temperature_rows} {counted} could explain it"
+        )
+    return "too little data", why_few + clause, more_rows
 
 
 def _sentence(clause: str) -> str:

@@ -172,10 +172,10 @@ def _residuals(
     evidence: RegressionEvidence, t: int, most_inputs: int, failed: Sequence[Check]
 ) -> Iterator[Row]:
     departures = input_departures(evidence, t)
-    blame = " ".join(c.sentence for c in failed if c.target == evidence.names[t])
+    flagged = {check.column for check in failed if check.target == evidence.names[t]}
     inputs = list(departures)
     if len(inputs) > most_inputs:
-        inputs.sort(key=lambda name: (repr(name) in blame, departures[name]), reverse=True)
+        inputs.sort(key=lambda name: (name in flagged, departures[name]), reverse=True)
         inputs = inputs[:most_inputs]
     is_split = evidence.epistemic_std is not None and evidence.aleatoric_std is not None
     has_parts = is_split and has_sigma(evidence, t)
@@ -198,7 +198,7 @@ def _residuals(
     along = [draw(x, plots.residuals_vs_input, evidence, x, t, shape=QUARTER) for x in inputs]
     yield Row("Residuals along each input", along, note)
 
-    groups = sorted(evidence.groups, key=lambda name: repr(name) not in blame)[:MAX_GROUPS]
+    groups = sorted(evidence.groups, key=lambda name: name not in flagged)[:MAX_GROUPS]
     shapes = {g: named_rows(min(len(np.unique(evidence.groups[g])), MAX_NAMES)) for g in groups}
     by_group = [draw(g, plots.residuals_by_group, evidence, g, t, shape=shapes[g]) for g in groups]
     note = _left_out(list(evidence.groups), groups, "that failed a check or come first")

@@ -6,6 +6,7 @@ import base64
 import dataclasses
 import functools
 import re
+import weakref
 from collections.abc import Iterator, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from uqflax.diagnostics.elpd import Elpd
+from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.loo import Loo
 from uqflax.diagnostics.ranks import RankCheck
@@ -54,6 +56,39 @@ class Report:
     def sections(self) -> list[gallery.Section]:
         """The pictures, drawn once for both the page and the logs."""
         return [section for section in _sections(self, _failed(self)) if not section.is_empty]
+
+
+# A report lives as long as its evaluation, so that its pictures are drawn only once.
+_reports: weakref.WeakKeyDictionary[Evaluation, Report] = weakref.WeakKeyDictionary()
+
+
+def report_html(evaluation: Evaluation) -> str:
+    """A model's page: the verdict, the scores and the pictures."""
+    if evaluation.saved_report is not None:
+        return evaluation.saved_report
+    return render(report_for(evaluation))
+
+
+def report_for(evaluation: Evaluation) -> Report:
+    """What a model's page shows."""
+    if evaluation in _reports:
+        return _reports[evaluation]
+    targets, convergence, loo = evaluation.targets, evaluation.convergence, evaluation.loo
+    loo_facts = {"Leave-one-out": f"{loo['status']}: {loo['summary']}"} if loo else {}
+    _reports[evaluation] = report = Report(
+        title=", ".join(targets[:5]) + (", ..." if targets[5:] else ""),
+        verdict=evaluation.verdict,
+        evidence=evaluation.evidence,
+        metrics=evaluation.scores if evaluation.scores.get("rows") else None,
+        facts=evaluation.facts | loo_facts,
+        notes=evaluation.notes,
+        history=evaluation.history,
+        convergence=(convergence["status"], convergence["summary"]) if convergence else None,
+        chains=evaluation.chains,
+        loo=evaluation.pointwise_loo,
+        loo_lines=evaluation.loo_lines,
+    )
+    return report
 
 
 def render(report: Report) -> str:
