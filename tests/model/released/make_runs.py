@@ -23,7 +23,6 @@ import pandas as pd
 import uqflax as uq
 from tests import small
 from uqflax.cli.main import main
-from uqflax.engine.listeners import LocalLog
 
 TRAINING = " ".join(f"--{name}={value}" for name, value in small.TRAINING.items())
 SPLIT = f"{TRAINING} --test_fraction=0.1 --calibration_fraction=0.2"
@@ -112,7 +111,7 @@ def interrupt(name):
 
     sweep = sys.modules["uqflax.studies.sweep"]
     fits = iter([sweep.fit_many, mock.Mock(side_effect=KeyboardInterrupt)])
-    patch = mock.patch.object(LocalLog, "block", stop_at_step_60)
+    patch = mock.patch("uqflax.engine.listeners.LocalLog.block", stop_at_step_60)
     if name == "sweep_stopped_among_cells":
         patch = mock.patch.object(sweep, "fit_many", lambda *given: next(fits)(*given))
     with patch:
