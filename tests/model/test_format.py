@@ -12,7 +12,7 @@ import pytest
 
 import uqflax as uq
 from tests.small import fit, table
-from uqflax.model.workdir import FORMAT
+from uqflax.model.run_files import FORMAT
 
 HERE = Path(__file__).parent
 

@@ -18,7 +18,17 @@ from flax import traverse_util
 from uqflax.engine.checkpoints import ORBAX_LOCK
 from uqflax.engine.devices import greatest, write_once
 from uqflax.errors import InputError
-from uqflax.files import ARRAYS, CELL, CHECKPOINT, METRICS, PAGE, Content, Directory, Place, Pointer
+from uqflax.files import (
+    ARRAYS,
+    CELL,
+    CHECKPOINT,
+    METRICS,
+    PAGE,
+    Content,
+    Directory,
+    Pointer,
+    StrPath,
+)
 
 FORMAT = 2
 PACKAGES = ("uqflax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
@@ -45,7 +55,7 @@ class Run(NamedTuple):
     page: str  # the report, which may be empty
 
 
-def read_run(path: Place) -> Run:
+def read_run(path: StrPath) -> Run:
     """Read a finished run and check its checksums. It needs no lock."""
     directory = RunDirectory(path)
     while True:  # A save may move the files while they are read. Then the pointer has changed.
@@ -118,9 +128,9 @@ class RunDirectory(Directory):
         file = self.find(CONFIG)
         if not file.exists():
             raise InputError(
-                f"The fit in {self.place} has not finished. Run it again to resume it."
+                f"The fit in {self.name} has not finished. Run it again to resume it."
                 if self.unfinished()
-                else f"{self.place} holds no uqflax run, since it has no {CONFIG}. Check the path."
+                else f"{self.name} holds no uqflax run, since it has no {CONFIG}. Check the path."
             )
         try:
             description = json.loads(file.read_bytes())
@@ -129,7 +139,7 @@ class RunDirectory(Directory):
             raise self.damaged(f"{CONFIG} cannot be read") from None
         if version > FORMAT:
             raise InputError(
-                f"{self.place} has format {version}, which needs a newer uqflax. Upgrade it."
+                f"{self.name} has format {version}, which needs a newer uqflax. Upgrade it."
             )
         return description
 
@@ -149,7 +159,7 @@ class RunDirectory(Directory):
 
     def damaged(self, cause: str) -> InputError:
         return InputError(
-            f"{self.place} is damaged: {cause}. Restore it, or fit again with --overwrite."
+            f"{self.name} is damaged: {cause}. Restore it, or fit again with --overwrite."
         )
 
     def pointer(self) -> Pointer:

@@ -6,6 +6,7 @@ Equal provenance means the same run. A different run is replaced only with `over
 
 import contextlib
 import json
+import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
@@ -15,7 +16,7 @@ from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.devices import greatest, write_once
 from uqflax.engine.listeners import Listener, LocalLog
 from uqflax.errors import FitError, InputError
-from uqflax.files import CELL, Content, Place, is_local, write
+from uqflax.files import CELL, Content, StrPath, is_local, write
 from uqflax.model.migration import ADDED, began_in_format_1
 from uqflax.model.run_files import (
     CELLS,
@@ -84,8 +85,8 @@ class Store:
     works inside `study`: it `keep`s a result for each cell, then fits the one of `set_winner`.
     """
 
-    def __init__(self, path: Place, overwrite: bool, checkpoint_every: float):
-        self.workdir: str | None = str(path)
+    def __init__(self, path: StrPath, overwrite: bool, checkpoint_every: float):
+        self.workdir: str | None = os.fspath(path)
         self.overwrite, self.checkpoint_every = overwrite, checkpoint_every
         self._directory = RunDirectory(path)
         self._cells: Mapping[str, Identity] = {}
@@ -96,7 +97,7 @@ class Store:
     @staticmethod
     @contextlib.contextmanager
     def open(
-        path: Place, overwrite: bool, checkpoint_every: float = Saving.checkpoint_every
+        path: StrPath, overwrite: bool, checkpoint_every: float = Saving.checkpoint_every
     ) -> Iterator["Store"]:
         """Lock the directory. Among several hosts, the first holds the lock."""
         store = Store(path, overwrite, checkpoint_every)
@@ -123,7 +124,7 @@ class Store:
         return is_finished
 
     def read(self) -> Run:
-        return read_run(self._directory.place)
+        return read_run(self._directory.name)
 
     def check_room(self) -> None:
         """Refuse to `save` over another run, finished or not, unless asked to overwrite."""
