@@ -1,22 +1,14 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import ast
+import importlib
 import re
-from pathlib import Path
 
 import pytest
 
-import uqflax as uq
+from tests.examples import FENCED, PAGES, ROOT, SLOW_PAGES, examples, run
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-FENCED = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
-
-
-def examples(page):
-    """Each Python block, padded so that a traceback gives its line on the page."""
-    text = page.read_text(encoding="utf-8")
-    blocks = [block for block in FENCED.finditer(text) if block["language"] == "python"]
-    return ["\n" * text.count("\n", 0, block.start("code")) + block["code"] for block in blocks]
+EXTENDING = ROOT / "docs" / "extending.md"
 
 
 def prose(page):
@@ -39,34 +31,54 @@ def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.fixture
-def short_training(monkeypatch):
-    """Batch that leave `steps` to its default take few."""
-    for_rows = uq.Training.for_rows
-
-    def shortened(training, *args, **options):
-        return for_rows(training.replace(steps=training.steps or 100), *args, **options)
-
-    monkeypatch.setattr(uq.Training, "for_rows", shortened)
-
-
 def marked(page):
-    """Other tests run what these pages show, and chains are slow to compile."""
-    is_slow = page.name in ("bayesian.md", "model_checks.md", "sbc.md")
-    return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * is_slow)
+    return pytest.param(page, id=name(page), marks=[pytest.mark.slow] * (page in SLOW_PAGES))
+
+
+def uqflax_names(code):
+    """Each (module, name) that the code imports from uqflax, or reads as `uq.name`."""
+    for node in ast.walk(ast.parse(code)):
+        match node:
+            case ast.ImportFrom(module=module) if module.startswith("uqflax"):
+                yield from ((module, alias.name) for alias in node.names)
+            case ast.Import():
+                paths = [alias.name for alias in node.names if alias.name.startswith("uqflax.")]
+                yield from (tuple(path.rsplit(".", 1)) for path in paths)
+            case ast.Attribute(value=ast.Name(id="uq" | "uqflax")):
+                yield "uqflax", node.attr
+            case ast.Attribute(attr=attribute) if re.match("_[^_]", attribute):
+                yield "uqflax", attribute
+
+
+def is_public(module, name):
+    """Whether the package, or a package right below it, exports the name."""
+    return module.count(".") <= 1 and name in getattr(
+        importlib.import_module(module), "__all__", ()
+    )
 
 
 @pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
-@pytest.mark.parametrize("page", list(map(marked, filter(examples, PAGES))))
-def test_examples_run(page, short_training, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(uq, "use_all_cores", lambda: None)  # The tests have set up their devices.
-    namespace = {"__name__": "__main__"}
-    for example in examples(page):
-        exec(compile(example, page, "exec"), namespace)
+@pytest.mark.parametrize("page", [marked(p) for p in PAGES if examples(p) and p != EXTENDING])
+def test_examples_run(page, tmp_path, monkeypatch):
+    run(examples(page), page, tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=name)
+@pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
+def test_extensions_run_with_public_names_alone(tmp_path, monkeypatch):
+    used = set(uqflax_names("".join(examples(EXTENDING))))
+    assert ("uqflax", "Likelihood") in used
+    assert [each for each in used if not is_public(*each)] == []
+    run(examples(EXTENDING), EXTENDING, tmp_path, monkeypatch)
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert [name(page) for page in PAGES[1:] if f"]({name(page)})" not in readme] == []
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("experiments/**/*.md"))], ids=name
+)
 def test_links_resolve(page):
     links = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
     assert [link for link in links if ":" not in link and not resolves(link, page)] == []

@@ -7,14 +7,40 @@ from pathlib import Path
 
 import pytest
 
+from tests.examples import PAGES, SLOW_PAGES, examples, run
 from uqflax.cli.main import main
 
 RELEASED = Path(__file__).with_name("released")
+EXAMPLES = RELEASED / "examples.md"
+SLOW_SECTIONS = "bayesian", "model_checks", "sbc"  # Chains are slow to compile.
 
 
 def entries(name):
     lines = (RELEASED / name).read_text(encoding="utf-8").splitlines()
     return [line for line in lines if not line.startswith("#")]
+
+
+def is_in_todays_docs(section):
+    """Whether test_docs.py already runs the same blocks, in the same order, by default."""
+    for page in set(PAGES) - set(SLOW_PAGES):
+        remaining = map(str.strip, examples(page))
+        if all(block.strip() in remaining for block in examples(EXAMPLES, section)):
+            return True
+    return False
+
+
+def sections_to_run():
+    return [
+        pytest.param(section, marks=[pytest.mark.slow] * (section in SLOW_SECTIONS))
+        for section in re.findall(r"^## (\w+)$", EXAMPLES.read_text(encoding="utf-8"), re.MULTILINE)
+        if not is_in_todays_docs(section)
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
+@pytest.mark.parametrize("section", sections_to_run())
+def test_examples_run(section, tmp_path, monkeypatch):
+    run(examples(EXAMPLES, section), EXAMPLES, tmp_path, monkeypatch)
 
 
 def test_every_name_is_still_the_real_one():

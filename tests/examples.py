@@ -1,0 +1,38 @@
+"""Find and run the Python examples of Markdown pages."""
+
+import re
+from pathlib import Path
+
+import uqflax as uq
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# Other tests run what this page shows, and chains are slow to compile.
+SLOW_PAGES = [ROOT / "docs" / "posteriors.md"]
+FENCED = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def examples(page, section=None):
+    """Each Python block, padded so that a traceback gives its line on the page."""
+    text = page.read_text(encoding="utf-8")
+    start, end = 0, len(text)
+    if section:
+        start, end = re.search(rf"^## {section}\n.*?(?=^## |\Z)", text, re.M | re.S).span()
+    blocks = [block for block in FENCED.finditer(text, start, end) if block["language"] == "python"]
+    return ["\n" * text.count("\n", 0, block.start("code")) + block["code"] for block in blocks]
+
+
+def run(blocks, page, tmp_path, monkeypatch):
+    """Run the blocks in order, as one script. Fits that leave `steps` to its default take 100."""
+    for_rows = uq.Training.for_rows
+
+    def shortened(training, *args, **options):
+        return for_rows(training.replace(steps=training.steps or 100), *args, **options)
+
+    monkeypatch.setattr(uq.Training, "for_rows", shortened)
+    monkeypatch.setattr(uq, "use_all_cores", lambda: None)  # The tests have set up their devices.
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for block in blocks:
+        exec(compile(block, page, "exec"), namespace)
+    return namespace
