@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from uqflax.reporting import wandb_keys as keys
+from uqflax import tracking
 
 
 def under(prefix: str, names: str) -> list[str]:
@@ -17,25 +17,28 @@ def under(prefix: str, names: str) -> list[str]:
 
 
 CURVES = {
-    "Training": [*under(keys.ENSEMBLE, "training_loss validation_nll active"), keys.THROUGHPUT],
-    "Sampling": under(keys.ENSEMBLE, "log_density step_size divergences"),
+    "Training": [
+        *under(tracking.ENSEMBLE, "training_loss validation_nll active"),
+        tracking.THROUGHPUT,
+    ],
+    "Sampling": under(tracking.ENSEMBLE, "log_density step_size divergences"),
 }
 BARS = {
-    "Verdict": under(keys.VERDICT, "passed failed_checks"),
-    "Scores": under(keys.SCORES, "nll rmse crps accuracy brier"),
-    "Calibration": under(keys.CALIBRATION, "calibration_error ece z_std temperature"),
-    "Conformal": under(keys.CONFORMAL, "coverage_90 width_90 size_90"),
+    "Verdict": under(tracking.VERDICT, "passed failed_checks"),
+    "Scores": under(tracking.SCORES, "nll rmse crps accuracy brier"),
+    "Calibration": under(tracking.CALIBRATION, "calibration_error ece z_std temperature"),
+    "Conformal": under(tracking.CONFORMAL, "coverage_90 width_90 size_90"),
 }
-PICTURES = under(keys.PICTURES, "reliability predicted_against_true qq_plot_of_z set_sizes")
-TABLES = under(keys.TABLES, "scores conformal checks")
+PICTURES = under(tracking.PICTURES, "reliability predicted_against_true qq_plot_of_z set_sizes")
+TABLES = under(tracking.TABLES, "scores conformal checks")
 
 
 def build(entity: str, project: str, name: str, group_by: str) -> workspaces.Workspace:
     content: dict[str, list] = {
-        **{s: [panels.BarPlot(title=k, metrics=[k]) for k in own] for s, own in BARS.items()},
+        **{s: [panels.BarPlot(title=k, metrics=[k]) for k in keys] for s, keys in BARS.items()},
         **{
-            section: [panels.LinePlot(title=key, x=keys.STEP, y=[key]) for key in own]
-            for section, own in CURVES.items()
+            section: [panels.LinePlot(title=key, x=tracking.STEP, y=[key]) for key in keys]
+            for section, keys in CURVES.items()
         },
         "Pictures": [panels.MediaBrowser(title=key, media_keys=[key]) for key in PICTURES],
         "Tables": [panels.WeavePanelSummaryTable(table_name=key) for key in TABLES],

@@ -1,15 +1,28 @@
+import dataclasses
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
 from arviz_stats.base import array_stats
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import signal
+from scipy import signal, stats
 
 from uqflax import diagnostics
-from uqflax.diagnostics import ess_bulk, ess_mean, ess_tail, rhat, rhat_classic, stuck_chains
+from uqflax.diagnostics import (
+    check_chains,
+    check_loo,
+    ess_bulk,
+    ess_mean,
+    ess_tail,
+    loo,
+    rhat,
+    rhat_classic,
+    stuck_chains,
+)
+from uqflax.diagnostics.chains import _normal_scores, rhat_limit
 from uqflax.errors import InputError, UqflaxWarning
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -163,3 +176,97 @@ def test_trailing_axes_are_kept():
 def test_import_leaves_out_slow_libraries():
     code = "import sys, uqflax.diagnostics; print('scipy.stats' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def draws(*shape):
+    return np.random.default_rng(0).normal(size=shape)
+
+
+def test_many_converged_quantities_pass_though_some_rhat_is_above_1_01():
+    result = check_chains(draws(4, 200, 500))
+    assert result.rhat.max() > 1.01
+    assert result.status == "pass"
+
+
+def test_one_shifted_or_frozen_quantity_fails():
+    x = draws(4, 500, 20)
+    x[0, :, 3] += 1
+    assert "disagree on 1 of 20" in check_chains(x).summary
+    x[2, :, 5] = 0
+    assert check_chains(x).stuck.tolist() == [False, False, True, False]
+
+
+def test_a_constant_among_moving_quantities_is_ignored():
+    assert check_chains(draws(4, 500, 2) * [1, 0]).status == "pass"
+
+
+@pytest.mark.parametrize(
+    ("x", "divergences", "status"),
+    [
+        (np.zeros((4, 100)), 0, "fail"),
+        (np.full((4, 100), np.nan), 0, "fail"),
+        (draws(4, 500), 100, "fail"),
+        (draws(4, 500).cumsum(axis=1), 0, "fail"),
+        (draws(1, 1000), 0, "not assessable"),
+        (draws(4, 10), 0, "not assessable"),
+    ],
+)
+def test_doubtful_chains_never_pass(x, divergences, status):
+    assert check_chains(x, divergences).status == status
+
+
+def test_k_hat_allows_for_the_number_of_points():
+    result = loo(0.1 * draws(400, 200))
+
+    def status(*high):
+        k = np.concatenate([high, np.zeros(200 - len(high))])
+        return check_loo(dataclasses.replace(result, pareto_k=k)).status
+
+    assert [status(), status(0.8), status(0.8, 0.8, 0.8), status(1.1)] == 2 * ["pass"] + 2 * [
+        "fail"
+    ]
+
+
+def test_independent_draws_exceed_the_rhat_limit_once_in_a_hundred():
+    rhats = rhat(np.random.default_rng(0).normal(size=(4, 100, 10_000)))
+    assert np.mean(rhats > rhat_limit(4, 100, quantities=1)) == pytest.approx(0.01, abs=0.003)
+    assert rhat_limit(4, 250, quantities=200) == pytest.approx(1.038, abs=5e-4)  # as in the docs
+
+
+@pytest.mark.parametrize("length", [1, 2, 7, 255, 256, 257, 1000])
+def test_matches_scipy_through_ties_near_ties_and_extremes(length):
+    rng = np.random.default_rng(length)
+    last_bits = rng.integers(0, 50, length) * np.finfo(float).eps
+    rows = np.array(
+        [
+            rng.normal(size=length),
+            rng.integers(-2, 3, length),
+            np.full(length, 2.0),
+            1 + last_bits,
+            -1 - last_bits,
+            rng.choice([0.0, -0.0, 5e-324, -5e-324, 1e308, -1e308], length),
+        ]
+    )
+    expected = stats.norm.ppf((stats.rankdata(rows, axis=1) - 3 / 8) / (length + 1 / 4))
+    assert_allclose(_normal_scores(rows), expected)
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_results_do_not_depend_on_chunks_or_threads(monkeypatch, cores):
+    x = 0.2 * np.random.default_rng(0).normal(size=(4, 200, 11))
+    whole = rhat(x), ess_tail(x), loo(x).pointwise
+    monkeypatch.setattr("uqflax.diagnostics.chains.CHUNK_VALUES", 3 * 800)
+    monkeypatch.setattr("uqflax.diagnostics.chains._available_cores", lambda: cores)
+    assert_allclose((rhat(x), ess_tail(x), loo(x).pointwise), whole, rtol=1e-12)
+
+
+@pytest.mark.parametrize("statistic", [rhat, loo])
+def test_a_large_strided_float32_input_is_never_copied_whole(monkeypatch, statistic):
+    monkeypatch.setattr("uqflax.diagnostics.chains.CHUNK_VALUES", 2**14)
+    monkeypatch.setattr("uqflax.diagnostics.chains._available_cores", lambda: 1)
+    x = np.random.default_rng(0).random((1000, 4, 500), np.float32).swapaxes(0, 1)
+    tracemalloc.start()
+    statistic(x)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < x.nbytes / 2

@@ -17,8 +17,8 @@ DRAWS = {
 }
 
 
-def territory(x):
-    return Territory.of(x, x.min(axis=0), x.max(axis=0))
+def territory(x, **options):
+    return Territory.from_sample(x, x.min(axis=0), x.max(axis=0), **options)
 
 
 @pytest.mark.parametrize("rows", [500, 3000])
@@ -91,9 +91,9 @@ def test_blank_images_are_flagged_unless_training_had_them():
     x = np.random.default_rng(0).uniform(0, 255, (300, 12))
     x[:50] /= 3  # dark ones, to which faint ones are near
     new = np.array([0 * x[60], x[60] / 255, x[60]])
-    assert territory(x).with_channels(3).is_off_scale(new).tolist() == [True, True, False]
+    assert territory(x, channels=3).is_off_scale(new).tolist() == [True, True, False]
     x[0] = 0
-    assert territory(x).with_channels(3).is_off_scale(new).tolist() == [False, True, False]
+    assert territory(x, channels=3).is_off_scale(new).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize("jitter", [0, 0.01])
@@ -101,7 +101,7 @@ def test_new_specimens_are_no_further_than_the_others_were(jitter):
     rng = np.random.default_rng(0)
     groups = rng.permutation(3000) % 150
     x = apart(rng, (150, 4))[groups] + rng.normal(0, jitter, (3000, 4))
-    known = Territory.of(x, x.min(axis=0), x.max(axis=0), groups=groups)
+    known = Territory.from_sample(x, x.min(axis=0), x.max(axis=0), groups=groups)
     new = apart(rng, (2000, 4))
     assert known.is_outside(new).mean() < 0.05
     new[:, 0] = rng.uniform(-0.5, 0.5, 2000)

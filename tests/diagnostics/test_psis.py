@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special, stats
 
-from uqflax.diagnostics import pareto_smooth, psis
+from uqflax.diagnostics import elpd, pareto_smooth
 from uqflax.errors import InputError
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("k", [-0.3, 0.0, 0.5, 1.5])
 def test_the_fit_recovers_a_known_shape_and_scale(k):
     excess = stats.genpareto.ppf((np.arange(5000) + 0.5) / 5000, k, scale=2)
-    fit = psis.fit_generalised_pareto(excess[None], np.array([5000]))
+    fit = elpd._fit_generalised_pareto(excess[None], np.array([5000]))
     assert_allclose(np.ravel(fit), [k, 2], atol=0.01)
 
 
@@ -46,7 +46,7 @@ def test_one_overwhelming_ratio_gives_infinite_k_and_no_nan():
 
 def test_tied_ratios_enter_the_tail_in_stable_order():
     rows = np.random.default_rng(0).integers(0, 30, size=(20, 200)).astype(float)
-    assert_array_equal(psis._largest(rows, 41), rows.argsort(kind="stable")[:, -41:])
+    assert_array_equal(elpd._largest(rows, 41), rows.argsort(kind="stable")[:, -41:])
 
 
 @pytest.mark.parametrize("r_eff", [0, -1, np.inf, [1, 1]])

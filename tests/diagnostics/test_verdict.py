@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 from experiments.diagnostics import verdict_rates
-from uqflax.diagnostics import RegressionEvidence, check_gaussian, check_probs, judge
+from uqflax.diagnostics import RegressionEvidence, Verdict, check_gaussian, check_probs, judge
 
 
 def quantiles(rows, distribution=stats.norm):
@@ -211,3 +211,50 @@ def test_a_few_sure_mistakes_are_explained_by_the_log_loss():
     verdict = check_probs(np.r_[np.arange(900) < 700, np.zeros(100)].astype(int), probs)
     assert "overconfident" in verdict.sentence
     assert "70.0% are right, but the log loss is" in verdict.sentence
+
+
+def test_a_check_of_slices_carries_its_column_into_json():
+    x, other = np.random.default_rng(3).uniform(-1, 1, (2, 1000))
+    z = quantiles(1000) * np.where(x > 0, 1.35, 0.45)
+    verdict = judge(evidence_of(z, inputs={"other": other, "x": x}, groups={"side": x > 0}))
+    columns = {check.name: check.column for check in verdict.checks if check.column}
+    assert columns == {"coverage across inputs": "x", "coverage across groups": "side"}
+    assert sum("column" in check for check in verdict.to_json()["checks"]) == 2
+    assert Verdict.from_json(verdict.to_json()) == verdict
+
+
+def test_further_failures_are_all_but_the_one_in_the_sentence():
+    evidence = evidence_of(3 * quantiles(100))
+    verdict = judge(evidence)
+    first, *rest = (check.sentence for check in verdict.checks if check.failed)
+    assert verdict.sentence.startswith(first[:-1])
+    assert rest and sorted(verdict.further_failures) == sorted(rest)
+    broken = judge(evidence, ["Member 1 diverged."])
+    assert sorted(broken.further_failures) == sorted([first, *rest])
+
+
+def test_only_the_settings_that_a_fit_accepts_are_suggested():
+    evidence, asked = evidence_of(3 * quantiles(100)), []
+
+    def accepts(setting):
+        asked.append((setting.option, setting.value))
+        return setting.option == "method"
+
+    assert judge(evidence, accepts=accepts).sentence.endswith(" (--method=mcmc).")
+    assert asked == [("likelihood", "student_t"), ("method", "mcmc")]
+    assert "--" not in judge(evidence, accepts=accepts, in_use=["--method=mcmc"]).sentence
+    assert "--method=mcmc" in judge(evidence, in_use=["--method=swag"]).sentence
+
+
+@pytest.mark.parametrize(("burstiness", "status"), [(1e-6, "pass"), (3, "fail")])
+def test_sparse_counts_are_judged_by_their_randomised_pit(burstiness, status):
+    rng = np.random.default_rng(0)
+    rate = np.exp(rng.uniform(-3, 1.5, (3000, 1)))
+    y, poisson = rng.poisson(rng.gamma(1 / burstiness, rate * burstiness)), stats.poisson(rate)
+    evidence = dataclasses.replace(
+        RegressionEvidence.from_gaussian(y, rate, rate**0.5, inputs={"x": np.log(rate[:, 0])}),
+        pit=rng.uniform(poisson.cdf(y - 1), poisson.cdf(y)),
+    )
+    verdict = judge(evidence)
+    assert verdict.status == status
+    assert status == "fail" or not verdict.advice

@@ -13,9 +13,8 @@ from PIL import Image
 from uqflax import diagnostics
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
 from uqflax.diagnostics.verdict import Check, Verdict
-from uqflax.report import gallery
-from uqflax.report.page import Report, render
-from uqflax.report.score_tables import with_error
+from uqflax.report import ComparisonTable, Report, gallery, render, report_html
+from uqflax.report.score_tables import format_estimate
 
 pytestmark = pytest.mark.filterwarnings("error")
 AWKWARD = "<script>\"'&amp; $\\x{$ é温"
@@ -46,8 +45,8 @@ def rng():
 def undrawn(monkeypatch):
     """For tests of which pictures are chosen, not of how they look."""
 
-    def draw(title, plot, *args, shape=gallery.QUARTER):
-        return gallery.Picture(title, plot.__name__, b"", shape)
+    def draw(title, plot, *args, shape=gallery.QUARTER, detail=""):
+        return gallery.Picture(title, plot.__name__, b"", shape, detail)
 
     monkeypatch.setattr(gallery, "draw", draw)
 
@@ -80,6 +79,7 @@ def test_a_full_page_is_self_contained_and_keeps_text_as_text(rng):
         loo=diagnostics.Loo(x, x, x, 0.7, x > 2),
         elpds={name: diagnostics.Elpd(x), "b": diagnostics.Elpd(2 * x)},
         ranks=diagnostics.check_ranks(np.zeros(40), 9, [name]),
+        comparison=ComparisonTable(name, [name], [[name]], [name]),
     )
     assert "script" not in dict(page.tags)
     assert page.text.count("<script>") == page.text.count(name) > 15
@@ -130,7 +130,7 @@ def test_the_verdict_and_its_failures_come_before_the_scores():
     ],
 )
 def test_a_score_has_the_digits_that_its_error_supports(value, error, texts):
-    assert with_error(value, error) == texts
+    assert format_estimate(value, error) == texts
 
 
 def test_the_most_suspicious_targets_and_inputs_are_drawn_and_the_rest_named(undrawn, rng):
@@ -139,7 +139,7 @@ def test_the_most_suspicious_targets_and_inputs_are_drawn_and_the_rest_named(und
     z[:, 9] *= 0.5
     verdict = Verdict("fail", "No.", 300, (Check("slices", "y4", True, 0.01, "There.", "x99"),), ())
     evidence = with_z(z, inputs=inputs)
-    sections = {s.heading: s for s in gallery.of_numbers(evidence, verdict.checks)}
+    sections = {s.heading: s for s in gallery.regression_sections(evidence, verdict.checks)}
     assert list(sections) == ["All targets", "y4", "y17", "y9"]
     assert sections["y17"].rows[2].pictures[0].title == "x150"
     assert sections["y4"].rows[2].pictures[0].title == "x99"
@@ -153,7 +153,7 @@ def test_a_stuck_chain_comes_first(undrawn, rng):
     chains = {f"q{i}": rng.normal(size=(4, 50)) for i in range(10)}
     chains["q8"][0] = np.nan
     chains["q7"][0] += 5
-    traces = gallery.of_chains(chains).rows[0].pictures
+    traces = gallery.chains_section(chains).rows[0].pictures
     assert [picture.title[:2] for picture in traces[:2]] == ["q8", "q7"]
 
 
@@ -180,7 +180,8 @@ def test_a_single_row_is_drawn_without_a_warning():
 def test_drawing_loads_matplotlib_late_and_leaves_it_as_it_was():
     script = """
 import sys
-from uqflax.report.page import ClassEvidence, Report, render
+from uqflax.diagnostics import ClassEvidence
+from uqflax.report import Report, render
 assert "matplotlib" not in sys.modules
 import matplotlib
 before = dict(dict.items(matplotlib.rcParams))
@@ -189,3 +190,19 @@ assert dict(dict.items(matplotlib.rcParams)) == before
 assert not {"jax", "matplotlib.pyplot", "scipy.stats"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_models_page_is_a_function_of_its_evaluation(undrawn, rng):
+    evidence = with_z(rng.normal(size=30))
+    evaluation = diagnostics.Evaluation(
+        targets=evidence.names,
+        verdict=diagnostics.judge(evidence),
+        scores={"rows": 30, "rows_seen_in_fit": 2},
+        evidence=evidence,
+        convergence={"status": "pass", "summary": "They agree."},
+        loo={"status": "fail", "summary": "High k."},
+    )
+    html = report_html(evaluation)
+    assert html.startswith("<!doctype html>") and html.count("<img") == 9
+    assert all(text in html for text in ("(2 seen in the fit)", "They agree.", "fail: High k."))
+    assert report_html(dataclasses.replace(evaluation, saved_report="saved")) == "saved"

@@ -1,6 +1,8 @@
 """Checks on whether error bars can be believed: plain arrays in, results out."""
 
 from uqflax.diagnostics.chains import (
+    Convergence,
+    check_chains,
     ess_bulk,
     ess_mean,
     ess_tail,
@@ -12,13 +14,22 @@ from uqflax.diagnostics.chains import (
     rhat_classic,
     stuck_chains,
 )
-from uqflax.diagnostics.convergence import Convergence, check_chains, check_loo
-from uqflax.diagnostics.elpd import Comparison, Elpd, compare
+from uqflax.diagnostics.elpd import (
+    Comparison,
+    Elpd,
+    Loo,
+    SmoothedWeights,
+    Waic,
+    check_loo,
+    compare,
+    loo,
+    loo_pit,
+    pareto_smooth,
+    waic,
+)
 from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.extrapolation import Territory
-from uqflax.diagnostics.loo import Loo, Waic, loo, loo_pit, waic
-from uqflax.diagnostics.psis import SmoothedWeights, pareto_smooth
 from uqflax.diagnostics.ranks import (
     RankCheck,
     check_ranks,

@@ -6,8 +6,13 @@ import numpy as np
 from scipy import special
 
 from uqflax.data.names import few, listing
-from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
-from uqflax.diagnostics.residuals import leverage, z_scores
+from uqflax.diagnostics.evidence import (
+    ClassEvidence,
+    Evidence,
+    RegressionEvidence,
+    hat_values,
+    z_scores,
+)
 
 CHANCE = 0.01  # of each kind of advice, where nothing is amiss
 LEAST_SKILL = 0.02  # the share of a constant prediction's squared error that must go
@@ -25,13 +30,13 @@ UNSTABLE_MEAN = 5  # times the median. There, an sd that is 10% off moves the me
 def advise(evidence: Evidence) -> Iterator[str]:
     """A sentence or two on each finding."""
     if isinstance(evidence, RegressionEvidence):
-        yield from _for_numbers(evidence)
+        yield from _for_regression(evidence)
     elif isinstance(evidence, ClassEvidence):
-        yield from _for_classes(evidence)
+        yield from _for_classification(evidence)
     yield from _high_leverage(evidence)
 
 
-def _for_numbers(evidence: RegressionEvidence) -> Iterator[str]:
+def _for_regression(evidence: RegressionEvidence) -> Iterator[str]:
     chance = CHANCE / len(evidence.names)
     limit = max(4, -special.ndtri(chance / 2 / len(evidence)))
     columns = zip(evidence.names, evidence.y.T, evidence.mean.T, evidence.pit.T, strict=True)
@@ -50,7 +55,7 @@ def _for_numbers(evidence: RegressionEvidence) -> Iterator[str]:
             yield f"{name!r} has outliers, with |z| above {limit:.1f}, in {outliers}. Check them."
 
 
-def _for_classes(evidence: ClassEvidence) -> Iterator[str]:
+def _for_classification(evidence: ClassEvidence) -> Iterator[str]:
     probs, y, (name,) = evidence.probs, evidence.y, evidence.names
     yield from _copies(evidence, name, y, is_ordered=False)
     of_truth = probs[np.arange(len(y)), y]
@@ -124,18 +129,14 @@ def _copies(evidence: Evidence, name: str, y: np.ndarray, is_ordered: bool) -> I
 
 def _has_same_order(x: np.ndarray, y: np.ndarray) -> bool:
     """Whether x rises or falls with y almost perfectly; or without fail, as if it were rounded."""
-    x, y = _ranks(x), _ranks(y)
+    from scipy.stats import rankdata  # slow to import
+
+    x, y = rankdata([x, y], axis=1) - (len(x) + 1) / 2
     correlation = x @ y / (np.linalg.norm(x) * np.linalg.norm(y) or 1)
     if abs(correlation) < ROUNDED_COPY:
         return False
     x = x * np.sign(correlation)
     return bool(abs(correlation) > NOISY_COPY or (np.diff(x[np.lexsort([x, y])]) >= 0).all())
-
-
-def _ranks(values: np.ndarray) -> np.ndarray:
-    """Centred on 0, with the mean rank for ties."""
-    _, codes, counts = np.unique(values, return_inverse=True, return_counts=True)
-    return (counts.cumsum() - counts / 2)[codes] - len(values) / 2
 
 
 def _has_same_labels(x: np.ndarray, y: np.ndarray) -> bool:
@@ -178,7 +179,7 @@ def _high_leverage(evidence: Evidence) -> Iterator[str]:
     # Three times the mean is the usual rule, but alone it flags some rows of any large table.
     beyond_chance = min(0.5, 2 * special.chdtri(inputs, CHANCE / rows) / rows)
     limit = max(3 * (inputs + 1) / rows, beyond_chance)
-    if unusual := _lines(evidence, leverage(evidence.inputs), limit):
+    if unusual := _lines(evidence, hat_values(evidence.inputs), limit):
         yield f"The inputs are far from the rest (high leverage) in {unusual}. Check them."
 
 

@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from uqflax.diagnostics.elpd import Loo
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
-from uqflax.diagnostics.loo import Loo
 from uqflax.diagnostics.verdict import Verdict
 
 Scores = dict[str, Any]  # by name, as in metrics.json

@@ -1,7 +1,7 @@
 """Predictions beside the truth, row by row: what scores, the verdict and the pictures all read."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +22,8 @@ from uqflax.errors import InputError
 
 Columns = dict[str, np.ndarray]
 ROUNDING = 0.021  # how far from 1 a row of probabilities that were printed short may sum
+LEAST_TAIL = 2.0**-53  # the gap between 1 and the float below it
+MAX_Z = float(-special.ndtri(LEAST_TAIL))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -182,6 +184,35 @@ class ClassEvidence(Evidence):
             log_prob = np.log(probs[np.arange(len(y)), indices])
         fields = _with_defaults(more, index, len(y), targets=1)
         return cls(classes=classes, y=indices, probs=probs, joint_log_prob=log_prob, **fields)
+
+
+def z_scores(pit: np.ndarray) -> np.ndarray:
+    """Φ⁻¹(PIT), standard normal if calibrated. It stops at ±8.2, where a PIT rounds to 0 or 1."""
+    return special.ndtri(np.clip(np.asarray(pit, float), LEAST_TAIL, 1 - LEAST_TAIL))
+
+
+def autocorrelations(z: np.ndarray, lags: int) -> np.ndarray:
+    """(rows,) -> (lags,), from lag 1. By chance alone each has an sd of about 1/√rows."""
+    if not np.ptp(z):
+        return np.zeros(lags)
+    size = 1 << (len(z) + lags).bit_length()
+    products = np.fft.irfft(np.abs(np.fft.rfft(z - z.mean(), size)) ** 2)
+    return products[1 : lags + 1] / products[0]
+
+
+def hat_values(inputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """(rows,) the hat values of a linear fit, with an intercept, to one or more (rows,) columns.
+
+    They sum to the number of independent coefficients. A missing value counts as the mean.
+    """
+    x = np.array(list(inputs.values()), float)
+    for column in x:
+        is_known = np.isfinite(column)
+        known = column[is_known]
+        varies = known.size and np.ptp(known)
+        column[:] = np.where(is_known, (column - known.mean()) / known.std(), 0) if varies else 0
+    whitened = np.linalg.pinv(x @ x.T, rtol=1e-10, hermitian=True) @ x
+    return 1 / x.shape[1] + np.einsum("ij,ij->j", x, whitened)
 
 
 def _checked(name: str, array: np.ndarray) -> np.ndarray:

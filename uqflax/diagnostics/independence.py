@@ -17,11 +17,16 @@ from uqflax.data.serial import (
     few_outcomes,
     stretches,
 )
-from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.diagnostics.evidence import (
+    ClassEvidence,
+    Evidence,
+    RegressionEvidence,
+    autocorrelations,
+    z_scores,
+)
 from uqflax.diagnostics.findings import FALSE_ALARMS as VERDICT_ALARMS
 from uqflax.diagnostics.findings import TIME_ORDERED, TOLERANCE, Finding, Remedy
 from uqflax.diagnostics.regression_checks import BIAS_TOLERANCE, CAP
-from uqflax.diagnostics.residuals import autocorrelation, z_scores
 
 LEAST_CORRELATION = 0.02  # A slow error with this share of the variance costs next to no coverage.
 MAX_SERIES = 64  # targets. Of more, as along a curve, evenly spaced ones stand for the rest.
@@ -149,7 +154,7 @@ def _span(series: np.ndarray) -> int:
 
 def _correlation_time(values: np.ndarray) -> float:
     """The sum runs over lags in bands of doubling width, until one has no correlation left."""
-    excess = autocorrelation(values, len(values) // 2) - LEAST_CORRELATION
+    excess = autocorrelations(values, len(values) // 2) - LEAST_CORRELATION
     bands = np.add.reduceat(excess, 2 ** np.arange(int(np.log2(len(excess))) + 1) - 1)
     return 1 + 2 * bands[np.logical_and.accumulate(bands > 0)].sum()
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import special
 
 from uqflax.diagnostics import findings
-from uqflax.diagnostics.evidence import RegressionEvidence
+from uqflax.diagnostics.evidence import MAX_Z, RegressionEvidence, z_scores
 from uqflax.diagnostics.findings import (
     LOG_TARGETS,
     MCMC,
@@ -18,7 +18,6 @@ from uqflax.diagnostics.findings import (
     SliceTest,
     Slicing,
 )
-from uqflax.diagnostics.residuals import MAX_Z, z_scores
 
 FLAW = f"error bars {findings.MUST_CATCH}× too narrow or too wide"
 LOCAL_TOLERANCE = 1.25  # as TOLERANCE, but at one level of coverage or in one slice

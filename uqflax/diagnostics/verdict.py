@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uqflax.diagnostics import class_checks, regression_checks
+from uqflax.diagnostics import classification_checks, regression_checks
 from uqflax.diagnostics.advice import advise
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.findings import (
@@ -174,7 +174,7 @@ def _independent_sample(evidence: Evidence, independent: IndependentRows) -> Evi
 
 def _checks_for(evidence: Evidence) -> ModuleType:
     """The module with `check`, `rows_needed` and `FLAW` for this kind of evidence."""
-    return regression_checks if isinstance(evidence, RegressionEvidence) else class_checks
+    return regression_checks if isinstance(evidence, RegressionEvidence) else classification_checks
 
 
 def _share_budget(found: list[TargetFinding]) -> list[Check]:

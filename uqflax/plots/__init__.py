@@ -4,22 +4,25 @@ Each function draws on the matplotlib axes it is given, and returns a caption th
 the picture. Grey always shows what chance alone would give.
 """
 
-from uqflax.plots.calibration import (
-    error_vs_sigma,
-    pit_ecdf,
-    predicted_vs_true,
-    qq,
-    reliability,
-    z_histogram,
-)
-from uqflax.plots.classes import accuracy_vs_rejection, class_reliability, set_sizes
-from uqflax.plots.posterior import (
+from uqflax.plots.convergence import (
     chain_ranks,
     elpd_difference,
     pareto_k,
     sbc_ecdf,
     sbc_histogram,
     trace,
+    training_curves,
+)
+from uqflax.plots.error_bars import (
+    accuracy_vs_rejection,
+    class_reliability,
+    error_vs_sigma,
+    pit_ecdf,
+    predicted_vs_true,
+    qq,
+    reliability,
+    set_sizes,
+    z_histogram,
 )
 from uqflax.plots.residuals import (
     autocorrelation,
@@ -30,13 +33,10 @@ from uqflax.plots.residuals import (
     residuals_vs_order,
     residuals_vs_prediction,
     target_overview,
-)
-from uqflax.plots.sizes import gain_vs_size, uncertainty_vs_size
-from uqflax.plots.uncertainty import (
-    training_curves,
     uncertainty_vs_distance,
     uncertainty_vs_input,
 )
+from uqflax.plots.sizes import gain_vs_size, uncertainty_vs_size
 
 __all__ = [
     "accuracy_vs_rejection",

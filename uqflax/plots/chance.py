@@ -1,6 +1,7 @@
-"""What chance alone would give: bands that hold 95% of the time.
+"""Samples and bins of rows, so that a picture reads at any size, and what chance would give there.
 
-A band is pointwise, or simultaneous over `among` values by Bonferroni's inequality.
+A band holds 95% of the time. It is pointwise, or simultaneous over `among` values by Bonferroni's
+inequality.
 """
 
 import functools
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
-from uqflax.diagnostics.uniformity import UniformEcdf
+from uqflax.diagnostics.ranks import UniformEcdf
 
 Band = tuple[np.ndarray, np.ndarray]
 
@@ -19,6 +20,47 @@ EXACT_ROWS = 1000
 # A standardised Brownian bridge stays within ±3.063 at all the cuts 95% of the time, as would this
 # many independent values.
 EFFECTIVE_CUTS = 22.8
+
+MAX_DOTS = 1500
+ROWS_A_BIN = 30
+MAX_BINS = 12
+
+
+def sample(rows: int, limit: int = MAX_DOTS) -> np.ndarray:
+    """The indices of at most `limit` rows, in order. They are the same on every call."""
+    if rows <= limit:
+        return np.arange(rows)
+    return np.sort(np.random.default_rng(0).choice(rows, limit, replace=False))
+
+
+def sample_note(rows: int) -> str:
+    note = f" The dots are a fixed random sample of {MAX_DOTS:,} rows; lines use every row."
+    return note if rows > MAX_DOTS else ""
+
+
+class Bins:
+    """Rows in bins of about equal count along `x`. Equal values share a bin."""
+
+    def __init__(self, x: np.ndarray) -> None:
+        count = np.clip(len(x) // ROWS_A_BIN, 2, MAX_BINS)
+        some = np.sort(x[sample(len(x), 10_000)])
+        edges = np.unique(some[np.arange(1, count) * len(some) // count])
+        # A value that fills the first bin by itself, such as a common zero, keeps it to itself.
+        edges = np.unique(np.where(edges == some[0], np.nextafter(edges, np.inf), edges))
+        self._bin = np.searchsorted(edges, x, side="right")
+        counts = np.bincount(self._bin)
+        self._is_used = counts > 0
+        self.rows = counts[self._is_used]
+        self.centres = self.mean(x)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._bin, values)[self._is_used] / self.rows
+
+    def rms(self, values: np.ndarray) -> np.ndarray:
+        return np.sqrt(self.mean(np.square(values, dtype=float)))
 
 
 def z_limit(among: float = 1) -> float:
@@ -42,13 +84,10 @@ def share_band(rows: ArrayLike, probability: ArrayLike, among: float) -> Band:
     n, p = np.broadcast_arrays(rows, probability)
 
     def quantile(q: float) -> np.ndarray:
-        # By bisection, since importing scipy.stats would take longer than drawing ten pictures.
-        low, high = np.zeros_like(n), n
-        while (low < high).any():
-            middle = (low + high) // 2
-            reached = special.bdtr(middle, n, p) >= q
-            low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
-        return low / n
+        # `binom.ppf` would do, but importing scipy.stats takes longer than drawing ten pictures.
+        count = np.ceil(special.bdtrik(q, n, p))
+        count -= special.bdtr(np.maximum(count - 1, 0), n, p) >= q  # The inverse is not exact.
+        return np.select([p <= 0, p >= 1], [0, 1], count.clip(0, n) / n)
 
     low, high = map(quantile, _tails(among))
     return low, high

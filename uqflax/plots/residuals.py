@@ -8,22 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from uqflax.diagnostics import residuals
-from uqflax.diagnostics.evidence import RegressionEvidence
-from uqflax.errors import InputError
+from uqflax.data.names import suggest
+from uqflax.diagnostics.evidence import RegressionEvidence, autocorrelations, hat_values
+from uqflax.errors import InputError, NotAssessableError
 from uqflax.plots import chance, style
-from uqflax.plots.rows import (
-    MAX_DOTS,
-    Bins,
-    Target,
-    column_of,
-    is_finite,
-    known_values,
-    named,
-    sample,
-    sample_note,
-    z_of,
-)
+from uqflax.plots.chance import MAX_DOTS, Bins, sample, sample_note
+from uqflax.plots.error_bars import Target, is_finite, target_index, target_z
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,53 +25,47 @@ SCREENED_ROWS = 20_000  # enough to rank inputs and to find the range of leverag
 
 def residuals_vs_prediction(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
     """z along the predicted mean."""
-    t = column_of(evidence, target)
-    return _along(ax, evidence.mean[:, t], z_of(evidence, t), f"Predicted {evidence.names[t]}")
+    t = target_index(evidence, target)
+    return _draw_z_along(
+        ax, evidence.mean[:, t], target_z(evidence, t), f"Predicted {evidence.names[t]}"
+    )
 
 
 def residuals_vs_input(
     ax: Axes, evidence: RegressionEvidence, name: str, target: Target = 0
 ) -> str:
     """z along one numeric input."""
-    x, is_known, label = known_values(evidence, name)
-    return _along(ax, x, z_of(evidence, target)[is_known], label)
+    x, is_known, label = _known_values(evidence, name)
+    return _draw_z_along(ax, x, target_z(evidence, target)[is_known], label)
 
 
 def residuals_vs_order(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
     """z in the order of the file, or of the rows' dates where those say otherwise."""
     style.whole_numbers(ax)
-    z, order = z_of(evidence, target), _in_time(evidence)
+    z, order = target_z(evidence, target), _time_order(evidence)
     if order is None:
-        caption = _along(ax, evidence.lines, z, "Line in the file")
+        caption = _draw_z_along(ax, evidence.lines, z, "Line in the file")
         return f"A trend shows drift over the file. {caption}"
-    caption = _along(ax, np.arange(len(z)), z[order], "Checked row, oldest first")
+    caption = _draw_z_along(ax, np.arange(len(z)), z[order], "Checked row, oldest first")
     return f"A trend shows drift over time. {caption}"
-
-
-def _in_time(evidence: RegressionEvidence) -> np.ndarray | None:
-    """The rows' indices, oldest first; None if that is the file's order."""
-    times = evidence.times
-    if times is None or (np.diff(times[np.argsort(evidence.lines)]) >= 0).all():
-        return None
-    return np.argsort(times, kind="stable")
 
 
 def residuals_by_group(
     ax: Axes, evidence: RegressionEvidence, name: str, target: Target = 0
 ) -> str:
     """The mean and spread of z for each label of a categorical input."""
-    labels, group = np.unique(named(evidence.groups, name), return_inverse=True)
-    z, rows = z_of(evidence, target), np.bincount(group)
+    labels, group = np.unique(_input_column(evidence.groups, name), return_inverse=True)
+    z, rows = target_z(evidence, target), np.bincount(group)
     mean, mean_square = np.bincount(group, z) / rows, np.bincount(group, z**2) / rows
-    return _by_name(ax, list(map(str, labels)), rows, mean, np.sqrt(mean_square))
+    return _draw_z_by_name(ax, list(map(str, labels)), rows, mean, np.sqrt(mean_square))
 
 
 def target_overview(ax: Axes, evidence: RegressionEvidence) -> str:
     """The mean and spread of z for each target whose predictions are finite."""
     targets = [t for t in range(len(evidence.names)) if is_finite(evidence, t)]
-    mean, rms = np.transpose([_moments(z_of(evidence, t)) for t in targets])
+    mean, rms = np.transpose([_moments(target_z(evidence, t)) for t in targets])
     names = [evidence.names[t] for t in targets]
-    return _by_name(ax, names, np.full(len(names), len(evidence)), mean, rms)
+    return _draw_z_by_name(ax, names, np.full(len(names), len(evidence)), mean, rms)
 
 
 def input_overview(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
@@ -105,10 +89,10 @@ def input_overview(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -
 
 def autocorrelation(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
     """The correlation of z between rows that lie near each other in time, or in the file."""
-    z, order = z_of(evidence, target), _in_time(evidence)
+    z, order = target_z(evidence, target), _time_order(evidence)
     z = z[np.argsort(evidence.lines, kind="stable") if order is None else order]
     lags = np.arange(1, np.clip(len(z) // 4, 1, MAX_LAGS) + 1)
-    correlation = residuals.autocorrelation(z, len(lags))
+    correlation = autocorrelations(z, len(lags))
     limit = chance.z_limit(len(lags)) / np.sqrt(len(z))
     style.stripe(ax, -limit, limit)
     style.guide(ax, 0)
@@ -127,8 +111,8 @@ def leverage(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
     if not evidence.inputs:
         raise InputError("Leverage needs numeric inputs, and this evidence holds none.")
     rows = sample(len(evidence), SCREENED_ROWS)
-    hat = residuals.leverage({name: x[rows] for name, x in evidence.inputs.items()})
-    z, ratio, limit = z_of(evidence, target)[rows], hat / hat.mean(), chance.z_limit(len(rows))
+    hat = hat_values({name: x[rows] for name, x in evidence.inputs.items()})
+    z, ratio, limit = target_z(evidence, target)[rows], hat / hat.mean(), chance.z_limit(len(rows))
     style.stripe(ax, -limit, limit)
     style.guide(ax, 0)
     style.dots(ax, ratio[np.abs(z) <= limit], z[np.abs(z) <= limit])
@@ -144,11 +128,37 @@ def leverage(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
     )
 
 
+def uncertainty_vs_input(
+    ax: Axes, evidence: RegressionEvidence, name: str, target: Target = 0
+) -> str:
+    """The epistemic and aleatoric sd along one numeric input."""
+    x, is_known, label = _known_values(evidence, name)
+    _draw_sigma_parts(ax, evidence, target, x, is_known, label)
+    return (
+        "Epistemic σ is the model's own doubt, which more rows would shrink; aleatoric σ is the "
+        f"noise it sees in the data. Lines are the rms in bins.{sample_note(len(x))}"
+    )
+
+
+def uncertainty_vs_distance(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
+    """The epistemic and aleatoric sd against the distance from the training rows."""
+    if evidence.distance is None:
+        raise NotAssessableError("This evidence holds no distances from the training rows.")
+    ax.axvline(1, color=style.GREY, lw=0.7, zorder=1)
+    is_known = np.isfinite(evidence.distance)
+    label = "Distance (1 = extrapolating)"
+    _draw_sigma_parts(ax, evidence, target, evidence.distance[is_known], is_known, label)
+    return (
+        "Epistemic σ should rise with the distance from the training rows. Rows beyond the line "
+        f"are flagged as extrapolating.{sample_note(len(evidence))}"
+    )
+
+
 def input_departures(evidence: RegressionEvidence, target: Target = 0) -> dict[str, float]:
     """For each numeric input that varies, the departure of its worst bin, allowing for their
     number: by chance alone it is no larger than the size of a standard normal value."""
     rows = sample(len(evidence), SCREENED_ROWS)
-    z, departures = z_of(evidence, target)[rows], {}
+    z, departures = target_z(evidence, target)[rows], {}
     z = (z - z.mean()) / (z.std() or 1)  # A fault in all rows would blame every input.
     for name, column in evidence.inputs.items():
         if _varies(column):
@@ -162,7 +172,32 @@ def input_departures(evidence: RegressionEvidence, target: Target = 0) -> dict[s
 
 def target_departure(evidence: RegressionEvidence, target: Target) -> float:
     """How far the mean or the spread of z is from standard normal, in sds."""
-    return float(_departure(np.array(len(evidence)), *_moments(z_of(evidence, target))))
+    return float(_departure(np.array(len(evidence)), *_moments(target_z(evidence, target))))
+
+
+def _input_column(columns: dict[str, np.ndarray], name: str) -> np.ndarray:
+    if name not in columns:
+        advice = suggest(name, columns) if columns else "The evidence holds none."
+        raise InputError(f"There is no input {name!r}. {advice}")
+    return columns[name]
+
+
+def _known_values(evidence: RegressionEvidence, name: str) -> tuple[np.ndarray, np.ndarray, str]:
+    """An input where it is not missing, a mask of those rows, and its axis label."""
+    x = _input_column(evidence.inputs, name)
+    is_known = np.isfinite(x)
+    if not is_known.any():
+        raise InputError(f"{name!r} is missing in every row, so there is nothing to draw.")
+    missing = np.count_nonzero(~is_known)
+    return x[is_known], is_known, f"{name} ({missing:,} missing)" if missing else name
+
+
+def _time_order(evidence: RegressionEvidence) -> np.ndarray | None:
+    """The rows' indices, oldest first; None if that is the file's order."""
+    times = evidence.times
+    if times is None or (np.diff(times[np.argsort(evidence.lines)]) >= 0).all():
+        return None
+    return np.argsort(times, kind="stable")
 
 
 def _varies(column: np.ndarray) -> bool:
@@ -181,7 +216,7 @@ def _departure(rows: np.ndarray, mean: np.ndarray, rms: np.ndarray) -> np.ndarra
     return np.maximum(np.abs(mean) * np.sqrt(rows), np.abs(of_spread))
 
 
-def _along(ax: Axes, x: np.ndarray, z: np.ndarray, label: str) -> str:
+def _draw_z_along(ax: Axes, x: np.ndarray, z: np.ndarray, label: str) -> str:
     style.log_if_skewed(ax, "x", x)
     bins = Bins(x)
     among, spread = 2 * len(bins), 2 * bins.rms(z)
@@ -205,7 +240,7 @@ def _along(ax: Axes, x: np.ndarray, z: np.ndarray, label: str) -> str:
     )
 
 
-def _by_name(
+def _draw_z_by_name(
     ax: Axes, names: Sequence[str], rows: np.ndarray, mean: np.ndarray, rms: np.ndarray
 ) -> str:
     shown = np.sort(np.argsort(-_departure(rows, mean, rms), kind="stable")[:MAX_NAMES])
@@ -225,3 +260,27 @@ def _by_name(
         "The mean of z should be 0, and twice its rms 2: more means error bars that are too "
         f"narrow. Grey: simultaneous 95% bands.{note if len(names) > MAX_NAMES else ''}"
     )
+
+
+def _draw_sigma_parts(
+    ax: Axes,
+    evidence: RegressionEvidence,
+    target: Target,
+    x: np.ndarray,
+    is_known: np.ndarray,
+    label: str,
+) -> None:
+    if evidence.epistemic_std is None or evidence.aleatoric_std is None:
+        raise NotAssessableError("This evidence does not split σ into epistemic and aleatoric.")
+    t, bins = target_index(evidence, target), Bins(x)
+    for part, sigma, color, marker, line in [
+        ("epistemic", evidence.epistemic_std[is_known, t], style.BLUE, "o", "-"),
+        ("aleatoric", evidence.aleatoric_std[is_known, t], style.ORANGE, "s", "--"),
+    ]:
+        style.dots(ax, x, sigma, color, faint=True)
+        style.curve(ax, bins.centres, bins.rms(sigma), color, marker=marker, ls=line, label=part)
+    style.log_if_skewed(ax, "x", x)
+    both = np.r_[evidence.epistemic_std[is_known, t], evidence.aleatoric_std[is_known, t]]
+    if not style.log_if_skewed(ax, "y", both):
+        ax.set_ylim(bottom=0)
+    style.finish(ax, label, f"σ of {evidence.names[t]}")

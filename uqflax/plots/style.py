@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uqflax.plots.rows import sample
+from uqflax.plots.chance import sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -127,6 +127,13 @@ def histogram(ax: Axes, edges: np.ndarray, heights: np.ndarray) -> None:
     """Bars in outline, so that a band shows behind them."""
     ax.stairs(heights, edges, color=BLUE, lw=1.5, zorder=3)
     ax.set_ylim(bottom=0)
+
+
+def format_number(value: float | None) -> str:
+    """To three significant digits, but with thousands written out."""
+    if value is None:
+        return "undefined"
+    return f"{value:,.0f}" if 999.5 <= abs(value) < 1e7 else f"{value:#.3g}".rstrip(".")
 
 
 def _literal(texts: Sequence[str], width: int) -> tuple[list[str], dict[str, Any]]:

@@ -1,28 +1,24 @@
-"""Which pictures a report shows. Where there are too many, the most suspicious come first."""
+"""The pictures of a report. Where there are too many to draw, the most suspicious come first."""
 
-from __future__ import annotations
-
+import base64
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from uqflax import plots
 from uqflax.data.names import few
 from uqflax.diagnostics.chains import rhat, stuck_chains
-from uqflax.diagnostics.elpd import Elpd, compare
+from uqflax.diagnostics.elpd import Elpd, Loo, compare
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
-from uqflax.diagnostics.loo import Loo
 from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Check
+from uqflax.plots.convergence import LOSSES
+from uqflax.plots.error_bars import has_sigma, is_finite
 from uqflax.plots.residuals import MAX_NAMES, input_departures, target_departure
-from uqflax.plots.rows import has_sigma, is_finite
-from uqflax.plots.uncertainty import CURVES
-from uqflax.report.canvas import QUARTER, Picture, draw, named_rows
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 MAX_TARGETS = 3
 MAX_INPUTS, MAX_INPUTS_OF_SEVERAL_TARGETS = 8, 4
@@ -39,6 +35,47 @@ Z_NOTE = (
     "truth lies above the prediction, and standard normal if the error bars are right."
 )
 
+DPI = 192  # twice the browser's, so that pictures stay sharp on dense screens and on paper
+COLOURS = 96
+
+
+class Shape(NamedTuple):
+    """The size of a picture and the margins around its axes, in inches."""
+
+    width: float
+    height: float
+    left: float = 0.62
+    right: float = 0.14
+    bottom: float = 0.44
+    top: float = 0.24
+
+
+THIRD = Shape(3.7, 2.8)  # of the page's width
+QUARTER = Shape(2.9, 2.5)
+
+
+@dataclasses.dataclass(frozen=True)
+class Picture:
+    """A drawn plot."""
+
+    title: str  # the same in every run, so that W&B can line up the runs' pictures
+    caption: str
+    png: bytes
+    shape: Shape
+    detail: str = ""  # what this run adds to the title, such as an R-hat
+
+    @property
+    def heading(self) -> str:
+        return f"{self.title} · {self.detail}" if self.detail else self.title
+
+    @property
+    def description(self) -> str:
+        return f"{self.heading}. {self.caption}"
+
+    @property
+    def data_url(self) -> str:
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -48,9 +85,17 @@ class Row:
     pictures: Sequence[Picture]
     note: str = ""
 
+    @property
+    def shared_caption(self) -> str:
+        """The caption of several pictures that all have the same one, and otherwise empty."""
+        captions = {picture.caption for picture in self.pictures}
+        return captions.pop() if len(captions) == 1 < len(self.pictures) else ""
+
 
 @dataclasses.dataclass(frozen=True)
 class Section:
+    """The pictures under one heading of the page."""
+
     heading: str
     rows: Sequence[Row]
     notes: Sequence[str] = ()
@@ -61,7 +106,7 @@ class Section:
         return not any(self.notes) and not any(row.pictures for row in self.rows)
 
 
-def of_numbers(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterator[Section]:
+def regression_sections(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterator[Section]:
     names = evidence.names
     finite = [t for t in range(len(names)) if is_finite(evidence, t)]
     if broken := [name for t, name in enumerate(names) if t not in finite]:
@@ -69,23 +114,23 @@ def of_numbers(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterato
         yield Section("Not drawn", [], [note])
     shown = finite
     if len(finite) > MAX_TARGETS:
-        blamed = {check.target for check in failed}
-        suspicion = {t: (names[t] in blamed, target_departure(evidence, t)) for t in finite}
+        flagged = {check.target for check in failed}
+        suspicion = {t: (names[t] in flagged, target_departure(evidence, t)) for t in finite}
         shown = sorted(finite, key=suspicion.__getitem__, reverse=True)[:MAX_TARGETS]
-        shape = named_rows(min(len(finite), MAX_NAMES))
+        shape = _shape_for_names(min(len(finite), MAX_NAMES))
         overview = draw("z by target", plots.target_overview, evidence, shape=shape)
         note = (
             f"The {MAX_TARGETS} most suspicious of the {len(names):,} targets have full pictures "
             f"below. Left out: {few([names[t] for t in finite if t not in shown])}."
         )
         yield Section("All targets", [Row("", [overview])], [note])
-    most_inputs = MAX_INPUTS if len(shown) == 1 else MAX_INPUTS_OF_SEVERAL_TARGETS
+    max_inputs = MAX_INPUTS if len(shown) == 1 else MAX_INPUTS_OF_SEVERAL_TARGETS
     for t in shown:
-        rows = [_calibration(evidence, t), *_residuals(evidence, t, most_inputs, failed)]
+        rows = [_calibration_row(evidence, t), *_residual_rows(evidence, t, max_inputs, failed)]
         yield Section(names[t], rows, [Z_NOTE, BANDS_NOTE] if t == shown[0] else [], names[t])
 
 
-def of_classes(evidence: ClassEvidence) -> Section:
+def classification_section(evidence: ClassEvidence) -> Section:
     if not np.isfinite(evidence.probs).all():
         return Section("Not drawn", [], ["Some probabilities are not finite."])
     pictures = [
@@ -98,16 +143,13 @@ def of_classes(evidence: ClassEvidence) -> Section:
     return Section(evidence.names[0], [Row("", pictures)], [BANDS_NOTE], evidence.names[0])
 
 
-def of_training(history: pd.DataFrame) -> Section:
-    columns = [name for name in CURVES if name in history and history[name].notna().any()]
-    pictures = [
-        draw(CURVES[name].removesuffix(" (nats)"), plots.training_curves, history, name)
-        for name in columns
-    ]
+def training_section(history: pd.DataFrame) -> Section:
+    columns = [name for name in LOSSES if name in history and history[name].notna().any()]
+    pictures = [draw(LOSSES[name], plots.training_curves, history, name) for name in columns]
     return Section("Training", [Row("", pictures)])
 
 
-def of_chains(chains: dict[str, np.ndarray]) -> Section:
+def chains_section(chains: dict[str, np.ndarray]) -> Section:
     rhats = {name: float(rhat(draws)) for name, draws in chains.items()}
 
     def suspicion(name: str) -> tuple[bool, float]:
@@ -116,15 +158,15 @@ def of_chains(chains: dict[str, np.ndarray]) -> Section:
     shown = sorted(chains, key=suspicion, reverse=True)[:MAX_QUANTITIES]
     traces, ranks = [], []
     for name in shown:
-        title = name + (f" · R-hat {rhats[name]:.3f}" if np.isfinite(rhats[name]) else "")
-        traces.append(draw(title, plots.trace, chains[name], name))
+        detail = f"R-hat {rhats[name]:.3f}" if np.isfinite(rhats[name]) else ""
+        traces.append(draw(name, plots.trace, chains[name], name, detail=detail))
         if len(chains[name]) > 1 and np.isfinite(chains[name]).all():
             ranks.append(draw(name, plots.chain_ranks, chains[name]))
     note = _left_out(list(chains), shown, "with a stuck chain or the highest R-hat")
     return Section("Chains", [Row("Traces", traces), Row("Rank plots", ranks)], [note])
 
 
-def of_held_out(loo: Loo | None, elpds: dict[str, Elpd], lines: np.ndarray | None) -> Section:
+def elpd_section(loo: Loo | None, elpds: dict[str, Elpd], lines: np.ndarray | None) -> Section:
     pictures, notes = [], []
     if loo is not None:
         notes.append(f"Leave-one-out {loo}; {loo.p_loo:,.1f} effective parameters.")
@@ -140,43 +182,78 @@ def of_held_out(loo: Loo | None, elpds: dict[str, Elpd], lines: np.ndarray | Non
     return Section("Held-out predictions", [Row("", pictures)], notes)
 
 
-def of_ranks(check: RankCheck) -> Section:
+def ranks_section(check: RankCheck) -> Section:
     shown = sorted(check.p_values, key=check.p_values.__getitem__)[:MAX_QUANTITIES]
     rows = [
-        Row(heading, [draw(f"{name} · {check.shapes[name]}", plot, check, name) for name in shown])
+        Row(heading, [draw(name, plot, check, name, detail=check.shapes[name]) for name in shown])
         for heading, plot in [("ECDFs", plots.sbc_ecdf), ("Histograms", plots.sbc_histogram)]
     ]
     note = _left_out(list(check.shapes), shown, "with the smallest p-values")
     return Section("Simulation-based calibration", rows, [note])
 
 
-def _calibration(evidence: RegressionEvidence, t: int) -> Row:
-    of_sigma = {
+def draw(
+    title: str, plot: Callable[..., str], *args: Any, shape: Shape = THIRD, detail: str = ""
+) -> Picture:
+    """Turn `plot(ax, *args)` into a small PNG quickly: no pyplot, no layout engine, few colours."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+    from PIL import Image
+
+    width, height, left, right, bottom, top = shape
+    inner_width, inner_height = width - left - right, height - bottom - top
+    figure = Figure((width, height), DPI, facecolor="white")
+    figure.set_layout_engine("none")
+    box = left / width, bottom / height, inner_width / width, inner_height / height
+    ax = figure.add_axes(box, facecolor="white")
+    # Fixed places spare matplotlib from measuring every tick label three more times.
+    ax.set_title("", y=1)
+    ax.xaxis.set_label_coords(0.5, -0.25 / inner_height)
+    ax.yaxis.set_label_coords(-0.45 / inner_width, 0.5)
+    caption = plot(ax, *args)
+    formatter = ax.xaxis.get_major_formatter()
+    formatter.set_locs(list(ax.get_xticks()))
+    if formatter.get_offset() and len(ax.get_xlabel()) > 8 * inner_width:
+        # Leave the corner to the axis's multiplier, such as 1e-7.
+        ax.xaxis.label.set(x=1 - 0.45 / inner_width, horizontalalignment="right")
+
+    canvas, png = FigureCanvasAgg(figure), io.BytesIO()
+    canvas.draw()
+    image = Image.frombuffer("RGBA", canvas.get_width_height(), canvas.buffer_rgba())
+    image = image.convert("RGB").quantize(COLOURS, Image.Quantize.FASTOCTREE)
+    # Quantising averages the white with its neighbours, which would show as a box on the page.
+    image.putpalette([255 if value > 251 else value for value in image.getpalette() or []])
+    image.save(png, "png", compress_level=3)
+    return Picture(title, caption, png.getvalue(), shape, detail)
+
+
+def _calibration_row(evidence: RegressionEvidence, t: int) -> Row:
+    from_sigma = {
         "Predicted against true": plots.predicted_vs_true,
         "Error against σ": plots.error_vs_sigma,
     }
-    of_z = {
+    from_z = {
         "Reliability": plots.reliability,
         "QQ plot of z": plots.qq,
         "Histogram of z": plots.z_histogram,
         "PIT ECDF difference": plots.pit_ecdf,
     }
-    kinds, note = of_sigma | of_z, ""
+    kinds, note = from_sigma | from_z, ""
     if not has_sigma(evidence, t):
-        kinds, note = of_z, "σ is not finite in every row, so its pictures are left out."
+        kinds, note = from_z, "σ is not finite in every row, so its pictures are left out."
     pictures = [draw(title, plot, evidence, t) for title, plot in kinds.items()]
     return Row("Are the error bars the right size?", pictures, note)
 
 
-def _residuals(
-    evidence: RegressionEvidence, t: int, most_inputs: int, failed: Sequence[Check]
+def _residual_rows(
+    evidence: RegressionEvidence, t: int, max_inputs: int, failed: Sequence[Check]
 ) -> Iterator[Row]:
     departures = input_departures(evidence, t)
     flagged = {check.column for check in failed if check.target == evidence.names[t]}
     inputs = list(departures)
-    if len(inputs) > most_inputs:
+    if len(inputs) > max_inputs:
         inputs.sort(key=lambda name: (name in flagged, departures[name]), reverse=True)
-        inputs = inputs[:most_inputs]
+        inputs = inputs[:max_inputs]
     is_split = evidence.epistemic_std is not None and evidence.aleatoric_std is not None
     has_parts = is_split and has_sigma(evidence, t)
     has_distance = evidence.distance is not None and np.isfinite(evidence.distance).any()
@@ -199,7 +276,9 @@ def _residuals(
     yield Row("Residuals along each input", along, note)
 
     groups = sorted(evidence.groups, key=lambda name: name not in flagged)[:MAX_GROUPS]
-    shapes = {g: named_rows(min(len(np.unique(evidence.groups[g])), MAX_NAMES)) for g in groups}
+    shapes = {
+        g: _shape_for_names(min(len(np.unique(evidence.groups[g])), MAX_NAMES)) for g in groups
+    }
     by_group = [draw(g, plots.residuals_by_group, evidence, g, t, shape=shapes[g]) for g in groups]
     note = _left_out(list(evidence.groups), groups, "that failed a check or come first")
     yield Row("Residuals in each group", by_group, note)
@@ -213,3 +292,8 @@ def _left_out(names: Sequence[str], shown: Sequence[str], which: str) -> str:
     rest = [name for name in names if name not in shown]
     note = f"Of {len(names):,}, the {len(shown)} {which} are drawn. Left out: {few(rest)}."
     return note if rest else ""
+
+
+def _shape_for_names(count: int) -> Shape:
+    """Half the page, with room for names down the side."""
+    return Shape(5.6, 0.9 + 0.17 * max(count, 3), left=1.9)

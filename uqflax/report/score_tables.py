@@ -1,115 +1,163 @@
-"""The report's tables of scores and their standard errors, from what `metrics.json` holds."""
+"""Scores and their standard errors as text: for the report's tables, and for the terminal."""
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from uqflax.data.rare_classes import thin_note
-from uqflax.plots.labels import LABELS, number
-from uqflax.report.markup import Html, table, tag
+from uqflax.diagnostics.evaluation import Scores
+from uqflax.plots.style import format_number
 
-Scores = dict[str, Any]
-
-TARGETS_A_TABLE = 5
+SCORE_LABELS = {
+    "accuracy": "Accuracy",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "nll": "NLL",
+    "crps": "CRPS",
+    "brier": "Brier score",
+    "ece": "ECE (top label, 15 bins)",
+    "calibration_error": "Calibration error",
+    "z_mean": "Mean error / σ (ideal 0)",
+    "z_std": "Sd of error / σ (ideal 1)",
+    "sigma_mean": "Mean σ",
+    "sigma_min": "Least σ",
+    "sigma_max": "Greatest σ",
+}
+OVERVIEW_SCORES = "rmse", "r2", "nll", "z_mean", "z_std"
+PERCENTAGES = "accuracy", "coverage", "worst_class_coverage"
+TARGETS_PER_TABLE = 5
 MAX_TARGETS = 100
-HEADLINES = ("rmse", "r2", "nll", "z_mean", "z_std")
 
 
-def score_tables(metrics: dict[str, Any]) -> Iterator[Html]:
-    every = list((metrics.get("targets") or {}).items())
-    targets = every[:MAX_TARGETS]
-    rows = f"On {scored_rows(metrics)}. " if metrics.get("rows") else ""
-    rest = f" The first {MAX_TARGETS} of {len(every):,} targets." if targets != every else ""
-    yield tag("p", f"{rows}± is one standard error.{rest}", class_="note")
-    starts = range(0, len(targets), TARGETS_A_TABLE)
-    full = [_in_full(dict(targets[start : start + TARGETS_A_TABLE])) for start in starts]
-    if len(full) > 1:
-        yield _in_brief(dict(targets), f"{metrics.get('level') or 0.9:g}")
-        yield tag("details", tag("summary", "Every score of every target"), *full)
-    else:
-        yield from full
-    for note in dict.fromkeys(note for _, scores in targets for note in level_notes(scores)):
-        yield tag("p", note, class_="note")
+class ScoreRow(NamedTuple):
+    label: str
+    cells: list[tuple[str, str]]  # a value and its error, or no value and the reason
+    is_detail: bool = False  # of the row above
 
 
-def level_notes(scores: Scores) -> Iterator[str]:
+class ScoreTable(NamedTuple):
+    head: list[str]
+    rows: list[ScoreRow]
+
+
+class ScoreSection(NamedTuple):
+    """The part of the page that holds the scores."""
+
+    caption: str
+    overview: ScoreTable | None  # a row for each target, if they are too many for one table
+    full: list[list[ScoreTable]]  # for a few targets at a time, their scores and their coverage
+    notes: list[str]
+
+
+def score_section(scores: Scores) -> ScoreSection:
+    """From an evaluation's scores, or all of metrics.json."""
+    all_targets = list((scores.get("targets") or {}).items())
+    targets = all_targets[:MAX_TARGETS]
+    caption = f"On {scored_rows(scores)}. " if scores.get("rows") else ""
+    caption += "± is one standard error."
+    if len(all_targets) > MAX_TARGETS:
+        caption += f" The first {MAX_TARGETS} of {len(all_targets):,} targets."
+    starts = range(0, len(targets), TARGETS_PER_TABLE)
+    full = [_full_tables(dict(targets[start : start + TARGETS_PER_TABLE])) for start in starts]
+    overview = _overview(dict(targets), scores.get("level") or 0.9) if len(full) > 1 else None
+    notes = dict.fromkeys(note for _, target in targets for note in level_notes(target))
+    return ScoreSection(caption, overview, full, list(notes))
+
+
+def score_tables(scores: Scores) -> str:  # SHIM
+    return str(score_section(scores))
+
+
+def scored_rows(scores: Scores) -> str:
+    """How many rows were scored, and how many of them were not new."""
+    rows, seen = scores["rows"], scores.get("rows_seen_in_fit")
+    return f"{rows:,} rows ({seen:,} seen in the fit)" if seen else f"{rows:,} held-out rows"
+
+
+def level_notes(target: Scores) -> Iterator[str]:
     """What the rows could not support. Thin classes are named at the first level that has them."""
     named: set = set()
-    for level, at in _levels(scores).items():
-        if at.get("note"):
-            yield at["note"]
-        thin = [label for label in at.get("thin_classes", ()) if label not in named]
+    for level, scores in _levels(target).items():
+        if scores.get("note"):
+            yield scores["note"]
+        thin = [label for label in scores.get("thin_classes", ()) if label not in named]
         yield from thin_note(thin, float(level))
         named.update(thin)
 
 
-def worst_class(at: Scores) -> str:
-    """Which class that is at one level, and on how many rows."""
-    return f"{str(at['worst_class'])!r} ({at['worst_class_rows']:,} rows checked)"
+def describe_worst_class(scores: Scores) -> str:
+    """The class that the sets of one level cover least, and on how many rows."""
+    return f"{str(scores['worst_class'])!r} ({scores['worst_class_rows']:,} rows checked)"
 
 
-def scored_rows(metrics: dict[str, Any]) -> str:
-    rows, seen = metrics["rows"], metrics.get("rows_seen_in_fit")
-    return f"{rows:,} rows ({seen:,} seen in the fit)" if seen else f"{rows:,} held-out rows"
+from uqflax.report.score_tables import describe_worst_class as worst_class  # noqa  # SHIM
 
 
-def with_error(value: float, error: float | None) -> tuple[str, str]:
+def plus_minus(value: float, error: float | None) -> str:
+    """A value with its standard error, such as "0.312 ± 0.021"."""
+    return " ± ".join(filter(None, format_estimate(value, error)))
+
+
+def format_estimate(value: float, error: float | None) -> tuple[str, str]:
     """Both as text, down to the error's second digit, so that 0.9993 ± 0.0001 is not 1.00."""
     if error is None or not math.isfinite(error):
-        return number(value), ""
+        return format_number(value), ""
     if not error or not 1e-7 <= error < 1e7 or abs(value) >= 1e7:
-        return number(value), f"{error:.2g}"
+        return format_number(value), f"{error:.2g}"
     decimals = max(1 - math.floor(math.log10(error)), 0)
     return f"{value:,.{decimals}f}", f"{error:,.{decimals}f}"
 
 
-def plus_minus(value: float, error: float | None) -> str:
-    return " ± ".join(filter(None, with_error(value, error)))
+def _overview(targets: dict[str, Scores], level: float) -> ScoreTable:
+    keys = [key for key in OVERVIEW_SCORES if any(key in scores for scores in targets.values())]
+    head = ["Target", *(SCORE_LABELS[key] for key in keys), f"{100 * level:g}% interval covers"]
+    rows = []
+    for name, scores in targets.items():
+        coverage = _cell(_levels(scores).get(f"{level:g}", {}), "coverage")
+        rows.append(ScoreRow(name, [*(_cell(scores, key) for key in keys), coverage]))
+    return ScoreTable(head, rows)
 
 
-def _in_brief(targets: dict[str, Scores], level: str) -> Html:
-    keys = [key for key in HEADLINES if any(key in scores for scores in targets.values())]
-    head = ["Target", *(LABELS[key] for key in keys), f"{_percent(level)} interval covers"]
-    rows = [
-        [name, *(_cell(s, key) for key in keys), _cell(_levels(s).get(level, {}), "coverage")]
-        for name, s in targets.items()
-    ]
-    return tag("div", table(head, rows), class_="scores brief")
-
-
-def _in_full(targets: dict[str, Scores]) -> Html:
-    columns, covers = list(targets.values()), []
+def _full_tables(targets: dict[str, Scores]) -> list[ScoreTable]:
+    columns = list(targets.values())
     scores = [
-        [label, *(_cell(column, key) for column in columns)]
-        for key, label in LABELS.items()
+        ScoreRow(label, [_cell(column, key) for column in columns])
+        for key, label in SCORE_LABELS.items()
         if any(key in column for column in columns)
     ]
-    for level in dict.fromkeys(level for column in columns for level in _levels(column)):
-        at = [_levels(column).get(level, {}) for column in columns]
-        kind, extent = ("set", "size") if "size" in at[0] else ("interval", "width")
-        covers.append([f"{_percent(level)} {kind} covers", *(_cell(a, "coverage") for a in at)])
-        if any(a.get(extent) is not None for a in at):
-            covers.append([tag("i", f"mean {extent}"), *(_cell(a, extent) for a in at)])
-        if "worst_class" in at[0]:
-            label = tag("i", f"worst class: {worst_class(at[0])}")
-            covers.append([label, _cell(at[0], "worst_class_coverage")])
-    parts = {"Score": scores, "Coverage": covers}
-    tables = [table([head, *targets], rows) for head, rows in parts.items() if rows]
-    return tag("div", *tables, class_="scores")
+    coverage = [
+        row
+        for level in dict.fromkeys(level for column in columns for level in _levels(column))
+        for row in _coverage_rows(float(level), [_levels(c).get(level, {}) for c in columns])
+    ]
+    tables = {"Score": scores, "Coverage": coverage}
+    return [ScoreTable([name, *targets], rows) for name, rows in tables.items() if rows]
 
 
-def _cell(scores: Scores, key: str) -> Html:
+def _coverage_rows(level: float, columns: list[Scores]) -> Iterator[ScoreRow]:
+    """From each target's scores at one level."""
+
+    def row(label: str, key: str, is_detail: bool = False) -> ScoreRow:
+        return ScoreRow(label, [_cell(column, key) for column in columns], is_detail)
+
+    kind, extent = ("set", "size") if "size" in columns[0] else ("interval", "width")
+    yield row(f"{100 * level:g}% {kind} covers", "coverage")
+    if any(column.get(extent) is not None for column in columns):
+        yield row(f"mean {extent}", extent, is_detail=True)
+    if "worst_class" in columns[0]:
+        label = f"worst class: {describe_worst_class(columns[0])}"
+        yield row(label, "worst_class_coverage", is_detail=True)
+
+
+def _cell(scores: Scores, key: str) -> tuple[str, str]:
     value, error = scores.get(key), scores.get(f"{key}_se")
     if value is None:
-        return tag("small", "too few rows" if scores.get("note") else "undefined")
-    scale, unit = (100, "%") if key.endswith(("coverage", "accuracy")) else (1, "")
-    text, spread = with_error(scale * value, None if error is None else scale * error)
-    return Html(tag("b", text + unit) + (tag("small", f" ± {spread}{unit}") if spread else ""))
+        return "", "too few rows" if scores.get("note") else "undefined"
+    scale, unit = (100, "%") if key in PERCENTAGES else (1, "")
+    text, spread = format_estimate(scale * value, None if error is None else scale * error)
+    return text + unit, f"± {spread}{unit}" if spread else ""
 
 
-def _levels(scores: Scores) -> dict[str, Scores]:
-    return {level: at or {} for level, at in (scores.get("levels") or {}).items()}
-
-
-def _percent(level: str) -> str:
-    return f"{100 * float(level):g}%"
+def _levels(target: Scores) -> dict[str, Scores]:
+    return {level: scores or {} for level, scores in (target.get("levels") or {}).items()}

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from uqflax.plots import chance
-from uqflax.plots.rows import Bins, sample
+from uqflax.plots.chance import Bins, sample
 
 
 @pytest.mark.parametrize("rows", [20, 200, 1001, 1_000_000])

@@ -1,31 +1,67 @@
-"""Can posterior draws be trusted: chains, leave-one-out and simulation-based calibration."""
+"""Did training and sampling work: loss curves, chains, leave-one-out and ranks of the truth."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
-from uqflax.data.arrays import as_array
+from uqflax.data.arrays import as_array, as_pandas
 from uqflax.data.axes import CHAINS, labelled
 from uqflax.data.names import suggest
 from uqflax.diagnostics.chains import ess_bulk
-from uqflax.diagnostics.elpd import Elpd, require_same_points
-from uqflax.diagnostics.loo import Loo
+from uqflax.diagnostics.elpd import Elpd, Loo, require_same_points
 from uqflax.diagnostics.ranks import RankCheck, rank_histogram
 from uqflax.errors import InputError
 from uqflax.plots import chance, style
-from uqflax.plots.labels import number
-from uqflax.plots.rows import MAX_DOTS, sample
+from uqflax.plots.chance import MAX_DOTS, sample
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+MAX_MEMBERS = 30
+LOSSES = {"training_loss": "Training loss", "validation_nll": "Validation NLL"}  # in a history
 MAX_CHAINS = 6
 MIN_RANKED = 60
 MAX_TRACE = 250
 MARKERS = "os^vDP"
+
+
+def training_curves(ax: Axes, history: pd.DataFrame, column: str = "training_loss") -> str:
+    """One line for each member, from a frame with `member`, `step`, `column` and maybe `kept`."""
+    history = pd.DataFrame(as_pandas(history, "history"))
+    if absent := [name for name in ("member", "step", column) if name not in history]:
+        raise InputError(f"The history has no column {absent[0]!r}.")
+    history = history.sort_values("step", kind="stable")
+    last = history.drop_duplicates("member", keep="last").sort_values("member")
+    members, final = last["member"].to_numpy(), last[column].to_numpy(float)
+    worst = members[np.argmax(final)]  # NaN counts as the greatest.
+    shown = history[history["member"].isin([worst, *members[sample(len(members), MAX_MEMBERS)]])]
+    for _, member in shown.groupby("member"):
+        marker = "o" if len(member) == 1 else ""
+        style.curve(ax, member["step"], member[column], lw=0.9, alpha=0.55, marker=marker)
+    if "kept" in shown:
+        kept = shown[shown["kept"].eq(True)]
+        style.flags(ax, kept["step"], kept[column], "weights kept")
+    style.whole_numbers(ax)
+    style.finish(ax, "Step", f"{LOSSES[column]} (nats)" if column in LOSSES else column)
+
+    caption = "Members should fall and level off together; one that stays apart trained badly."
+    if column == "validation_nll":
+        caption = "Each member's score on rows it did not train on. A rise means overfitting."
+    if len(members) > MAX_MEMBERS:
+        caption += f" Of {len(members):,}, a fixed random {MAX_MEMBERS} and the worst are drawn."
+    if broken := np.count_nonzero(~np.isfinite(final)):
+        caption += f" {broken:,} ended on a value that is not finite."
+    values = shown[column].to_numpy(float)
+    if len(values := values[np.isfinite(values)]):
+        low, most = values.min(), np.quantile(values, 0.9)
+        if low < most < values.max() - 4 * (most - low):  # A spike would flatten all the rest.
+            ax.set_ylim(low - (most - low) / 10, most + 2 * (most - low))
+            caption += f" Values off the top reach {values.max():.3g}."
+    return caption
 
 
 def trace(ax: Axes, draws: ArrayLike, name: str = "Value") -> str:
@@ -115,9 +151,10 @@ def elpd_difference(ax: Axes, model: Elpd, best: Elpd, lines: ArrayLike | None =
         note = f" The other dots are a fixed random sample of {MAX_DOTS:,} rows."
     style.whole_numbers(ax)
     style.finish(ax, label, "Difference in elpd (nats)")
+    total = f"{style.format_number(gap.elpd)} ± {style.format_number(gap.se)}"
     return (
-        f"Below 0, this model predicts the row worse. The sum is {number(gap.elpd)} ± "
-        f"{number(gap.se)} nats (one standard error); see whether a few rows make most of it.{note}"
+        f"Below 0, this model predicts the row worse. The sum is {total} nats (one standard "
+        f"error); see whether a few rows make most of it.{note}"
     )
 
 

@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from uqflax import tracking
 from uqflax.engine.listeners import Block
 from uqflax.errors import InputError, UqflaxWarning
-from uqflax.report import gallery, render
-from uqflax.reporting import wandb_keys, wandb_sender
-from uqflax.reporting.wandb_log import Tracking, WandB
+from uqflax.report import gallery, report_html
+from uqflax.tracking import Tracking, WandB
 
 pytestmark = pytest.mark.filterwarnings("error::uqflax.errors.UqflaxWarning")
-DASHBOARD = str(Path(__file__).parents[2] / "scripts" / "wandb_dashboard.py")
+DASHBOARD = str(Path(__file__).parents[1] / "scripts" / "wandb_dashboard.py")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -72,6 +72,14 @@ def log(folder, blocks, model=None, run_id="abc"):
     listener.finish(model)
 
 
+def with_evaluation(model, **changes):
+    evaluation = dataclasses.replace(tracking._evaluation_of(model), **changes)  # SHIM
+    return SimpleNamespace(
+        **{n: getattr(model, n) for n in ("temperature", "metrics", "verdict")},
+        evaluation=evaluation,
+    )
+
+
 def files(folder):
     return sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda f: f.stat().st_mtime_ns)
 
@@ -98,7 +106,7 @@ def test_every_member_and_stage_is_logged_with_the_config(tmp_path):
     for member in range(3):
         assert column(rows, f"members/training_loss/{member}") == [member + s for s in range(1, 6)]
     assert [rows[-1][f"ensemble/log_density{end}"] for end in ("", "_min", "_max")] == [3, 1, 6]
-    assert rows[0][wandb_keys.THROUGHPUT] == 1e3
+    assert rows[0][tracking.THROUGHPUT] == 1e3
     assert run["config"]["update"]["method"] == "ensemble"
     assert {"abc", "project", "team", "group", "name"} <= set(map(str, run.values()))
 
@@ -131,6 +139,7 @@ def test_a_resumed_fit_keeps_its_id_and_the_steps_that_it_repeats(tmp_path, wand
 
 
 @pytest.mark.filterwarnings("ignore:Pydantic V1")
+@pytest.mark.usefixtures("real_report")
 def test_results_and_the_dashboard_share_their_keys(tmp_path, model, monkeypatch, capsys):
     drawn, draw = [], gallery.draw
     picture = draw("", lambda ax: "")
@@ -140,8 +149,8 @@ def test_results_and_the_dashboard_share_their_keys(tmp_path, model, monkeypatch
         return dataclasses.replace(picture, title=title)
 
     monkeypatch.setattr(gallery, "draw", quickly)
-    model = dataclasses.replace(model, page=dataclasses.replace(model.page))
-    render(model.page)
+    model = with_evaluation(model)  # a copy, with no pictures yet
+    report_html(model.evaluation)
     names = ("training_loss", "validation_nll", "log_density", "step_size", "divergences")
     log(tmp_path, [block(1, **dict.fromkeys(names, np.ones(3)))], model)
     curves, row = history(tmp_path)
@@ -169,8 +178,8 @@ def test_results_and_the_dashboard_share_their_keys(tmp_path, model, monkeypatch
 
 def test_several_targets_each_have_their_keys(tmp_path, model):
     own = model.metrics["targets"][model.schema.targets[0]]
-    metrics = {"nll": 2.5, "targets": {"a": own, "b.c": own}, "verdict": model.metrics["verdict"]}
-    log(tmp_path, [], dataclasses.replace(model, metrics=metrics, page=""))
+    scores = {"nll": 2.5, "targets": {"a": own, "b.c": own}}
+    log(tmp_path, [], with_evaluation(model, scores=scores, saved_report=""))
     (row,) = history(tmp_path)
     assert (row["scores/nll"], row["scores/rmse/b_c"]) == (2.5, own["rmse"])
 
@@ -219,8 +228,8 @@ def test_an_id_that_is_locked_does_not_stop_the_fallback(tmp_path, wandb):
 
 def test_a_client_that_hangs_is_left_behind(tmp_path, wandb, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(wandb_sender.Sender, "_open", lambda *_: released.wait() / 0)
-    monkeypatch.setattr(wandb_sender, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(tracking._Sender, "_open", lambda *_: released.wait() / 0)
+    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.01)
     with pytest.warns(UqflaxWarning, match="does not answer"):
         log(tmp_path, map(block, [1, 2]))
     released.set()
@@ -231,7 +240,7 @@ def test_a_broken_client_is_one_warning(tmp_path, wandb, model, monkeypatch, is_
     monkeypatch.setattr(wandb, "init", lambda **_: 1 / 0)
     monkeypatch.setitem(sys.modules, "wandb", wandb if is_installed else None)
     with pytest.warns(UqflaxWarning, match="W&B") as caught:
-        log(tmp_path, map(block, [1, 2]), dataclasses.replace(model, page=""))
+        log(tmp_path, map(block, [1, 2]), with_evaluation(model, saved_report=""))
     assert sum(w.category is UqflaxWarning for w in caught) == 1
 
 
