@@ -30,7 +30,6 @@ MIN_RHAT_DRAWS = 4  # Each half of a chain needs a variance.
 MIN_ESS_DRAWS = 12  # With fewer, Geyer's sum has no terms and ignores the autocorrelation.
 DIRECT_LAGS = (16, 64)  # Well-mixed chains need few lags, and those cost less than an FFT.
 
-
 FALSE_ALARMS = 0.01  # of R-hat, over all quantities together
 # The usual aim is 400, but the least of many noisy estimates falls far short of their true value.
 MIN_ESS = 100

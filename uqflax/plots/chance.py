@@ -4,6 +4,7 @@ A band holds 95% of the time. It is pointwise, or simultaneous over `among` valu
 inequality.
 """
 
+import bisect
 import functools
 
 import numpy as np
@@ -22,7 +23,7 @@ EXACT_ROWS = 1000
 EFFECTIVE_CUTS = 22.8
 
 MAX_DOTS = 1500
-ROWS_A_BIN = 30
+ROWS_PER_BIN = 30
 MAX_BINS = 12
 
 
@@ -42,7 +43,7 @@ class Bins:
     """Rows in bins of about equal count along `x`. Equal values share a bin."""
 
     def __init__(self, x: np.ndarray) -> None:
-        count = np.clip(len(x) // ROWS_A_BIN, 2, MAX_BINS)
+        count = np.clip(len(x) // ROWS_PER_BIN, 2, MAX_BINS)
         some = np.sort(x[sample(len(x), 10_000)])
         edges = np.unique(some[np.arange(1, count) * len(some) // count])
         # A value that fills the first bin by itself, such as a common zero, keeps it to itself.
@@ -64,6 +65,7 @@ class Bins:
 
 
 def z_limit(among: float = 1) -> float:
+    """For the size of a standard normal value."""
     return float(-special.ndtri(ALPHA / 2 / among))
 
 
@@ -81,15 +83,13 @@ def rms_band(rows: np.ndarray, among: float) -> Band:
 
 def share_band(rows: ArrayLike, probability: ArrayLike, among: float) -> Band:
     """For the share of rows in which an event happens, both ends included."""
-    n, p = np.broadcast_arrays(rows, probability)
 
-    def quantile(q: float) -> np.ndarray:
+    @np.vectorize
+    def quantile(q: float, n: int, p: float) -> float:
         # `binom.ppf` would do, but importing scipy.stats takes longer than drawing ten pictures.
-        count = np.ceil(special.bdtrik(q, n, p))
-        count -= special.bdtr(np.maximum(count - 1, 0), n, p) >= q  # The inverse is not exact.
-        return np.select([p <= 0, p >= 1], [0, 1], count.clip(0, n) / n)
+        return bisect.bisect_left(range(n), q, key=lambda count: special.bdtr(count, n, p)) / n
 
-    low, high = map(quantile, _tails(among))
+    low, high = (quantile(q, rows, probability) for q in _tails(among))
     return low, high
 
 

@@ -209,6 +209,7 @@ def accuracy_vs_rejection(ax: Axes, evidence: ClassEvidence) -> str:
 
 
 def target_index(evidence: RegressionEvidence, target: Target) -> int:
+    """The column of a target that can be drawn."""
     if isinstance(target, str) and target not in evidence.names:
         raise InputError(f"There is no target {target!r}. {suggest(target, evidence.names)}")
     t = evidence.names.index(target) if isinstance(target, str) else target
@@ -233,6 +234,7 @@ def target_sigma(evidence: RegressionEvidence, t: int) -> np.ndarray:
 
 
 def target_z(evidence: RegressionEvidence, target: Target) -> np.ndarray:
+    """(rows,) from the PIT: unlike error / σ, it is normal for any calibrated likelihood."""
     return z_scores(evidence.pit[:, target_index(evidence, target)])
 
 

@@ -26,9 +26,8 @@ SCREENED_ROWS = 20_000  # enough to rank inputs and to find the range of leverag
 def residuals_vs_prediction(ax: Axes, evidence: RegressionEvidence, target: Target = 0) -> str:
     """z along the predicted mean."""
     t = target_index(evidence, target)
-    return _draw_z_along(
-        ax, evidence.mean[:, t], target_z(evidence, t), f"Predicted {evidence.names[t]}"
-    )
+    label = f"Predicted {evidence.names[t]}"
+    return _draw_z_along(ax, evidence.mean[:, t], target_z(evidence, t), label)
 
 
 def residuals_vs_input(

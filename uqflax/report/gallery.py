@@ -107,6 +107,7 @@ class Section:
 
 
 def regression_sections(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterator[Section]:
+    """One for each of a few targets, after an overview if there are more."""
     names = evidence.names
     finite = [t for t in range(len(names)) if is_finite(evidence, t)]
     if broken := [name for t, name in enumerate(names) if t not in finite]:
