@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import uqflax as uq
-from uqflax.cli import flags
-from uqflax.cli.help import COMMANDS
+from uqflax.cli.flags import flags_of
+from uqflax.cli.main import COMMANDS
 from uqflax.options import Options
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -29,7 +29,9 @@ INTERNAL = {
 OPENING = """# Reference
 
 Every public name, after `import uqflax as uq`, and every flag. A class of options has one
-argument for each [flag](#flags) of that name. `python scripts/write_reference.py` writes this page.
+argument for each [flag](#flags) of that name. `--method.NAME`, `--network.NAME` and
+`--likelihood.NAME` set any option of those three, also of your own classes.
+`python scripts/write_reference.py` writes this page.
 """
 
 
@@ -67,7 +69,8 @@ def signature(item: Any) -> str:
     if not callable(item) or (inspect.isclass(item) and issubclass(item, BaseException)):
         return ""
     if inspect.isclass(item) and issubclass(item, Options):
-        return f"({', '.join(f'{f.name}={f.default!r}' for f in flags.option_fields(item))})"
+        defaults = {field.name: field.default for field in dataclasses.fields(item)}
+        return f"({', '.join(f'{f.name}={defaults[f.name]!r}' for f in flags_of(item))})"
     is_result = dataclasses.is_dataclass(item) and not issubclass(item, uq.Listener)  # type: ignore[arg-type]
     if is_result or hasattr(item, "_fields"):
         return ""
@@ -88,11 +91,12 @@ def command_line() -> Iterator[str]:
     users: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     yield "## Commands\n"
     for command, purpose in COMMANDS.items():
-        groups = importlib.import_module(f"uqflax.cli.{command}").GROUPS.values()
-        fields = [field for group in groups for field in flags.option_fields(*group)]
-        for field in fields:
-            users[field.name][flags.describe(field)].append(command)
-        yield f"- `uqflax {command}`: {purpose} {', '.join(f'`--{f.name}`' for f in fields)}"
+        sections = importlib.import_module(f"uqflax.cli.{command}").FLAGS.values()
+        flags = [flag for section in sections for flag in section]
+        for flag in flags:
+            short_for = f" Short for `--{flag.key}`." if flag.owner else ""
+            users[flag.name][flag.help + short_for].append(command)
+        yield f"- `uqflax {command}`: {purpose} {', '.join(f'`--{f.name}`' for f in flags)}"
     yield "\n## Flags\n\n| Flag | Meaning |\n| --- | --- |"
     for name, meanings in sorted(users.items()):
         for meaning, commands in meanings.items():

@@ -1,23 +1,15 @@
 """Error bars for neural networks, and checks on whether they can be believed."""
 
-import ast
-import importlib
-from pathlib import Path
-from typing import Any
+import lazy_loader
 
-# Names load on first use, so that `uqflax --help` and the array diagnostics need no JAX.
-_STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
-_HOMES = {alias.name: line.module for line in _STUB.body for alias in line.names}
-__all__ = list(_HOMES)
+# __init__.pyi lists the public names. They load on first use, so that `--help` needs no JAX.
+try:  # SHIM: keep only the next line, once the imports of __init__.pyi are relative
+    __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+except ValueError:  # SHIM
+    import ast
+    from pathlib import Path
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'uqflax' has no attribute {name!r}")
-    if _HOMES[name] == __name__:
-        return importlib.import_module(f"uqflax.{name}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+    _homes: dict = {}
+    for _line in ast.parse(Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")).body:
+        _homes.setdefault(_line.module.partition(".")[2], []).extend(a.name for a in _line.names)
+    __getattr__, __dir__, __all__ = lazy_loader.attach(__name__, _homes.pop(""), _homes)

@@ -1,13 +1,15 @@
+import importlib
 import json
+import re
 import subprocess
 import sys
 import warnings
 
 import pytest
 
-from uqflax.cli.help import COMMANDS, derived
-from uqflax.cli.main import main
+from uqflax.cli.main import COMMANDS, main
 from uqflax.errors import UqflaxWarning
+from uqflax.model.config import CHOICES
 
 FIT = "fit --data=runs.csv --target=energy --workdir=out"
 
@@ -19,7 +21,25 @@ def test_each_command_has_a_short_help_and_a_full_one(uqflax, command):
     assert short.status == full.status == 0
     assert len(short.out.splitlines()) < 40
     assert len(full.out) > len(short.out)
-    assert short.out == derived(command) + "\n", "Run python -m uqflax.cli.help"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_short_help_gives_real_flags_with_their_real_defaults(uqflax, command):
+    sections = importlib.import_module(f"uqflax.cli.{command}").FLAGS.values()
+    helps = {flag.name: flag.help for section in sections for flag in section}
+    text = uqflax(f"{command} --help").out
+    assert set(re.findall(r"--(\w+)", text)) <= {*helps, "helpfull"} | CHOICES.keys()
+    entries = re.findall(r"^  --(\w+) *(.*(?:\n {20}.*)*)", text, re.MULTILINE)
+    assert len(entries) > 5
+    for name, entry in entries:
+        _, _, default = " ".join(entry.split()).partition("Default: ")
+        assert not default or f"Default: {default}" in helps[name]
+
+
+def test_the_help_of_fit_names_every_built_in_choice(uqflax):
+    text = " ".join(uqflax("fit --help").out.split())
+    for choice, known in CHOICES.items():
+        assert f"--{choice} One of {', '.join(known)}, or your own" in text
 
 
 @pytest.mark.parametrize("line", ["--help", "fit --help", "predict --data=a.csv -h"])
@@ -40,7 +60,9 @@ def test_help_imports_nothing_slow(line):
         ("fit --data=runs.csv --workdir=out", "with --target"),
         (f"{FIT} --overwrite False", "Unexpected 'False'"),
         (f"{FIT} --overwrite=maybe", "overwrite"),
+        (f"{FIT} --nooverwrite=true", "does not take an argument"),
         (f"{FIT} --seed", "seed"),
+        (f"{FIT} --steps=1.5", "--steps must be a whole number, not '1.5'"),
         (f"{FIT} --member=3", "Did you mean --members?"),
         (f"{FIT} --epochs=3", "Did you mean --steps?"),
         (f"{FIT} --task=classification", "looks like a measurement"),
@@ -48,6 +70,9 @@ def test_help_imports_nothing_slow(line):
         (f"{FIT} --members=0", "members must be at least 1"),
         (f"{FIT} --learning_rate=nan", "a finite number"),
         (f"{FIT} --passes=5", "--passes is for --method=dropout"),
+        (f"{FIT} --method.steps=5", "The method has no option 'steps'"),
+        (f"{FIT} --metod.members=5", "Did you mean"),
+        ("predict --workdir=out --data=new.csv --method.passes=5", "has no option --method.passes"),
         (f"{FIT} --method=ensembel", "Did you mean 'ensemble'?"),
         (f"{FIT} --optimizer=adamm", "Did you mean"),
         (f"{FIT} --network=nowhere.Net", "Cannot import nowhere.Net"),

@@ -8,7 +8,7 @@ import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.cli import choices, compare, fit, flags
+from uqflax.cli import compare, fit, flags
 
 DATA = "--data=runs.csv --target=energy"
 FLAGS = [flag for flag in small.FLAGS if "_fraction" not in flag]
@@ -52,10 +52,10 @@ def test_a_flag_goes_to_the_methods_that_leave_it_open():
         methods="laplace, ensemble(members=2, prior_function=1),dropout"
     ).methods
     data = small.dataset(*small.curve())
-    configs = choices.configs_from({"members": 5}, data, methods).values()
+    configs = compare.configs_for({"method.members": 5}, data, methods).values()
     assert [getattr(config.method, "members", None) for config in configs] == [None, 2, 5]
     with pytest.raises(uq.InputError, match="--chains applies to none"):
-        choices.configs_from({"chains": 5}, data, methods)
+        compare.configs_for({"method.chains": 5}, data, methods)
 
 
 @pytest.fixture
@@ -124,4 +124,4 @@ def test_fit_joins_an_agents_run_in_a_directory_of_its_own(uqflax, runs, monkeyp
     ],
 )
 def test_flags_are_read_as_an_agent_writes_them(name, text, value):
-    assert flags.parse("fit", [f"--{name}={text}"], fit) == {name: value}
+    assert flags.parse("fit", [f"--{name}={text}"], fit.FLAGS) == {name: value}

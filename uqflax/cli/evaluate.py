@@ -1,39 +1,52 @@
 """Score and judge a saved model on rows whose targets are known.
 
 uqflax evaluate --workdir=out --data=test.csv
+
+  --workdir         The directory that fit wrote.
+  --data            The rows to score, in any form that fit reads.
+  --coverage        Of the conformal intervals or sets. Default: 0.9.
+  --json            Print one JSON object in place of the text.
+  --strict          Exit with status 3 on a verdict of fail.
+  --report          An HTML file to write the report on these rows to.
+  --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
 import json
 
-from uqflax.cli.flags import Values, build
-from uqflax.cli.saved import Saved, open_data, open_model
-from uqflax.cli.shared import Json, Strict
+from uqflax.cli.flags import Common, Values, build, flags_of
+from uqflax.cli.predict import load_model, open_rows
+from uqflax.cli.printing import print_results
 from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
 from uqflax.files import check_file, save_file
 from uqflax.options import Options, option
-from uqflax.reporting import terminal
+from uqflax.reporting.terminal import evaluation_of
 
 
-class Evaluate(Options):
+class Evaluating(Options):
     report: str = option("", "An HTML file to write the report on these rows to.")
-    overwrite: bool = option(False, "Replace that file if it exists.")
 
 
-GROUPS = {"Evaluation": (Saved, Source, Json, Strict, Evaluate), "Reading": (Reading,)}
-COMMON = ("workdir", "data", "coverage", "json", "strict", "report", "trust_code")
+FLAGS = {
+    "Evaluation": [
+        *flags_of(Common, only="workdir trust_code coverage json strict overwrite"),
+        *flags_of(Source, Evaluating),
+    ],
+    "Reading": flags_of(Reading),
+}
 
 
-def main(values: Values) -> int:
-    options = build(Evaluate, values)
-    if options.report:
-        check_file(options.report, options.overwrite, build(Source, values).data)
-    model = open_model(values)
-    model = model.tested(*open_data(model, values), coverage=build(Saved, values).coverage)
-    if options.report:
-        save_file(options.report, model.report_html(), options.overwrite)
-    if build(Json, values).json:
+def main(values: Values) -> str:
+    common, report = build(Common, values), build(Evaluating, values).report
+    source = build(Source, values, ["data"])
+    if report:
+        check_file(report, common.overwrite, source.data)
+    model = load_model(values)
+    model = model.tested(*open_rows(model, source.data, values), coverage=common.coverage)
+    if report:
+        save_file(report, model.report_html(), common.overwrite)
+    if common.json:
         print(json.dumps(model.metrics))
     else:
-        terminal.print_results(model)
-    return build(Strict, values).exit_status(model.verdict.status)
+        print_results(evaluation_of(model))
+    return model.verdict.status

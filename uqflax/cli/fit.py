@@ -2,31 +2,55 @@
 
 uqflax fit --data=runs.csv --target=a,b --workdir=out
 uqflax fit --config=configs/nbody.py --config.members=20 --workdir=out
+uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3 --workdir=out
+
+  --data            A CSV, TSV, XLSX, Parquet or NPZ file; a directory with x.npy and y.npy;
+                    example:nbody; or tfds:NAME or tfds:NAME:SPLIT.
+  --target          The columns to predict.
+  --features        The input columns; by default every usable one.
+  --task            One of regression, classification. By default, as the target looks.
+  --missing         Further values that mean missing, such as -200.
+  --test_data       Rows to score on, in place of a test split.
+  --workdir         The directory for checkpoints, the model and its report; or gs://...
+  --overwrite       Replace another run that the directory holds.
+  --config          A Python file whose get_config() sets any of the flags.
+  --method          One of ensemble, bootstrap, dropout, mcmc, laplace, variational, swag, or your
+                    own. Default: ensemble.
+  --network         One of mlp, cnn, resnet, or your own, as in 'my_module.Net(layers=2)'.
+  --likelihood      One of gaussian, student_t, mixture, full_covariance, categorical, or your own.
+  --method.NAME     Any option of the method. Likewise --network.NAME and --likelihood.NAME.
+  --members         Networks in the ensemble. Default: 8.
+  --steps           Most optimiser steps. By default they grow with the rows.
+  --seed            Sets the split, the weights and all else. Default: 0.
+  --strict          Exit with status 3 on a verdict of fail.
 """
 
 import contextlib
 import io
+import os
 
-from uqflax.cli import choices
-from uqflax.cli.flags import Values, build
-from uqflax.cli.shared import ConfigFile, Strict
+from uqflax.cli.flags import Common, Flag, Unparsed, Values, build, flags_of, parse_value, values_of
+from uqflax.cli.printing import print_fit, say
 from uqflax.data.dataset import Dataset
+from uqflax.data.names import few, listing
 from uqflax.data.reading import Reading
 from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
+from uqflax.data.splits import Splits
 from uqflax.engine.devices import is_first_host, join_hosts
 from uqflax.engine.layout import Hardware
 from uqflax.engine.runtime import Runtime
+from uqflax.engine.training import Training
+from uqflax.errors import InputError
+from uqflax.factories import describe
 from uqflax.files import PAGE
+from uqflax.model.config import CHOICES, Config, Scaling
 from uqflax.model.fitting import Saving, fit_dataset
 from uqflax.model.migration import began_in_format_1
+from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
 from uqflax.options import Options, option
-from uqflax.reporting import terminal
+from uqflax.reporting.terminal import evaluation_of
 from uqflax.reporting.wandb_log import Tracking
-
-
-class Fit(Options):
-    test_data: str = option("", "Rows to score on, in place of a test split.")
 
 
 class Hosts(Options):
@@ -36,52 +60,132 @@ class Hosts(Options):
     process: int | None = option(None, "Which of them this is, from 0.", at_least=0)
 
 
-GROUPS = {
-    "Files": (Source, Saving, Fit, Strict, ConfigFile),
-    "Columns": (Columns,),
-    "Reading": (Reading,),
-    **choices.GROUPS,
-    "Devices and hosts": (Hardware, Hosts),
-    "Weights & Biases": (Tracking,),
+def _short_flags(choice: str) -> list[Flag]:
+    """The options of the built-in classes that have a short name, as the first class has each."""
+    options = {flag.name: flag for flag in reversed(flags_of(*CHOICES[choice].values()))}
+    return [options[name]._replace(owner=choice) for name in OWNERS if OWNERS[name] == choice]
+
+
+# The studies take these sections too.
+DATA_FLAGS = {"Columns": flags_of(Columns), "Reading": flags_of(Reading)}
+MODEL_FLAGS = {
+    "Model": flags_of(Config, Scaling, Splits),
+    **{f"Options of the {c} (--{c}.NAME sets any of them)": _short_flags(c) for c in CHOICES},
+    "Training": flags_of(Training),
 }
-COMMON = (
-    *("data", "target", "features", "task", "missing", "test_data", "workdir", "overwrite"),
-    *("config", "method", "members", "network", "likelihood", "steps", "seed", "strict"),
-)
+FLAGS = {
+    "Files": [*flags_of(Source, Saving), *flags_of(Common, only="test_data strict config")],
+    **DATA_FLAGS,
+    **MODEL_FLAGS,
+    "Devices and hosts": flags_of(Hardware, Hosts),
+    "Weights & Biases": flags_of(Tracking),
+}
 
 
-def main(values: Values) -> int:
+def main(values: Values) -> str:
+    if os.environ.get("WANDB_SWEEP_ID"):
+        values = _under_sweep_agent(values)
     if (hosts := build(Hosts, values)) != Hosts():
         join_hosts(hosts.coordinator, hosts.processes, hosts.process)
     with contextlib.nullcontext() if is_first_host() else contextlib.redirect_stdout(io.StringIO()):
         return _fit(values)
 
 
-def read_data(source: Source, values: Values) -> tuple[Dataset, Dataset | None]:
-    """The rows to fit, and those of any --test_data."""
-    reading, test_data = build(Reading, values), build(Fit, values).test_data
-    data = Dataset.infer(
-        *source.open(reading), build(Columns, values), reading, groups=values.get("groups")
-    )
-    if not test_data:
-        return data, None
-    opened = source.replace(data=test_data).open(data.reading)
-    return data, Dataset.following(data.schema, data.reading, *opened)
-
-
-def _fit(values: Values) -> int:
+def _fit(values: Values) -> str:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
     runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners())
-    data, test = read_data(source, values)
-    config = choices.config_from(values, data)
-    terminal.print_data(source.data, data)
+    data = read_data(values)
+    test, config = read_test_data(values, data), config_for(values, data)
+    print_data(source.data, data)
     with saving.locked() as directory:
         model = fit_dataset(data, config, test, None, True, saving, runtime, directory)
-    terminal.print_fit(model)
-    was_done = isinstance(model.page, str)
-    terminal.say(f"\n{'The same run was already in' if was_done else 'Saved in'} {saving.workdir}")
+
+    evaluation = evaluation_of(model)
+    print_fit(evaluation)
+    was_done = evaluation.saved_report is not None
+    say(f"\n{'The same run was already in' if was_done else 'Saved in'} {saving.workdir}")
     if began_in_format_1(model.origin):
-        terminal.say("An earlier uqflax began it, so it keeps that one's splits, scaling and sets.")
-        terminal.say("--overwrite fits it again with today's.")
-    terminal.say(f"The evidence is in {saving.workdir.rstrip('/')}/{PAGE}")
-    return build(Strict, values).exit_status(model.verdict.status)
+        say("An earlier uqflax began it, so it keeps that one's splits, scaling and sets.")
+        say("--overwrite fits it again with today's.")
+    say(f"The evidence is in {saving.workdir.rstrip('/')}/{PAGE}")
+    return evaluation.verdict.status
+
+
+def read_data(values: Values) -> Dataset:
+    reading = build(Reading, values)
+    x, y = build(Source, values, ["data"]).open(reading)
+    return Dataset.infer(x, y, build(Columns, values), reading, groups=values.get("groups"))
+
+
+def read_test_data(values: Values, data: Dataset) -> Dataset | None:
+    """The rows of any --test_data, read as `data` were."""
+    if not (name := build(Common, values).test_data):
+        return None
+    x, y = build(Source, values | {"data": name}).open(data.reading)
+    return Dataset.following(data.schema, data.reading, x, y)
+
+
+def config_for(values: Values, data: Dataset) -> Config:
+    """The config that the values describe, with its network and likelihood chosen for the data."""
+    config = _base_config(values).with_choices(data)
+    options = {}
+    for name, value in values.items():
+        choice, dot, option_name = full_name(name).partition(".")
+        if isinstance(value, Unparsed):
+            declared = option_types(getattr(config, choice)).get(option_name)
+            value = parse_value(short_name(name), declared, str(value))
+        if dot:
+            options[name] = value
+    config = override(config, data, options)
+    for choice, known in CHOICES.items():
+        try:
+            Config().replace(**{choice: describe(getattr(config, choice), known)})
+        except InputError:
+            raise InputError(
+                f"The {choice} could not be loaded again by name. Define it in a module of its "
+                "own, not in the config file, and give it plain arguments."
+            ) from None
+    return config
+
+
+def print_data(name: str, data: Dataset) -> None:
+    """What was read, what was left out, and why."""
+    schema, table, dialect, classes = data.schema, data.table, "", ""
+    if table.delimiter:
+        marks = f"delimiter {table.delimiter!r}, decimal mark {table.notation.decimal!r}"
+        dialect = f" ({table.encoding}, {marks})"
+    say(f"Read {len(data.x):,} rows from {name}{dialect}")
+    if schema.classes:
+        classes = f", with the classes {listing(list(map(str, schema.classes)))}"
+    say(f"  Target    {listing(schema.targets, 30)}{classes}")
+    features = [
+        f"{f.name!r} ({len(f.categories)} categories)" if f.categories else repr(f.name)
+        for f in schema.features
+    ]
+    say(f"  Features  {few(features, 30)}" if features else f"  Inputs    {schema.shape}")
+    if schema.errors:
+        say(f"  Errors    {listing(schema.errors)}")
+    if gaps := [feature.name for feature in schema.features if feature.has_missing]:
+        say(f"  Gaps      in {listing(gaps)}: marked as missing; numbers take the training mean")
+    for why in dict.fromkeys(schema.left_out.values()):
+        say(f"  Left out  {listing([n for n, w in schema.left_out.items() if w == why])}: {why}")
+    for note in data.notes:
+        say(f"  Note      {note}")
+
+
+def _base_config(values: Values) -> Config:
+    """All but the options of the method, network and likelihood, whose defaults need the data."""
+    return Config(
+        **values_of(values, Config),
+        training=build(Training, values),
+        splits=build(Splits, values),
+        scaling=build(Scaling, values),
+    )
+
+
+def _under_sweep_agent(values: Values) -> Values:
+    """A W&B sweep agent names the project, and starts all its runs with the same --workdir."""
+    values = {"wandb_project": os.environ.get("WANDB_PROJECT")} | values
+    if values.get("workdir") and (run := os.environ.get("WANDB_RUN_ID")):
+        values["workdir"] = f"{values['workdir'].rstrip('/')}/{run}"
+    return values

@@ -1,5 +1,9 @@
-"""The entry point: picks the command, and turns errors into one line and an exit status."""
+"""The entry point: picks the command, and turns errors into one line and an exit status.
 
+It imports nothing slow until a command is to run, so that `--help` answers at once.
+"""
+
+import ast
 import atexit
 import difflib
 import functools
@@ -9,21 +13,33 @@ import logging
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import NoReturn
 
-from uqflax.cli import help, status
-from uqflax.cli.help import COMMANDS
 from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning
 
-HELP = {"--help", "-help", "-h"}
+COMMANDS = {
+    "fit": "Fit and calibrate a model, and judge it on held-out rows.",
+    "predict": "Write predictions with error bars for new rows.",
+    "evaluate": "Score a saved model on rows whose targets are known.",
+    "recalibrate": "Calibrate a saved model again, on new rows.",
+    "compare": "Cross-validate several methods on the same rows.",
+    "sweep": "Search over settings, and save the best model.",
+    "enough": "Find how many members suffice, and whether more data would help.",
+    "suggest": "Choose the inputs worth simulating next.",
+    "check": "Judge anyone's error bars, class probabilities or chains.",
+    "sbc": "Test a Bayesian method by simulation-based calibration.",
+}
 # Run from within someone else's work directory, these must find none of its modules unasked.
-LOADING = {"predict", "evaluate", "recalibrate", "suggest"}
+LOADING_COMMANDS = {"predict", "evaluate", "recalibrate", "suggest"}
+HELP_FLAGS = {"--help", "-help", "-h"}
+DONE, FAILED, BAD_INPUT, FAILED_VERDICT, INTERRUPTED = 0, 1, 2, 3, 130  # exit statuses
 
 
 def run() -> NoReturn:
     """Run as a program. The process is ours, so it may set JAX up."""
     arguments = sys.argv[1:]
-    if arguments and arguments[0] in COMMANDS and not HELP & set(arguments):
+    if arguments and arguments[0] in COMMANDS and not HELP_FLAGS & set(arguments):
         gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
         atexit.register(gc.freeze)  # or Python would search them all once more as it ends
         from uqflax.engine.compile_cache import use_compile_cache
@@ -31,7 +47,7 @@ def run() -> NoReturn:
 
         use_all_cores()
         use_compile_cache()
-        if arguments[0] not in LOADING:
+        if arguments[0] not in LOADING_COMMANDS:
             sys.path.append("")  # finds a network or likelihood in the working directory
         logging.disable(logging.ERROR)  # Orbax logs pages about an error that we put in one line.
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -44,42 +60,59 @@ def main(arguments: Sequence[str]) -> int:
         warnings.simplefilter("default", UqflaxWarning)
         warnings.showwarning = functools.partial(_show_warning, set())
         try:
-            return _dispatch(arguments) or status.DONE
+            return _dispatch(arguments) or DONE
         except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-            return status.FAILED
+            return FAILED
         except (InputError, FitError, OSError) as error:
             print(f"uqflax: {error}", file=sys.stderr)
-            return status.of_error(error)
+            return BAD_INPUT if isinstance(error, InputError) else FAILED
         except Stopped as stop:
             print("uqflax: Stopped at a checkpoint. The same command resumes.", file=sys.stderr)
             return stop.status
         except KeyboardInterrupt:
             print("uqflax: Interrupted.", file=sys.stderr)
-            return status.INTERRUPTED
+            return INTERRUPTED
 
 
 def _dispatch(arguments: Sequence[str]) -> int | None:
     name, *rest = arguments or ["--help"]
-    if name in (*HELP, "help"):
-        return print(help.overview())
+    if name in (*HELP_FLAGS, "help"):
+        return print(_overview())
     if name == "--version":
         return print(importlib.import_module("importlib.metadata").version("uqflax"))
     if name not in COMMANDS:
         near = difflib.get_close_matches(name, COMMANDS, n=1)
         advice = f"Did you mean {near[0]}?" if near else f"Start with one of {', '.join(COMMANDS)}."
         raise InputError(f"{name!r} is no command. {advice}")
-    if "--helpfull" in rest:
-        return print(help.derived(name, full=True))
-    if HELP & set(rest):
-        return print(help.stored(name))
-    from uqflax.cli.flags import parse
+    if HELP_FLAGS & set(rest) and "--helpfull" not in rest:
+        return print(f"{_usage(name)}\n\nuqflax {name} --helpfull lists every flag.")
+    from uqflax.cli import flags
 
     command = importlib.import_module(f"uqflax.cli.{name}")
-    return command.main(parse(name, rest, command))
+    if "--helpfull" in rest:
+        examples, _, _ = _usage(name).rpartition("\n\n")  # The usual flags come last.
+        return print(f"{examples}\n{flags.full_help(command.FLAGS)}")
+    values = flags.parse(name, rest, command.FLAGS)
+    is_strict = flags.build(flags.Common, values).strict
+    return FAILED_VERDICT if command.main(values) == "fail" and is_strict else DONE
 
 
-def _show_warning(shown: set[str], message: Any, *_: Any, **__: Any) -> None:
-    """Each once: Python forgets what it has shown whenever a library touches the filters."""
+def _overview() -> str:
+    listed = "\n".join(f"  {command:13}{purpose}" for command, purpose in COMMANDS.items())
+    return (
+        "uqflax puts error bars on neural networks.\n\nUsage: uqflax COMMAND --flag=value ...\n\n"
+        f"{listed}\n\nuqflax COMMAND --help lists a command's flags."
+    )
+
+
+def _usage(name: str) -> str:
+    """The command's docstring, from its source: to import it would load JAX, Flax and pandas."""
+    source = Path(__file__).with_name(f"{name}.py").read_text(encoding="utf-8")
+    return ast.get_docstring(ast.parse(source)) or ""
+
+
+def _show_warning(shown: set[str], message: Warning | str, *_: object, **__: object) -> None:
+    """Show each once: Python forgets what it has shown whenever a library touches the filters."""
     if (text := str(message)) not in shown:
         shown.add(text)
         print(f"Warning: {text}", file=sys.stderr)

@@ -1,30 +1,170 @@
 """Write predictions with error bars: one row for each row of the data, after its own columns.
 
 uqflax predict --workdir=out --data=new.csv --output=predictions.csv
+
+  --workdir         The directory that fit wrote.
+  --data            The rows to predict, in any form that fit reads.
+  --output          A .csv, .tsv or .parquet file. Default: standard output.
+  --overwrite       Replace the output file if it exists.
+  --coverage        Of the conformal intervals or sets. Default: 0.9.
+  --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
-from uqflax.cli.flags import Values, build
-from uqflax.cli.saved import Saved, open_data, open_model
-from uqflax.cli.shared import TableOutput
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from uqflax.cli.flags import Common, Values, build, flags_of
+from uqflax.cli.printing import say
+from uqflax.data.cells import NUMBER
+from uqflax.data.formulas import escaped
+from uqflax.data.names import listing
 from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.options import option
-from uqflax.reporting import predictions, terminal
+from uqflax.data.table import Table
+from uqflax.errors import InputError, warn
+from uqflax.files import check_file, save_file
+from uqflax.model import Model, load
+from uqflax.model.calibrating import Conformal
+from uqflax.options import Options, option
+from uqflax.predictive import ClassPredictive, RegressionPredictive
+
+SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 
 
-class Predict(TableOutput):
+class Predicting(Options):
     passes: int | None = option(None, "For MC dropout. Default: as in the fit.", at_least=1)
 
 
-GROUPS = {"Prediction": (Saved, Source, Predict), "Reading": (Reading,)}
-COMMON = ("workdir", "data", "output", "coverage", "overwrite", "trust_code")
+FLAGS = {
+    "Prediction": [
+        *flags_of(Common, only="workdir trust_code coverage output overwrite"),
+        *flags_of(Source, Predicting),
+    ],
+    "Reading": flags_of(Reading),
+}
 
 
 def main(values: Values) -> None:
-    options, coverage = build(Predict, values), build(Saved, values).coverage
-    predictions.check_destination(options.output, options.overwrite)
-    model = open_model(values)
-    x, _ = open_data(model, values)
-    frame = predictions.table_of(model, x, coverage, options.passes)
-    predictions.write(frame, options.output, options.overwrite)
-    terminal.print_written(x, frame, options.output)
+    common, passes = build(Common, values), build(Predicting, values).passes
+    source = build(Source, values, ["data"])
+    check_output(common)
+    model = load_model(values)
+    x, _ = open_rows(model, source.data, values)
+    frame = _predictions(model, x, common.coverage, passes)
+    write_output(common, frame, x, frame["extrapolating"].sum())
+
+
+def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> pd.DataFrame:
+    """The columns of `x`, if it is a `Table`, and then the predictions."""
+    given = input_columns(x) if isinstance(x, Table) else pd.DataFrame()
+    errors = model.schema.errors_if_given(x) if isinstance(x, Table) else None
+    if model.schema.errors and errors is None:
+        message = (
+            f"The data lack {listing(model.schema.errors)}, so these are predictions of the "
+            "error-free value. Their intervals are too narrow for measurements."
+        )
+        warn([message])
+    p = model.predict(x, errors=errors, passes=passes)
+    # The guarantee is for the draws that were calibrated, not for another number of passes.
+    calibrated = None if passes else p
+    conformal = Conformal.of(model.folds, model.inputs(x), errors, calibrated, model.config.sets)
+    if isinstance(p, ClassPredictive):
+        columns = _classification_columns(p, conformal.sets_with_warning(coverage), model)
+    else:
+        columns = _regression_columns(p, *conformal.interval(coverage), model)
+    columns["extrapolating"] = model.extrapolating(x)
+    if taken := [name for name in columns if name in given]:
+        raise InputError(f"The data already has a column {taken[0]!r}. Rename or remove it.")
+    return pd.concat([given, pd.DataFrame(columns)], axis=1)
+
+
+def _regression_columns(
+    p: RegressionPredictive, lower: np.ndarray, upper: np.ndarray, model: Model
+) -> dict[str, Any]:
+    logged = p.units.logged  # The mean of such a target can lie far above all its likely values.
+    epistemic = p.epistemic_std if p.draws > 1 else np.full(p.mean.shape, "not assessable")
+    parts = {
+        "mean": p.mean,
+        **({} if logged is None else {"median": p.quantile(0.5)}),
+        "std": p.std,
+        "epistemic_std": epistemic,
+        "aleatoric_std": p.aleatoric_std,
+        **({} if p.errors is None else {"measurement_std": p.measurement_std}),
+        "lower": lower,
+        "upper": upper,
+    }
+    return {
+        f"{target}_{part}": values.reshape(len(p), -1)[:, t]
+        for t, target in enumerate(model.schema.targets)
+        for part, values in parts.items()
+        if part != "median" or logged[t]
+    }
+
+
+def _classification_columns(p: ClassPredictive, sets: np.ndarray, model: Model) -> dict[str, Any]:
+    (target,), labels = model.schema.targets, np.array(p.classes, str)
+    return {
+        f"{target}_predicted": p.predicted,
+        **{f"{target}_p_{label}": probs for label, probs in zip(labels, p.probs.T, strict=True)},
+        f"{target}_set": ["|".join(labels[row]) for row in sets],
+    }
+
+
+# The other commands that use a saved model read and write as this one does.
+
+
+def load_model(values: Values) -> Model:
+    common = build(Common, values, ["workdir"])
+    if common.trust_code:
+        sys.path.append("")  # finds that code in the working directory
+    return load(common.workdir, trust_code=common.trust_code)
+
+
+def open_rows(model: Model, name: str, values: Values) -> tuple[Any, Any]:
+    """`(x, y)` as `Source.open` gives them, from a file that is named as for --data."""
+    # The fit's missing markers still hold. How this file is written is guessed afresh.
+    missing = (*model.reading.missing, *values.get("missing", ()))
+    source = build(Source, values | {"data": name})
+    return source.open(build(Reading, values | {"missing": missing}))
+
+
+def input_columns(table: Table) -> pd.DataFrame:
+    """The cells as they came, except that decimal commas become points like ours."""
+    frame = table.frame.copy()
+    if table.notation.decimal == ",":
+        for name in frame.select_dtypes(["string", "object"]):
+            pointed = frame[name].str.replace(".", "").str.replace(",", ".")
+            is_number = frame[name].str.contains(",") & pointed.str.strip().str.match(NUMBER)
+            frame[name] = frame[name].mask(is_number, pointed)
+    return frame
+
+
+def check_output(common: Common, source: str = "") -> None:
+    """Refuse an --output that cannot be written, or that is `source`, before any work is done."""
+    if not common.output:
+        return
+    if Path(common.output).suffix.lower() not in (*SEPARATORS, ".parquet"):
+        raise InputError(f"Cannot write {common.output}. End its name in .csv, .tsv or .parquet.")
+    check_file(common.output, common.overwrite, source)
+
+
+def write_output(common: Common, frame: pd.DataFrame, x: Any, extrapolating: int) -> None:
+    """Write all of --output or nothing, and say so after any notes on how `x` was read."""
+    if not common.output:
+        escaped(frame).to_csv(sys.stdout, index=False)
+    elif separator := SEPARATORS.get(Path(common.output).suffix.lower()):
+        escaped(frame).to_csv(content := io.BytesIO(), sep=separator, index=False)
+        save_file(common.output, content.getvalue(), common.overwrite)
+    else:
+        save_file(common.output, frame.to_parquet(index=False), common.overwrite)
+    for note in x.notes if isinstance(x, Table) else ():
+        say(note, error=True)
+    message = f"Wrote {len(frame):,} rows to {common.output or 'standard output'}"
+    if extrapolating:
+        message += f"; {extrapolating:,} lie far from the training rows (extrapolating)"
+    say(f"{message}.", error=True)

@@ -1,39 +1,55 @@
 """Calibrate a saved model again on new rows, and save it as a new run. Its weights stay the same.
 
 uqflax recalibrate --workdir=out --data=new.csv --output=out2 [--test_data=test.csv]
+
+  --workdir         The directory that fit wrote.
+  --data            The rows to calibrate on, in any form that fit reads.
+  --output          The directory for the recalibrated model.
+  --overwrite       Replace the run that the output directory holds.
+  --recalibration   temperature, cdf or none. By default, as in the fit.
+  --test_data       Further rows to score and judge the result on.
+  --strict          Exit with status 3 on a verdict of fail.
+  --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
-from uqflax.cli.flags import Values, build
-from uqflax.cli.saved import Saved, open_data, open_model
-from uqflax.cli.shared import Strict
+from uqflax.cli.flags import Common, Values, build, flags_of
+from uqflax.cli.predict import load_model, open_rows
+from uqflax.cli.printing import print_fit, say
 from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.model import claim, storage, workdir
+from uqflax.model import storage
+from uqflax.model.store import Store
 from uqflax.options import Options, option
-from uqflax.reporting import terminal
+from uqflax.reporting.terminal import evaluation_of
 
 
-class Recalibrate(Options):
+class Recalibrating(Options):
     output: str = option("", "The directory for the recalibrated model.")
     recalibration: str = option("", "temperature, cdf or none. Default: as in the fit.")
-    test_data: str = option("", "Further rows to score and judge the result on.")
-    overwrite: bool = option(False, "Replace the run that the output directory holds.")
 
 
-GROUPS = {"Recalibration": (Saved, Source, Recalibrate, Strict), "Reading": (Reading,)}
-COMMON = ("workdir", "data", *vars(Recalibrate()), "strict", "trust_code")
+FLAGS = {
+    "Recalibration": [
+        *flags_of(Common, only="workdir trust_code coverage test_data strict overwrite"),
+        *flags_of(Source, Recalibrating),
+    ],
+    "Reading": flags_of(Reading),
+}
 
 
-def main(values: Values) -> int:
-    options = build(Recalibrate, values, ["output"])
-    with workdir.locked(options.output) as directory:  # before loading, since it may be --workdir
-        model = open_model(values)
-        claim.check_room(directory, options.overwrite)
-        model = model.recalibrate(*open_data(model, values), recalibration=options.recalibration)
-        if options.test_data:
-            test = open_data(model, values | {"data": options.test_data})
-            model = model.tested(*test, coverage=build(Saved, values).coverage)
-        claim.save(directory, storage.to_run(model, model.report_html()))
-    terminal.print_fit(model)
-    terminal.say(f"\nSaved in {options.output}")
-    return build(Strict, values).exit_status(model.verdict.status)
+def main(values: Values) -> str:
+    common, options = build(Common, values), build(Recalibrating, values, ["output"])
+    source = build(Source, values, ["data"])
+    # Lock the output before loading, since it may be --workdir.
+    with Store.open(options.output, common.overwrite) as store:
+        model = load_model(values)
+        store.check_room()
+        x, y = open_rows(model, source.data, values)
+        model = model.recalibrate(x, y, recalibration=options.recalibration)
+        if common.test_data:
+            x, y = open_rows(model, common.test_data, values)
+            model = model.tested(x, y, coverage=common.coverage)
+        store.save(storage.to_run(model, model.report_html()))
+    print_fit(evaluation_of(model))
+    say(f"\nSaved in {options.output}")
+    return model.verdict.status

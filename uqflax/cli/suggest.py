@@ -2,21 +2,29 @@
 
 uqflax suggest --workdir=out --candidates=grid.csv --count=20 --output=next.csv
 uqflax suggest --workdir=out --bounds=mass=1:5,metal=iron:tin --training_range
+
+  --workdir         The directory that fit wrote.
+  --candidates      A table of the inputs to choose from.
+  --bounds          Or choose within these: name=low:high, name=value or name=label:label.
+  --training_range  Bound the other numbers as the training rows do.
+  --exclude         A table of inputs that are done or queued, such as the fit's own.
+  --count           How many inputs to choose. Default: 20.
+  --output          A .csv, .tsv or .parquet file. Default: standard output.
+  --overwrite       Replace the output file if it exists.
+  --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
-from uqflax.cli.flags import Values, build
-from uqflax.cli.saved import Loading, open_data
-from uqflax.cli.shared import TableOutput
+from uqflax.cli.flags import Common, Values, build, flags_of
+from uqflax.cli.predict import check_output, input_columns, load_model, open_rows, write_output
 from uqflax.data.reading import Reading
 from uqflax.data.table import Table, as_table
 from uqflax.errors import InputError
-from uqflax.options import option
-from uqflax.reporting import predictions, terminal
+from uqflax.options import Options, option
 from uqflax.studies.bounds import candidates_within, parse_bounds
 from uqflax.studies.suggest import Batch, suggest
 
 
-class Suggest(TableOutput):
+class Candidates(Options):
     candidates: str = option("", "A table of the inputs to choose from.")
     bounds: tuple[str, ...] = option(
         (), "Or choose within these: name=low:high, name=value or name=label:label."
@@ -25,27 +33,30 @@ class Suggest(TableOutput):
     exclude: str = option("", "A table of inputs that are done or queued, such as the fit's own.")
 
 
-GROUPS = {"Suggestion": (Loading, Suggest, Batch), "Reading": (Reading,)}
-COMMON = (*vars(Loading()), *vars(Suggest()), "count")
+FLAGS = {
+    "Suggestion": [
+        *flags_of(Common, only="workdir trust_code output overwrite"),
+        *flags_of(Candidates, Batch),
+    ],
+    "Reading": flags_of(Reading),
+}
 
 
 def main(values: Values) -> None:
-    loading = build(Loading, values, ["workdir"])
-    options, batch = build(Suggest, values), build(Batch, values)
+    common = build(Common, values, ["workdir"])
+    options, wanted = build(Candidates, values), build(Batch, values)
     if bool(options.candidates) == bool(options.bounds or options.training_range):
         raise InputError("Give either --candidates, or --bounds or --training_range.")
-    predictions.check_destination(options.output, options.overwrite, options.candidates)
-    model = loading.load()
+    check_output(common, options.candidates)
+    model = load_model(values)
     if options.candidates:
-        table, _ = open_data(model, values | {"data": options.candidates})
+        table, _ = open_rows(model, options.candidates, values)
     else:
         bounds, wide = parse_bounds(options.bounds), options.training_range
-        table = as_table(candidates_within(model, bounds, training_range=wide, seed=batch.seed))
+        table = as_table(candidates_within(model, bounds, training_range=wide, seed=wanted.seed))
     if not isinstance(table, Table):
         raise InputError("--candidates must be a table. For images, use uqflax.studies.suggest.")
-    exclude = open_data(model, values | {"data": options.exclude})[0] if options.exclude else None
-    rows = suggest(model, table, batch.count, exclude=exclude, seed=batch.seed)
-    frame = predictions.own_columns(table).iloc[rows]
-    predictions.write(frame, options.output, options.overwrite)
+    exclude = open_rows(model, options.exclude, values)[0] if options.exclude else None
+    rows = suggest(model, table, wanted.count, exclude=exclude, seed=wanted.seed)
     far = model.territory.is_outside(model.predictor.standardised(model.inputs(table)[rows]))
-    terminal.print_written(table, frame.assign(extrapolating=far), options.output)
+    write_output(common, input_columns(table).iloc[rows], table, far.sum())

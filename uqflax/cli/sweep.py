@@ -2,40 +2,72 @@
 
 uqflax sweep --config=configs/sweep_nbody.py --workdir=out
 uqflax sweep --data=runs.csv --target=a --search="{'width': [32, 128]}" --workdir=out
+
+  --search          Values for each option, such as width or method.strength: a list, or a range
+                    such as {'min': 1e-3, 'max': 1, 'log': True}.
+  --trials          Settings to draw at random. Default: the whole grid.
+  --selection_fraction
+                    Share of the training rows that scores the settings. Default: 0.2.
+  --wandb_project   Log to this Weights & Biases project.
+  --data            As for fit, and so are --target, --features, --task, --missing, --test_data,
+                    --config, --method, --network, --likelihood, --members, --steps and --seed.
+  --workdir         The directory for checkpoints, the model and its report; or gs://...
+  --overwrite       Replace another run that the directory holds.
+  --strict          Exit with status 3 on a verdict of fail.
 """
 
-from uqflax.cli import choices, fit
-from uqflax.cli.flags import Values, build
-from uqflax.cli.shared import Strict
+from uqflax.cli import fit
+from uqflax.cli.flags import Values, build, flags_of
+from uqflax.cli.printing import print_fit, say
 from uqflax.data.sources import Source
 from uqflax.engine.layout import Hardware
 from uqflax.engine.runtime import Runtime
 from uqflax.model.config import Config
 from uqflax.model.fitting import Saving
+from uqflax.model.overrides import full_name
 from uqflax.model.workdir import TABLE
-from uqflax.reporting import terminal
-from uqflax.reporting.sweep import print_sweep
+from uqflax.report.score_tables import plus_minus
+from uqflax.reporting.terminal import evaluation_of
 from uqflax.reporting.wandb_log import Tracking
 from uqflax.studies.search import Search
-from uqflax.studies.sweep import sweep_dataset
+from uqflax.studies.sweep import Swept, in_words, sweep_dataset
 
-GROUPS = {"Search": (Search,), **fit.GROUPS, "Devices and hosts": (Hardware,)}
-COMMON = ("search", "trials", "selection_fraction", "wandb_project", *fit.COMMON)
+MOST_SHOWN = 15  # settings
+FLAGS = {"Search": flags_of(Search), **fit.FLAGS, "Devices and hosts": flags_of(Hardware)}
 
 
-def main(values: Values) -> int:
+def main(values: Values) -> str:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
     search = build(Search, values, ["search"])
     runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners())
-    data, test = fit.read_data(source, values)
-    terminal.print_data(source.data, data)
+    data = fit.read_data(values)
+    test = fit.read_test_data(values, data)
+    fit.print_data(source.data, data)
 
     def configure(setting: Values) -> Config:
-        return choices.config_from(values | setting, data)
+        return fit.config_for(values | {full_name(n): v for n, v in setting.items()}, data)
 
     with saving.locked() as directory:
         result = sweep_dataset(data, search, configure, test, True, saving, runtime, directory)
-    print_sweep(result)
-    terminal.print_fit(result.model)
-    terminal.say(f"\nThe winner, its report and {TABLE} are in {saving.workdir}")
-    return build(Strict, values).exit_status(result.model.verdict.status)
+    _print_settings(result)
+    print_fit(evaluation_of(result.model))
+    say(f"\nThe winner, its report and {TABLE} are in {saving.workdir}")
+    return result.model.verdict.status
+
+
+def _print_settings(result: Swept) -> None:
+    table, worked = result.table, result.table.dropna(subset="validation_nll")
+    say(
+        f"\n{len(table):,} settings, of which {result.reused:,} were reused and "
+        f"{len(table) - len(worked):,} failed. The best on {len(result.validation_rows):,} "
+        "validation rows, ± one standard error:\n"
+    )
+    top = worked.head(MOST_SHOWN)
+    shown = top[list(result.best)].astype(object).fillna("None")
+    for label, key in ("Validation NLL", "validation_nll"), ("Above the best", "gap"):
+        shown[label] = list(map(plus_minus, top[key], top[f"{key}_se"]))
+    shown.iloc[0, -1] = "best"
+    say(shown.to_string(index=False))
+    say(f"\nChosen: {in_words(result.best)}")
+    if ties := (worked.gap < 2 * worked.gap_se).sum():
+        say(f"{ties:,} more lie within two standard errors of it.")

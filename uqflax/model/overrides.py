@@ -57,6 +57,12 @@ def full_name(name: str) -> str:
     return f"{OWNERS[name]}.{name}" if name in OWNERS else name
 
 
+def short_name(name: str) -> str:
+    """`members` for `method.members`. A name that has no short one stays as it is."""
+    choice, _, option = name.partition(".")
+    return option if OWNERS.get(option) == choice else name
+
+
 def flatten(values: Mapping[str, Any]) -> dict[str, Any]:
     """Read {"method": {"name": m, "strength": s}} as {"method": m, "method.strength": s}.
 
@@ -97,7 +103,7 @@ def _changed(choice: str, chosen: Options | Factory, changes: dict[str, Any]) ->
 
 
 def _why_unknown(choice: str, chosen: Options | Factory, name: str) -> str:
-    flag = name if OWNERS.get(name) == choice else f"{choice}.{name}"
+    flag = short_name(f"{choice}.{name}")
     if others := [short for short, cls in CHOICES[choice].items() if name in option_types(cls)]:
         return f"--{flag} is for --{choice}={' or '.join(others)}. Drop one of the two."
     known = ", ".join(option_types(chosen)) or "none"
