@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 
 import uqflax as uq
 from tests import small
-from uqflax.data.dataset import Dataset, inputs_with_errors
+from uqflax.data.dataset import Dataset
 
 
 def structured(frame):
@@ -58,7 +58,7 @@ def runs(seed=0, rows=30):
 
 
 def infer(x, y, errors=None, groups=None, **roles):
-    return Dataset.infer(x, y, uq.Columns(**roles), uq.Reading(), errors, groups)
+    return Dataset.read(x, y, columns=uq.Columns(**roles), errors=errors, groups=groups)
 
 
 def shuffled(frame, rng):
@@ -77,10 +77,9 @@ def test_any_container_and_column_order_is_the_same_data(seed, name):
     given = CONTAINERS[name](shuffled(x, rng))
     sds_given = other(shuffled(sds, rng))
     assert infer(given, CONTAINERS[name](y), sds_given).fingerprint == expected.fingerprint
-    known = expected.schema, expected.reading
-    later = Dataset.following(*known, given, other(shuffled(y, rng)), sds_given)
+    later = Dataset.read_like(expected.schema, given, other(shuffled(y, rng)), sds_given)
     assert later.fingerprint == expected.fingerprint
-    inputs, errors = inputs_with_errors(*known, given, sds_given)
+    inputs, errors = expected.schema.read_inputs(given, sds_given)
     assert_array_equal(inputs, expected.x)
     assert_array_equal(errors, sds)
 
@@ -135,7 +134,7 @@ def test_one_row_is_read_by_its_names(model):
 
 def test_a_row_is_no_column_for_a_model_of_one_input():
     data = small.dataset(small.table()[["mass", "energy"]], "energy")
-    later = Dataset.following(data.schema, data.reading, pd.Series({"energy": 2, "mass": 1}))
+    later = Dataset.read_like(data.schema, pd.Series({"energy": 2, "mass": 1}))
     assert (later.x.tolist(), later.y.tolist()) == ([[1]], [[2]])
 
 
@@ -160,7 +159,7 @@ def test_what_cannot_be_read_by_name_is_refused(model, x, message):
 def test_numbers_as_column_names():
     frame = pd.DataFrame(np.random.default_rng(0).normal(size=(9, 2)))
     data = small.dataset(frame[[1, 0]], np.arange(9.0))
-    assert_array_equal(inputs_with_errors(data.schema, data.reading, frame, None)[0], data.x)
+    assert_array_equal(data.schema.read_inputs(frame, None)[0], data.x)
 
 
 def test_errors_go_to_the_target_that_they_are_named_after():
@@ -168,7 +167,7 @@ def test_errors_go_to_the_target_that_they_are_named_after():
     named = sds.set_axis(["energy_err", "sd spin"], axis=1).iloc[:, ::-1]
     data = infer(x, y, named)
     assert_array_equal(data.errors, sds)
-    by_name = inputs_with_errors(data.schema, data.reading, x.join(named), list(named)[::-1])
+    by_name = data.schema.read_inputs(x.join(named), list(named)[::-1])
     assert_array_equal(by_name[1], sds)
     with pytest.raises(uq.InputError, match="Cannot tell which"):
         infer(x, y, sds.set_axis(["a", "b"], axis=1))
@@ -194,7 +193,7 @@ def test_a_column_of_groups_is_neither_feature_nor_target():
 @pytest.mark.parametrize("later", [[True, False], [1, 0], [1.0, 0.0]])
 def test_true_is_one(fitted, later):
     data = infer({"on": fitted}, {"y": fitted}, categorical=("on", "y"))
-    again = Dataset.following(data.schema, data.reading, {"on": later, "y": later})
+    again = Dataset.read_like(data.schema, {"on": later, "y": later})
     assert again.fingerprint == data.fingerprint
 
 
@@ -219,7 +218,7 @@ def test_only_written_numbers_are_taken_for_sentinels(tmp_path):
     frame.to_csv(tmp_path / "a.csv", index=False)
     for typed in (frame, tmp_path / "a.parquet"):
         assert_array_equal(infer(typed, "y").x[:, 0], frame.t)
-    assert infer(tmp_path / "a.csv", "y").reading.missing == ("-200",)
+    assert infer(tmp_path / "a.csv", "y").schema.reading.missing == ("-200",)
 
 
 def test_ordered_classes_keep_their_order_and_answer_to_their_numbers():
@@ -228,12 +227,12 @@ def test_ordered_classes_keep_their_order_and_answer_to_their_numbers():
     data = infer(x, y)
     assert data.schema.classes == ("owl", "cat", "bee", "ant")
     for given in (ids, y.tolist()):
-        assert_array_equal(Dataset.following(data.schema, data.reading, x, given).y[:, 0], ids)
+        assert_array_equal(Dataset.read_like(data.schema, x, given).y[:, 0], ids)
 
     by_name = infer(x, y.astype(str).to_numpy())
-    assert data.in_order_of(by_name.schema.classes).fingerprint == by_name.fingerprint
+    assert data.reread(by_name.schema).fingerprint == by_name.fingerprint
     with pytest.raises(uq.InputError, match="no such category"):
-        Dataset.following(by_name.schema, by_name.reading, x, ids % 3)
+        Dataset.read_like(by_name.schema, x, ids % 3)
 
 
 @pytest.mark.parametrize(

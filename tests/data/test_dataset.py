@@ -19,8 +19,8 @@ def test_every_way_to_give_the_data_is_the_same_data(tmp_path):
     )
     (fingerprint,) = {small.dataset(*way).fingerprint for way in ways}
     assert fingerprint != small.dataset(x[::-1], y[::-1]).fingerprint
-    assert small.dataset(x, y).is_flat
-    assert not small.dataset(x, y.to_frame()).is_flat
+    assert small.dataset(x, y).schema.is_flat
+    assert not small.dataset(x, y.to_frame()).schema.is_flat
 
 
 def test_rows_with_no_target_are_left_out_with_a_note():
@@ -39,7 +39,7 @@ def test_further_targets_are_matched_by_name():
         (frame, frame[["spin", "energy"]]),
         (frame, ["energy", "spin"]),
     ):
-        assert Dataset.following(data.schema, data.reading, *given).fingerprint == data.fingerprint
+        assert Dataset.read_like(data.schema, *given).fingerprint == data.fingerprint
 
 
 def test_labels_keep_their_type():

@@ -10,10 +10,9 @@ from scipy.signal import lfilter
 from tests import small
 from uqflax import InputError, Splits
 from uqflax.data.dataset import Dataset
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
 from uqflax.data.splits import folds_of
 from uqflax.studies.folds import Folding, plans_for
+from uqflax.tables.roles import Columns
 
 SEEDS = range(3)
 
@@ -36,7 +35,7 @@ def autoregression(rng, shape, memory):
 
 
 def found(x, y, **options):
-    data = Dataset.infer(x, y, Columns(), Reading(), groups=options.get("groups"))
+    data = Dataset.read(x, y, groups=options.get("groups"))
     return Splits(**options).dependence(data)
 
 
@@ -107,7 +106,7 @@ def test_a_calendar_input_hides_no_drift(dates, rise):
         table = table.set_index(date) if dates == "index" else table.assign(date=date)
         table = table.sample(frac=1, random_state=0)
         columns = Columns(features=(*"abcd", "day_of_year")) if dates == "unchosen" else columns
-    dependence = Splits().dependence(Dataset.infer(table, "y", columns, Reading()))
+    dependence = Splits().dependence(Dataset.read(table, "y", columns=columns))
     assert dependence.is_serial == (rise > 0)
 
 
@@ -162,7 +161,7 @@ def test_repeats_and_clusters_are_found(groups, size, columns, jitter, seed):
     assert f"make {groups} groups" in dependence.notes[0]
 
 
-def test_clusters_are_found_among_many_rows_and_beside_a_wild_cell():
+def test_clusters_are_found_among_many_rows_and_beside_an_outlier():
     rng = np.random.default_rng(0)
     group = np.arange(10_000).repeat(2)
     x = rng.normal(uniform(rng, 10_000)[group], 0.002)

@@ -7,9 +7,11 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 
-from uqflax.data.schema import Columns, Feature, Schema
-from uqflax.data.table import as_table, join, read_table
+from uqflax.data.schema import Schema
 from uqflax.errors import InputError
+from uqflax.tables.reader import as_table, read_table
+from uqflax.tables.roles import Columns, Feature
+from uqflax.tables.table import join
 
 NAN = np.nan
 ROWS = 40

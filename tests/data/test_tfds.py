@@ -15,11 +15,11 @@ from scripts import prepare_fashion_mnist as fashion
 from uqflax.cli.main import main
 from uqflax.data import tfds as reader
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Columns
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
 from uqflax.engine import compile_cache
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (20, 4, 5, 3), np.uint8)
 CODES = np.arange(20) % 3
@@ -105,7 +105,7 @@ def test_splits_keep_their_order_and_their_class_names(request, files):
     for address, rows in rows_by_address.items():
         x, y = read(request.getfixturevalue(files), address)
         np.testing.assert_array_equal(x, IMAGES[rows], strict=True)
-        data = Dataset.infer(x, y, Columns(task="classification"), Reading())
+        data = Dataset.read(x, y, columns=Columns(task="classification"))
         assert data.schema.targets == ("kind",)
         assert data.truth(data.usable).tolist() == NAMES[CODES[rows]].tolist()
 
@@ -121,7 +121,7 @@ def test_a_tfrecord_file_that_is_cut_short_is_refused(toy_as_tfrecords, tmp_path
 def test_feature_vectors_are_a_table(tmp_path):
     vectors = np.random.default_rng(0).normal(size=(20, 2)).astype(np.float32)
     prepare(tmp_path, vectors, tfds.features.Tensor(shape=(2,), dtype=np.float32))
-    data = Dataset.infer(*read(tmp_path), Columns(), Reading())
+    data = Dataset.read(*read(tmp_path))
     assert (data.schema.input_names, data.schema.classes) == (("x_0", "x_1"), tuple(NAMES))
     np.testing.assert_array_equal(data.x, vectors)
 

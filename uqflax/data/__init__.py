@@ -1,1 +1,1 @@
-"""From files, frames and arrays to float64 rows, their splits and their scaling."""
+"""From tables and arrays to the rows of a fit, with their scaling and their splits."""

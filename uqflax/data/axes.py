@@ -6,15 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import (
-    as_array,
-    as_floats,
-    as_pandas,
-    column_names,
-    require_same_rows,
-)
-from uqflax.data.names import fold, listing
 from uqflax.errors import InputError
+from uqflax.tables.containers import as_array, as_floats, as_pandas, column_names, require_same_rows
+from uqflax.tables.names import fold, listing
+from uqflax.tables.notation import Notation
+from uqflax.tables.table import Table, encode_labels
 
 LEADING = ("replicate", "chain", "draw")  # in the order that every function takes them
 SYNONYMS = {"member": "draw", "sample": "draw", "classes": "target", "class": "target"}
@@ -30,11 +26,11 @@ class Labelled(NamedTuple):
 
     def require_axes(self, other: str, axes: Sequence[pd.Index | None]) -> None:
         """Refuse names or labels that differ from those of the `other` argument's axes."""
-        for own, theirs in zip(self.axes, axes, strict=False):
-            if own is None or theirs is None:
+        for ours, theirs in zip(self.axes, axes, strict=False):
+            if ours is None or theirs is None:
                 continue
-            roles = {_role(axis.name) for axis in (own, theirs) if axis.name is not None}
-            if len(roles) > 1 or not own.equals(theirs):
+            roles = {_role(axis.name) for axis in (ours, theirs) if axis.name is not None}
+            if len(roles) > 1 or not ours.equals(theirs):
                 raise InputError(
                     f"{self.name} and {other} have different labels or dimensions, so their values "
                     "may not correspond. Put them in one order, or pass plain arrays."
@@ -105,11 +101,7 @@ def aligned(columns: Sequence[str] | None = None, /, **given: Any) -> list[np.nd
 
 def class_indices(y: Any, classes: Sequence, rows: int, numbered: bool = False) -> np.ndarray:
     """(rows,) each label's place among the classes, as `encode_labels` finds it."""
-    # Tables bring in JAX, which the diagnostics otherwise do without.
-    from uqflax.data.encoding import encode_labels
-    from uqflax.data.table import as_table
-
-    table = as_table(y, prefix="y")
+    table = Table.from_container(y, Notation(), "y")
     if table.frame.shape != (rows, 1):
         raise InputError(
             f"y has shape {table.frame.shape}. Give one label for each of {rows} rows."

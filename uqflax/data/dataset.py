@@ -2,26 +2,36 @@
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array, column_names, names_columns, require_same_rows, row_labels
-from uqflax.data.encoding import encode_numbers
-from uqflax.data.measurement import sd_table, sds_of
-from uqflax.data.names import few, find_columns, listing, match
-from uqflax.data.reading import Reading
-from uqflax.data.regimes import with_regimes
-from uqflax.data.roles import ASKED, GROUPED, Columns
-from uqflax.data.scaling import row_chunks
-from uqflax.data.schema import Schema
-from uqflax.data.sentinels import find_sentinels
-from uqflax.data.table import Table, as_row, as_table, join
-from uqflax.data.wild import Wild
-from uqflax.errors import InputError, warn
+from uqflax.data.inputs import (
+    ArraySpec,
+    Inputs,
+    describe_raw,
+    first_matrix,
+    is_tensor,
+    num_rows,
+    raw_row_labels,
+    read_raw,
+    read_tensor,
+    take_rows,
+)
+from uqflax.data.outliers import Outliers, find_outliers, mark_real_outliers
+from uqflax.data.repeats import hash_rows
+from uqflax.data.schema import Schema, are_names, named_errors
+from uqflax.errors import InputError
+from uqflax.tables.containers import as_array, as_pandas, require_same_rows, row_labels
+from uqflax.tables.names import few, find_columns, listing, match
+from uqflax.tables.reader import Reading, as_table
+from uqflax.tables.roles import ASKED, GROUPED, Columns, mark_sentinels, read_errors
+from uqflax.tables.table import Table, as_row, join, overlay, pair_rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -29,113 +39,107 @@ class Dataset:
     """Every row that was given, in order, even those with no target."""
 
     schema: Schema
-    reading: Reading  # with any sentinels that were found
-    table: Table
-    x: np.ndarray  # (rows, inputs) float64 with NaN for gaps, or (rows, *schema.shape)
+    table: Table  # the cells of the targets, and of the inputs if they are a table
+    x: Inputs  # unscaled. For a table, (rows, inputs) float64 with NaN for gaps.
     y: np.ndarray  # (rows, targets) float64, or (rows, 1) class indices; NaN where missing
-    errors: np.ndarray | None  # (rows, targets)
-    is_flat: bool  # y was (rows,)
+    errors: np.ndarray | None  # (rows, targets) known measurement sds
 
-    @classmethod
-    def of(
-        cls,
+    @staticmethod
+    def read(
         x: Any,
-        y: Any,
-        task: str | None,
-        errors: Any,
-        columns: Columns | None,
-        reading: Reading | None,
+        y: Any = None,
+        *,
+        task: str | None = None,
+        errors: Any = None,
+        columns: Columns | None = None,
+        reading: Reading | None = None,
         groups: Any = None,
+        standardise: bool = True,
+        own_network: bool = False,
     ) -> "Dataset":
-        """`infer` for `fit` and the studies, which warns of what it leaves out unasked.
+        """Read data to fit, and infer their schema. A `Dataset` is given back as it is.
 
-        A `Dataset` passes as it is, since whoever read it has said all that.
+        Args:
+            y, errors, groups: Each a value for each row, or the names of columns of `x`.
+            standardise: Without it, a single array of integers or booleans is raw.
+            own_network: With it, a dict that has an array of two axes or more is raw.
         """
         if isinstance(x, Dataset):
             return x
-        columns = columns or Columns()
+        columns, reading = columns or Columns(), reading or Reading()
         columns = columns.replace(task=task or columns.task)
-        data = cls.infer(x, y, columns, reading or Reading(), errors, groups)
-        unasked = [pair for pair in data.schema.left_out.items() if pair[1] not in ASKED]
-        warn([*data.notes, *(f"Left out {name!r}: {why}." for name, why in unasked)], stacklevel=3)
-        return data
-
-    @classmethod
-    def infer(
-        cls,
-        x: Any,
-        y: Any,
-        columns: Columns,
-        reading: Reading,
-        errors: Any = None,
-        groups: Any = None,
-    ) -> Self:
-        """Read data to fit. `y`, `errors` and `groups` are arrays, or names of columns of `x`."""
-        table, tensor, columns = _gather(x, y, errors, groups, columns, reading)
-        if is_column := isinstance(groups, str):
-            (groups,) = find_columns([groups], table.names)
-            if groups not in find_columns(columns.drop, table.names):
-                columns = columns.replace(drop=(*columns.drop, groups))
+        raw = _raw_specs(x, y, columns, reading, standardise, own_network)
+        arrays = read_raw(x, raw) if raw else read_tensor(x) if is_tensor(x) else None
+        if arrays is None:
+            table, columns = _add_targets(as_table(x, reading), y, groups, columns, reading)
         else:
-            require_same_rows(x=table.index, groups=row_labels(groups))
-        schema = Schema.infer(table, columns)
-        if not reading.missing and (found := find_sentinels(table, _written(schema, table))):
-            reading = reading.replace(missing=tuple(found))
-            notes = tuple(
-                f"Took {value} to mean missing, as in {listing(names, 3)}. "
-                "If it is a real value, pass --missing=NA."
-                for value, names in found.items()
-            )
-            notation = dataclasses.replace(table.notation, missing=reading.missing)
-            table = dataclasses.replace(table, notation=notation, notes=table.notes + notes)
-            schema = Schema.infer(table, columns)
-        if is_column and groups in schema.left_out:
-            schema.left_out[groups] = GROUPED
-        if tensor is not None:
-            schema = dataclasses.replace(schema, features=(), unnamed=(), shape=tensor.shape[1:])
-        is_flat = len(schema.targets) == 1 and (_are_names(y) or np.ndim(y) < 2)
-        return cls._encode(schema, reading, table, table if tensor is None else tensor, is_flat)
+            table = _targets_for(arrays, raw_row_labels(x), y, reading)
+            columns = columns.replace(target=columns.target or _target_names(table, groups))
+        table, columns = _add_errors(table, errors, columns)
 
-    @classmethod
-    def following(
-        cls, schema: Schema, reading: Reading, x: Any, y: Any = None, errors: Any = None
-    ) -> "Dataset":
+        schema, table = _infer_schema(table, columns, reading, groups, has_features=arrays is None)
+        is_flat = len(schema.targets) == 1 and (are_names(y) or np.ndim(y) < 2)
+        shape = arrays.shape[1:] if isinstance(arrays, np.ndarray) else ()
+        return _encode(schema.replace(shape=shape, raw=raw, is_flat=is_flat), table, arrays)
+
+    @staticmethod
+    def read_like(schema: Schema, x: Any, y: Any = None, errors: Any = None) -> "Dataset":
         """Read further data as a fit read its own. Without `y`, the targets are columns of `x`."""
         if isinstance(x, Dataset):
             return x
-        if schema.shape and y is None:
-            raise InputError("Give the targets as y.")
-        x = x if schema.shape else schema.rows_of(as_table(x, reading))
-        if y is not None and not schema.shape and _are_names(y, x):
-            if set(np.atleast_1d(y)) != set(schema.targets):
+        if not schema.is_table:
+            inputs, _ = schema.read_inputs(x)
+            table = _targets_for(inputs, schema.row_index(x), y, schema.reading, schema.targets)
+        else:
+            inputs, _ = schema.read_inputs(table := schema.read_table(x))
+            if not are_names(y, len(table)):
+                table = overlay(table, as_row(as_table(y, schema.reading, "y"), schema.targets))
+            elif y is not None and set(np.atleast_1d(y)) != set(schema.targets):
                 raise InputError(f"y must name {listing(schema.targets)}, or hold the values.")
-            y = None
-        table = x if y is None else as_row(as_table(y, reading, prefix="y"), schema.targets)
-        if len(x) != len(table):
-            raise InputError(
-                f"x has {len(x)} rows but y has {len(table)}. Give one target per row."
-            )
-        if y is not None and not schema.shape:
-            table = _overlay(x, table)
         if errors is not None:
-            errors = _named_errors(errors, table)
-            table = _overlay(table, sd_table(errors, table.index, schema.targets, schema.errors))
-        return cls._encode(schema, reading, table, x, len(schema.targets) == 1)
+            errors = named_errors(errors, table)
+            table = overlay(table, _error_table(errors, table.index, schema.targets, schema.errors))
+        return _encode(schema, table, inputs)
 
-    def in_order_of(self, classes: Sequence[Any]) -> Self:
-        """The same data with the same classes in another order, as a saved run may have them."""
-        schema = dataclasses.replace(self.schema, classes=tuple(classes), numbered=False)
-        return dataclasses.replace(self, schema=schema, y=schema.target_values(self.table))
+    def reread(self, schema: Schema) -> "Dataset":
+        """The same cells under another schema, such as the one with which a saved run began."""
+        table = self.table
+        if not schema.is_table:
+            return _encode(schema, table, schema.read_inputs(self.x)[0])
+        if not self.schema.is_table:  # Formats 1 and 2 made tables of arrays that are raw today.
+            table = join(as_table(self.x, schema.reading), table)
+        return _encode(schema, table.with_missing(schema.reading.missing), None)
 
-    @classmethod
-    def _encode(cls, schema: Schema, reading: Reading, table: Table, x: Any, flat: bool) -> Self:
-        errors = schema.error_values(table) if schema.errors else None
-        data = cls(
-            schema, reading, table, inputs(schema, x), schema.target_values(table), errors, flat
+    # SHIM from here
+    reading = property(lambda self: self.schema.reading)
+    is_flat = property(lambda self: self.schema.is_flat)
+    wild = property(lambda self: self.outliers)
+
+    @staticmethod
+    def of(x, y, task, errors, columns, reading, groups=None):  # type: ignore
+        from uqflax.errors import warn
+
+        data = Dataset.read(
+            x, y, task=task, errors=errors, columns=columns, reading=reading, groups=groups
         )
-        if not len(data.usable):
-            raise InputError(f"No row has a value for all of {listing(schema.targets)}.")
+        warn(() if data is x else data.warnings, stacklevel=3)
         return data
+
+    @staticmethod
+    def infer(x, y, columns, reading, errors=None, groups=None):  # type: ignore
+        return Dataset.read(x, y, errors=errors, columns=columns, reading=reading, groups=groups)
+
+    @staticmethod
+    def following(schema, reading, *parts):  # type: ignore
+        return Dataset.read_like(schema.replace(reading=reading), *parts)
+
+    def in_order_of(self, classes):  # type: ignore
+        return self.reread(self.schema.replace(classes=tuple(classes), numbered=False))
+
+    # SHIM to here
+
+    def __len__(self) -> int:
+        return len(self.y)
 
     @cached_property
     def usable(self) -> np.ndarray:
@@ -151,6 +155,15 @@ class Dataset:
         places = f"{'line' if self.table.delimiter else 'row'} {few(lost)}"
         return (*self.table.notes, f"Left out {len(lost):,} row(s) with no target: {places}.")
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The notes, and the columns that were left out unasked, of which a fit should warn."""
+        unasked = ((name, why) for name, why in self.schema.left_out.items() if why not in ASKED)
+        return (*self.notes, *(f"Left out {name!r}: {why}." for name, why in unasked))
+
+    def inputs_of(self, rows: np.ndarray) -> Inputs:
+        return take_rows(self.x, rows)
+
     def truth(self, rows: np.ndarray) -> np.ndarray:
         """The targets of these rows as a `Predictive` takes them: numbers, or labels."""
         return self.schema.truth(self.y[rows])
@@ -159,15 +172,21 @@ class Dataset:
         return None if self.errors is None else self.errors[rows]
 
     @cached_property
-    def wild(self) -> Wild | None:
-        """The few cells of `x` that lie far from all the others in their column."""
-        wild = Wild.find(self.x)
-        return wild and with_regimes(wild, self.x, self.y, bool(self.schema.classes))
+    def outliers(self) -> Outliers | None:
+        """The few cells of `x` that lie far from all the others in their column.
+
+        Raw inputs have none, since a token id is no magnitude and nothing scales it.
+        """
+        found = None if self.schema.is_raw else find_outliers(self.x)
+        return found and mark_real_outliers(found, self.x, self.y, bool(self.schema.classes))
 
     @cached_property
     def input_hashes(self) -> np.ndarray:
         """(rows,) uint64, equal for rows with equal inputs."""
-        return hash_rows(self.x)
+        hashes, *others = map(hash_rows, jax.tree.leaves(self.x))
+        for other in others:  # Hashed again, so that two arrays cannot swap or cancel.
+            hashes = pd.util.hash_array(hashes) + other
+        return hashes
 
     @cached_property
     def row_hashes(self) -> np.ndarray:
@@ -181,108 +200,104 @@ class Dataset:
         return hashlib.sha256(self.row_hashes.tobytes() + errors).hexdigest()
 
 
-def inputs(schema: Schema, x: Any) -> np.ndarray:
-    """A `Table`, or an array of images or sequences, as the network's unscaled inputs."""
-    if not schema.shape:
-        return schema.expand(schema.codes(x))
-    wanted = ", ".join(map(str, schema.shape))
-    if isinstance(x, Table) or column_names(x, "x"):
-        raise InputError(f"x is a table, but the model takes an array of shape (rows, {wanted}).")
-    tensor = _as_tensor(as_array(x, "x"))
-    if tensor.shape[1:] != schema.shape:
-        raise InputError(f"x has shape {np.shape(x)}, but the model takes (rows, {wanted}).")
-    return tensor
+def _raw_specs(
+    x: Any, y: Any, columns: Columns, reading: Reading, standardise: bool, own_network: bool
+) -> tuple[ArraySpec, ...]:
+    """The arrays of `x` if it is raw. If any argument names its columns, it is a table."""
+    if own_network and (matrix := first_matrix(x)) is not None:
+        return () if are_names(y, len(matrix)) else describe_raw(x)
+    if standardise or isinstance(x, Table | str | os.PathLike) or as_pandas(x, "x") is not None:
+        return ()
+    array = as_array(x, "x")
+    if array.dtype.kind not in "biu" or not array.ndim:
+        return ()
+    has_roles = columns.features or columns.drop or columns.categorical or reading.missing
+    is_table = not is_tensor(x) and (has_roles or are_names(y, len(array)))
+    return () if is_table else describe_raw(array)
 
 
-def inputs_with_errors(
-    schema: Schema, reading: Reading, x: Any, errors: Any
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """`x` in any form as the network's unscaled inputs, and the known sds that go with it."""
-    table = None if schema.shape else schema.rows_of(as_table(x, reading))
-    if errors is not None:
-        index = None if table is None else table.index
-        errors = sds_of(_named_errors(errors, table), index, schema.targets, schema.errors)
-    return inputs(schema, x if table is None else table), errors
+def _add_targets(
+    table: Table, y: Any, groups: Any, columns: Columns, reading: Reading
+) -> tuple[Table, Columns]:
+    if are_names(y, len(table)):
+        return table, columns.replace(target=y or columns.target)
+    targets = as_table(y, reading, prefix="y")
+    names = columns.target or _target_names(targets, groups)
+    return join(table, targets), columns.replace(target=names)
 
 
-def index_of(schema: Schema, x: Any) -> pd.Index | None:
-    """The labels of the rows of `x`, if it has any. Those of one row are its features' names."""
-    index = x.index if isinstance(x, Table) else row_labels(x)
-    is_row = index is not None and names_columns(index, [f.name for f in schema.features])
-    return None if is_row else index
+def _targets_for(
+    x: Inputs, index: pd.Index | None, y: Any, reading: Reading, names: Sequence[str] = ()
+) -> Table:
+    """`y` as a table, for inputs that are none. `index` labels the rows of those."""
+    if y is None or isinstance(y, str):
+        raise InputError("Give the targets as y.")
+    table = as_row(as_table(y, reading, prefix="y"), names)
+    return table.replace(index=pair_rows(num_rows(x), index, table))
 
 
-def _named_errors(errors: Any, table: Table | None) -> Any:
-    """`errors` itself, or the columns of the table that it names, one for each target in turn."""
-    if table is None or not _are_names(errors) or not errors:
-        return errors
-    names = [errors] if isinstance(errors, str) else errors
-    return encode_numbers(table, find_columns(names, table.names))
+def _target_names(targets: Table, groups: Any) -> tuple[str, ...]:
+    grouping = match(groups, targets.names) if isinstance(groups, str) else None
+    return tuple(name for name in targets.names if name != grouping)
 
 
-def _overlay(x: Table, y: Table) -> Table:
-    """Side by side, with the columns of `y` in place of any that `x` also has."""
-    others = x.frame.drop(columns=list(y.names), errors="ignore")
-    return join(dataclasses.replace(x, frame=others), y)
+def _add_errors(table: Table, errors: Any, columns: Columns) -> tuple[Table, Columns]:
+    if are_names(errors, len(table)):
+        return table, columns.replace(errors=errors or columns.errors)
+    names = tuple(f"{name} sd" for name in columns.target)
+    sds = _error_table(errors, table.index, columns.target, names)
+    return join(table, sds), columns.replace(errors=names)
 
 
-def _is_tensor(x: Any) -> bool:
-    """Images, sequences and memory-mapped rows are used as they are, and never become a table."""
-    return getattr(x, "ndim", 0) >= (2 if isinstance(x, np.memmap) else 3)
-
-
-def _as_tensor(x: np.ndarray) -> np.ndarray:
-    """Grey uint8 images gain a channel axis."""
-    is_usable = x.dtype.kind in "biuf" and x.ndim > 0 and x.size > 0
-    if is_usable and x.dtype.kind == "f":
-        is_usable = all(np.isfinite(x[part]).all() for part in row_chunks(len(x), x[0].size))
-    if not is_usable:
+def _error_table(
+    errors: Any, index: pd.Index | None, targets: Sequence[str], names: Sequence[str]
+) -> Table:
+    """`errors` as a table with the columns `names`, one for each target."""
+    sds = read_errors(errors, index, targets, names)
+    if sds.ndim not in (1, 2) or sds[:1].size != len(names):
         raise InputError(
-            "Images, sequences and mapped arrays must hold finite numbers, with no gaps."
+            f"errors has shape {sds.shape}, but the fit takes {len(names)} for each row."
         )
-    return x[..., None] if x.ndim == 3 and x.dtype == np.uint8 else x
+    return as_table(dict(zip(names, sds.reshape(len(sds), -1).T, strict=True)))
 
 
-def _gather(x: Any, y: Any, errors: Any, groups: Any, columns: Columns, reading: Reading) -> tuple:
-    """One table with all the columns; x apart, if it is a tensor; and the columns' roles."""
-    tensor = _as_tensor(as_array(x, "x")) if _is_tensor(x) else None
-    table = as_table(x if tensor is None else np.zeros(len(tensor)), reading)
-    if _are_names(y, table):
-        columns = columns.replace(target=y or columns.target)
+def _infer_schema(
+    table: Table, columns: Columns, reading: Reading, groups: Any, has_features: bool
+) -> tuple[Schema, Table]:
+    """The schema, and the table with any sentinels that were found in it marked as missing."""
+    grouping = None
+    if isinstance(groups, str):
+        (grouping,) = find_columns([groups], table.names)
+        if grouping not in find_columns(columns.drop, table.names):
+            columns = columns.replace(drop=(*columns.drop, grouping))
     else:
-        targets = as_table(y, reading, prefix="y")
-        grouping = match(groups, targets.names) if isinstance(groups, str) else None
-        names = tuple(name for name in targets.names if name != grouping)
-        table, columns = join(table, targets), columns.replace(target=columns.target or names)
-    if not _are_names(errors, table):
-        names = tuple(f"{name} sd" for name in columns.target)
-        table, errors = join(table, sd_table(errors, table.index, columns.target, names)), names
-    return table, tensor, columns.replace(errors=errors or columns.errors)
+        require_same_rows(x=table.index, groups=row_labels(groups))
+    schema = Schema.infer(table, columns, has_features)
+    if not reading.missing and (marked := mark_sentinels(table, schema.numeric_names)) is not table:
+        table, reading = marked, reading.replace(missing=marked.notation.missing)
+        schema = Schema.infer(table, columns, has_features)
+    left_out = {name: GROUPED if name == grouping else why for name, why in schema.left_out.items()}
+    return schema.replace(left_out=left_out, reading=reading), table
 
 
-def _are_names(given: Any, table: Table | None = None) -> bool:
-    """Whether this is None, a name or a list of names; a list with one for each row is labels."""
-    if type(given) in (list, tuple) and (table is None or len(given) != len(table)):
-        return all(isinstance(item, str) for item in given)
-    return given is None or isinstance(given, str)
+def _encode(schema: Schema, table: Table, x: Inputs | None) -> Dataset:
+    """Read the targets from the table, and the inputs too if `x` is None."""
+    errors = schema.error_values(table)
+    x = schema.read_inputs(table)[0] if x is None else x
+    data = Dataset(schema, table, x, schema.target_values(table), errors)
+    if not len(data.usable):
+        raise InputError(f"No row has a value for all of {listing(schema.targets)}.")
+    return data
 
 
-def _written(schema: Schema, table: Table) -> list[str]:
-    """The numeric columns that were text. Typed data can say NaN, and is taken as it is."""
-    names = [feature.name for feature in schema.features if feature.categories is None]
-    names += schema.targets if schema.classes is None else ()
-    written = set(table.written)
-    return [name for name in names if name in written]
+# SHIM from here
+def inputs(schema, x):  # type: ignore
+    return schema.read_inputs(x)[0]
 
 
-def hash_rows(values: np.ndarray) -> np.ndarray:
-    """(rows,) uint64, equal for equal rows."""
-    width = values[0].size
-    odd = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
-    hashes = np.empty(len(values), np.uint64)
-    for part in row_chunks(len(values), width):
-        plain = np.nan_to_num(values[part].reshape(-1, width).astype(float), nan=np.inf) + 0.0
-        bits = plain.view(np.uint64)
-        mixed = (bits ^ (bits >> 32)) * odd
-        hashes[part] = ((mixed ^ (mixed >> 29)) * odd).sum(axis=1)
-    return hashes
+def inputs_with_errors(schema, reading, x, errors):  # type: ignore
+    return schema.replace(reading=reading).read_inputs(x, errors)
+
+
+index_of = Schema.row_index
+# SHIM to here

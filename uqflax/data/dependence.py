@@ -2,17 +2,18 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array, require_same_rows
 from uqflax.data.dataset import Dataset
-from uqflax.data.dates import dates_of
-from uqflax.data.names import find_columns
-from uqflax.data.repeats import find_repeats, numbered
-from uqflax.data.roles import DROPPED
-from uqflax.data.serial import Serial, examine, few_outcomes, stretches
+from uqflax.data.repeats import Features, numbered
+from uqflax.data.serial import SearchData, Serial, examine_by_time, few_outcomes, search_rows
 from uqflax.errors import InputError
+from uqflax.tables.containers import as_array, require_same_rows
+from uqflax.tables.kinds import DATES, dates_of
+from uqflax.tables.names import find_columns
+from uqflax.tables.roles import DROPPED
 
 MIN_TRAINING_ROWS = 10
 MIN_GROUPS = 5  # Fewer that were found unasked are counted by the verdict, but not held out.
@@ -25,6 +26,7 @@ FEW_TO_SHARE = (
     "it trains on. Its error bars may be too narrow for a new one."
 )
 MOST_KEYS = 256  # inputs that are searched for a sort
+RAW_VALUES = 64  # of each row of raw inputs, that stand for it in the search
 
 
 class Dependence(NamedTuple):
@@ -37,43 +39,14 @@ class Dependence(NamedTuple):
     is_serial: bool = False  # Errors were found to depend on the order.
     notes: tuple[str, ...] = ()  # what was found unasked
 
-    @classmethod
-    def of(cls, data: Dataset, groups: Any = None, time_ordered: bool = False) -> Self:
-        """`groups` is a column's name, or a label for each row. The rest is looked for."""
-        rows = data.usable
-        notes: list[str] = []
-        group = None if groups is None else _given_groups(data, groups)
-        if group is None and not time_ordered:
-            group, notes = _repeats(data)
-        counted = rows if group is None else rows[numbered(group)[1]]
-        name, times, serial = _order(data, group, time_ordered)
-        if time_ordered and name != IN_FILE and (np.diff(times[rows]) < 0).any():
-            notes.append(f"The rows are not oldest first, so they are put in the order of {name}.")
-        if time_ordered and len(pd.unique(times)) < MIN_GROUPS:
-            times = _untied(times)
-        if group is not None and time_ordered and (np.diff(_by_time(group, times[rows])) < 0).any():
-            raise InputError("Time-ordered splits need each group's rows together. Sort them.")
-        blocks = group if groups is not None or _can_be_held_out(group) else None
-        if serial.is_dependent or time_ordered:
-            runs = _blocks(data, counted, times)
-            blocks = runs if group is None else runs[group]
-            if not time_ordered:
-                notes.append(
-                    f"Rows that are close in {name} have like errors, so rows are held out in "
-                    f"{runs.max() + 1} blocks. To test on the latest, pass --time_ordered. "
-                    "If new rows will be mixed in among these, pass --independent."
-                )
-                group = group if serial.is_telling else blocks
-        return cls(
-            groups=_for_all_rows(data, group),
-            blocks=_for_all_rows(data, blocks),
-            times=times if serial.is_telling or time_ordered else None,
-            is_time_ordered=time_ordered,
-            is_serial=serial.is_dependent,
-            notes=tuple(notes),
-        )
+    @staticmethod
+    def of(*arguments: Any) -> "Dependence":  # SHIM
+        return find_dependence(*arguments)
 
-    def of_rows(self, rows: np.ndarray) -> dict[str, Any]:
+    def of_rows(self, rows: np.ndarray) -> dict[str, Any]:  # SHIM
+        return self.evidence_fields(rows)
+
+    def evidence_fields(self, rows: np.ndarray) -> dict[str, Any]:
         """The `units` and `times` of an `Evidence` about these rows."""
         arrays = {"units": self.groups, "times": self.times}
         return {name: None if values is None else values[rows] for name, values in arrays.items()}
@@ -125,21 +98,81 @@ class Dependence(NamedTuple):
 INDEPENDENT = Dependence()
 
 
-def _can_be_held_out(group: np.ndarray | None) -> bool:
-    """Whether enough would be left to train on, even without the largest two fifths of them."""
-    if group is None or group.max() + 1 < MIN_GROUPS:
-        return False
-    sizes = np.sort(np.bincount(group))
-    return bool(sizes[: 3 * len(sizes) // 5].sum() >= MIN_TRAINING_ROWS)
+def find_dependence(data: Dataset, groups: Any = None, time_ordered: bool = False) -> Dependence:
+    """`groups` is a column's name, or a label for each row. What is not given is looked for."""
+    rows, search, notes = data.usable, _search_data(data), []
+    given = None if groups is None else _given_groups(data, groups)
+    group, are_near, file_order = search_rows(search, rows, given, find_groups=not time_ordered)
+    if given is None and group is not None:
+        group = group if group.max() + 1 < len(rows) else None
+        notes += [] if group is None else [_repeats_note(group, are_near)]
+
+    name, times, serial = _choose_order(data, search, group, file_order, time_ordered)
+    if time_ordered:
+        if name != IN_FILE and (np.diff(times[rows]) < 0).any():
+            notes.append(f"The rows are not oldest first, so they are put in the order of {name}.")
+        if len(pd.unique(times)) < MIN_GROUPS:
+            times = _untied(times)
+        if group is not None and _are_interleaved(group, times[rows]):
+            raise InputError("Time-ordered splits need each group's rows together. Sort them.")
+
+    blocks = group if given is not None or _can_be_held_out(group) else None
+    if serial.is_dependent or time_ordered:
+        runs = _runs_in_time(data, rows if group is None else rows[numbered(group)[1]], times)
+        blocks = runs if group is None else runs[group]
+        if not time_ordered:
+            notes.append(
+                f"Rows that are close in {name} have like errors, so rows are held out in "
+                f"{runs.max() + 1} blocks. To test on the latest, pass --time_ordered. "
+                "If new rows will be mixed in among these, pass --independent."
+            )
+            group = group if serial.is_telling else blocks
+    return Dependence(
+        groups=_for_all_rows(data, group),
+        blocks=_for_all_rows(data, blocks),
+        times=times if serial.is_telling or time_ordered else None,
+        is_time_ordered=time_ordered,
+        is_serial=serial.is_dependent,
+        notes=tuple(notes),
+    )
 
 
-def _for_all_rows(data: Dataset, values: np.ndarray | None) -> np.ndarray | None:
-    """From (usable rows,)."""
-    if values is None:
-        return None
-    spread = np.full(len(data.x), -1)
-    spread[data.usable] = values
-    return spread
+def _search_data(data: Dataset) -> SearchData:
+    schema = data.schema
+    x, features = _raw_matrix(data) if schema.is_raw else (data.x, _table_features(data))
+    return SearchData(
+        x=x,
+        outcomes=lambda rows: few_outcomes(data.y[rows], schema.classes is not None),
+        input_keys=x[:, :MOST_KEYS] if x.ndim == 2 else np.empty((len(x), 0)),
+        other_keys=tuple(a[:, :MOST_KEYS] for a in (data.errors, data.y) if a is not None),
+        features=features,
+        labels=data.y[:, 0] if schema.classes else None,
+        hashes=data.input_hashes,
+        gap_columns=sum(feature.has_missing for feature in schema.features),
+        has_distances=not schema.is_raw,
+    )
+
+
+def _table_features(data: Dataset) -> Features | None:
+    is_label = np.array([feature.categories is not None for feature in data.schema.features], bool)
+
+    def codes(rows: np.ndarray) -> np.ndarray:
+        columns = zip(data.schema.frame(data.x[rows]).items(), is_label, strict=True)
+        return np.column_stack([c.factorize()[0] if label else c for (_, c), label in columns])
+
+    return Features(codes, is_label) if data.schema.is_table else None
+
+
+def _raw_matrix(data: Dataset) -> tuple[np.ndarray, Features | None]:
+    """(rows, few) evenly spaced values of each raw array, which are features if they are all.
+
+    Ids make a poor model for the test of order, but that raises no false alarm: see `examine`.
+    """
+    arrays = [array.reshape(len(array), -1) for array in jax.tree.leaves(data.x)]
+    width = sum(array.shape[1] for array in arrays)
+    step = -(-width // RAW_VALUES)
+    x = np.hstack([array[:, ::step].astype(float) for array in arrays])
+    return x, Features(lambda rows: x[rows], np.zeros(width, bool)) if step == 1 else None
 
 
 def _given_groups(data: Dataset, groups: Any) -> np.ndarray:
@@ -152,59 +185,50 @@ def _given_groups(data: Dataset, groups: Any) -> np.ndarray:
     else:
         require_same_rows(x=data.table.index, groups=groups)
         labels = as_array(groups, "groups")
-        if labels.shape != (len(data.x),):
-            raise InputError(f"groups has shape {labels.shape}. Make it ({len(data.x)},).")
+        if labels.shape != (len(data),):
+            raise InputError(f"groups has shape {labels.shape}. Make it ({len(data)},).")
         codes = pd.factorize(labels)[0]
     if len(lost := data.usable[codes[data.usable] < 0]):
         raise InputError(f"The group is missing in {data.table.where(lost[0])}. Fill it in.")
     return numbered(codes[data.usable])[0]
 
 
-def _repeats(data: Dataset) -> tuple[np.ndarray | None, list[str]]:
-    """(usable rows,) group numbers and a note on them, if any inputs repeat."""
-    schema, rows = data.schema, data.usable
-    is_label = np.array([feature.categories is not None for feature in schema.features], bool)
-
-    def codes_of(chosen: np.ndarray) -> np.ndarray:
-        frame = schema.frame(data.x[chosen])
-        pairs = zip(frame, is_label, strict=True)
-        return np.column_stack([frame[n].factorize()[0] if is_ else frame[n] for n, is_ in pairs])
-
-    group, are_near = find_repeats(
-        # Whether a cell is missing says nothing of which specimen it is.
-        data.x[..., : data.x.shape[-1] - sum(feature.has_missing for feature in schema.features)],
-        rows,
-        data.input_hashes,
-        _outcomes(data, rows),
-        None if schema.shape else (codes_of, is_label),
-    )
+def _repeats_note(group: np.ndarray, are_near: bool) -> str:
     sizes = np.bincount(group)
-    if len(sizes) == len(rows):
-        return None, []
     did = "Each stays on one side of every split, and" if _can_be_held_out(group) else "Each"
-    return group, [
+    return (
         f"{sizes[sizes > 1].sum():,} rows have {'nearly ' * are_near}the same inputs as another, "
-        f"so the {len(rows):,} rows make {len(sizes):,} groups. {did} counts once in the verdict. "
+        f"so the {len(group):,} rows make {len(sizes):,} groups. {did} counts once in the verdict. "
         "If new rows will repeat these inputs, pass --independent."
-    ]
+    )
 
 
-def _order(
-    data: Dataset, group: np.ndarray | None, is_given: bool
+def _can_be_held_out(group: np.ndarray | None) -> bool:
+    """Whether enough would be left to train on, even without the largest two fifths of them."""
+    if group is None or group.max() + 1 < MIN_GROUPS:
+        return False
+    sizes = np.sort(np.bincount(group))
+    return bool(sizes[: 3 * len(sizes) // 5].sum() >= MIN_TRAINING_ROWS)
+
+
+def _choose_order(
+    data: Dataset,
+    search: SearchData,
+    group: np.ndarray | None,
+    file_order: Serial,
+    time_ordered: bool,
 ) -> tuple[str, np.ndarray, Serial]:
     """The order that matters, of a date column or of the file: its name, times and finding."""
-    rows, dates = data.usable, _dates(data, is_given)
-    if is_given and len(dates) > 1:  # Only the file can say which is meant.
+    rows, dates = data.usable, _dates(data, time_ordered)
+    if time_ordered and len(dates) > 1:  # Only the file can say which is meant.
         dates = {}
-    # One row stands for a group: any, since a group may span the dates; in the file its first.
-    firsts = drawn = rows
-    if group is not None:
-        shuffle = np.random.default_rng(0).permutation(len(rows) if dates else 0)
-        firsts, drawn = rows[numbered(group)[1]], rows[shuffle[numbered(group[shuffle])[1]]]
-    findings = [(name, t, _by_date(data, drawn, t[drawn])) for name, t in dates.items()]
-    if not (is_given and dates):
-        findings.append((IN_FILE, np.arange(len(data.x), dtype=float), _in_file(data, firsts)))
-    return max(findings, key=lambda finding: finding[2].is_dependent)
+    if group is not None and dates:  # A random row stands for a group, which may span the dates.
+        shuffle = np.random.default_rng(0).permutation(len(rows))
+        rows = rows[shuffle[numbered(group[shuffle])[1]]]
+    orders = [(name, t, examine_by_time(search, rows, t[rows])) for name, t in dates.items()]
+    if not (time_ordered and dates):
+        orders.append((IN_FILE, np.arange(len(data), dtype=float), file_order))
+    return max(orders, key=lambda order: order[2].is_dependent)
 
 
 def _dates(data: Dataset, is_needed: bool) -> dict[str, np.ndarray]:
@@ -213,7 +237,7 @@ def _dates(data: Dataset, is_needed: bool) -> dict[str, np.ndarray]:
     found = {repr(n): dates_of(data.table, n) for n, why in left_out.items() if why != DROPPED}
     if isinstance(index, pd.DatetimeIndex | pd.PeriodIndex):
         found["the index"] = np.where(index.isna(), np.nan, index.asi8)
-    unread = [name for name, why in left_out.items() if why == "dates"]
+    unread = [name for name, why in left_out.items() if why == DATES]
     if is_needed and len(unread) == 1 and all(times is None for times in found.values()):
         raise InputError(
             f"{unread[0]!r} may have the day or the month first. Write dates as 2024-01-31, "
@@ -228,48 +252,25 @@ def _are_times(times: np.ndarray) -> bool:
     return bool(np.isnan(times).mean() < 0.5 and np.nanmin(times) < np.nanmax(times))
 
 
-def _by_date(data: Dataset, rows: np.ndarray, times: np.ndarray) -> Serial:
-    """Dates are no sort, whichever inputs follow them."""
-    shuffle = np.random.default_rng(0).permutation(len(rows))  # The file must break no tie.
-    rows = rows[shuffle[np.argsort(times[shuffle])]][stretches(len(rows), data.x[0].size)]
-    return examine(data.x[rows], _outcomes(data, rows), np.empty((len(rows), 0)), 0)
-
-
-def _in_file(data: Dataset, rows: np.ndarray) -> Serial:
-    if data.schema.classes:
-        labels = data.y[rows, 0].astype(int)
-        by_chance = 1 - np.sum((np.bincount(labels) / len(rows)) ** 2)
-        if np.mean(np.diff(labels) != 0) < by_chance / 10:  # Put together a class at a time.
-            rows = rows[np.argsort(labels, kind="stable")]
-    rows = rows[stretches(len(rows), data.x[0].size)]
-    x, y = data.x[rows], data.y[rows]
-    inputs = x[:, :MOST_KEYS] if x.ndim == 2 else np.empty((len(rows), 0))
-    errors = [] if data.errors is None else [data.errors[rows, :MOST_KEYS]]
-    keys = np.hstack([inputs, *errors, y[:, :MOST_KEYS]])
-    return examine(x, _outcomes(data, rows), keys, inputs.shape[1])
-
-
-def _outcomes(data: Dataset, rows: np.ndarray) -> np.ndarray:
-    return few_outcomes(data.y[rows], data.schema.classes is not None)
-
-
 def _untied(times: np.ndarray) -> np.ndarray:
     """For dates too few to share out. The file's order breaks their ties."""
     return pd.Series(times).rank(method="first").to_numpy()
 
 
-def _by_time(group: np.ndarray, times: np.ndarray) -> np.ndarray:
-    return numbered(group[np.lexsort((group, times))])[0]
+def _are_interleaved(group: np.ndarray, times: np.ndarray) -> bool:
+    """Whether any group has another's rows between its own, in the order of time."""
+    return bool((np.diff(numbered(group[np.lexsort((group, times))])[0]) < 0).any())
 
 
-def _blocks(data: Dataset, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
+def _runs_in_time(data: Dataset, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
     """(rows,) the numbers of runs in time. They end between dates, or where the inputs jump."""
     count = min(np.clip(len(data.usable) // BLOCK_ROWS, FEWEST_BLOCKS, MOST_BLOCKS), len(rows))
     order = np.argsort(times[rows], kind="stable")
     ordered, cuts = times[rows[order]], np.arange(1, count) * len(rows) // count
+    has_columns = not data.schema.is_raw and data.x.ndim == 2
     if MIN_GROUPS <= 1 + np.count_nonzero(np.diff(ordered)) < len(rows):
         cuts = ordered.searchsorted(ordered[cuts])
-    elif data.x.ndim == 2 and (reach := min(len(rows) // count // 3, CUT_REACH)):
+    elif has_columns and (reach := min(len(rows) // count // 3, CUT_REACH)):
         near = cuts[:, None] + np.arange(-reach - 1, reach + 1)
         steps = np.nan_to_num(np.abs(np.diff(data.x[rows[order[near]], :MOST_KEYS], axis=1)))
         jumps = steps @ (1 / steps.mean(axis=(0, 1)).clip(1e-300))
@@ -277,3 +278,12 @@ def _blocks(data: Dataset, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
     blocks = np.empty(len(rows), int)
     blocks[order] = np.unique(cuts[cuts > 0]).searchsorted(np.arange(len(rows)), side="right")
     return blocks
+
+
+def _for_all_rows(data: Dataset, values: np.ndarray | None) -> np.ndarray | None:
+    """From (usable rows,)."""
+    if values is None:
+        return None
+    spread = np.full(len(data), -1)
+    spread[data.usable] = values
+    return spread

@@ -1,11 +1,36 @@
-"""A network's inputs: one array, or nested dicts of arrays, with a leading axis of rows."""
+"""A network's inputs: one array, or nested dicts of arrays, with a leading axis of rows.
 
+Raw inputs, such as token ids and their mask, reach the network unscaled and with their dtypes.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+from flax import traverse_util
 
-Inputs = Any
+from uqflax.errors import InputError
+from uqflax.tables.containers import as_array, column_names, require_same_rows, row_labels
+from uqflax.tables.names import few
+from uqflax.tables.table import Table
+
+MAX_DEPTH = 8  # of dicts within dicts
+
+Inputs = Any  # a pytree, for which Python has no type
+Keys = tuple[str, ...]  # the way to an array through the dicts; empty for a single array
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySpec:
+    """One array of raw inputs, as the fit was given it."""
+
+    keys: Keys
+    shape: tuple[int, ...]  # of one row
+    dtype: str
 
 
 def num_rows(x: Inputs) -> int:
@@ -21,3 +46,182 @@ def as_matrix(x: Inputs) -> np.ndarray:
     """(rows, values) all of each row's values side by side. One array is not copied."""
     flat = [array.reshape(len(array), -1) for array in jax.tree.leaves(x)]
     return flat[0] if len(flat) == 1 else np.hstack(flat)
+
+
+def is_tensor(x: Any) -> bool:
+    """Images, sequences and memory-mapped rows never become a table."""
+    return getattr(x, "ndim", 0) >= (2 if isinstance(x, np.memmap) else 3)
+
+
+def first_matrix(x: Any) -> Any:
+    """If `x` is a dict, its first array that has two axes or more and no column names, or None."""
+
+    def is_matrix(values: Any) -> bool:
+        if isinstance(values, list | tuple) and values:
+            return isinstance(values[0], list | tuple) or getattr(values[0], "ndim", 0) > 0
+        return getattr(values, "ndim", 0) > 1 and not hasattr(values, "to_numpy")
+
+    return next((values for keys, values in _leaves(x) if keys and is_matrix(values)), None)
+
+
+def read_tensor(x: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+    """Images, sequences or mapped rows, of the row `shape` if one is given. Nothing is copied."""
+    if shape is not None:
+        _refuse_table(x, "x", shape)
+    tensor = as_array(x, "x")
+    is_numeric = tensor.dtype.kind in "biuf" and tensor.ndim > 0 and tensor.size > 0
+    if not is_numeric or (tensor.dtype.kind == "f" and not np.isfinite(_range(tensor)).all()):
+        raise InputError(
+            "Images, sequences and mapped arrays must hold finite numbers, with no gaps."
+        )
+    tensor = tensor[..., None] if _is_grey_image(tensor) else tensor
+    if shape is not None and tensor.shape[1:] != shape:
+        raise InputError(f"x has shape {np.shape(x)}, but the model takes {_shape_text(shape)}.")
+    return tensor
+
+
+def describe_raw(x: Any) -> tuple[ArraySpec, ...]:
+    """The keys, row shapes and dtypes of raw inputs, sorted by key as JAX sorts a dict."""
+    specs = []
+    for keys, values in _leaves(x):
+        if not all(isinstance(key, str) for key in keys):
+            raise InputError(f"{_name(keys)} has a key that is not a string. Give it a name.")
+        array = _read_array(values, keys)
+        # A single array has the same shape whether or not it is raw.
+        lacks_axis = not keys and (array.ndim == 1 or _is_grey_image(array))
+        shape = (*array.shape[1:], 1) if lacks_axis else array.shape[1:]
+        specs.append(ArraySpec(tuple(map(str, keys)), shape, array.dtype.name))
+    return tuple(sorted(specs, key=lambda spec: spec.keys))
+
+
+def read_raw(x: Any, specs: Sequence[ArraySpec]) -> Inputs:
+    """`x` as NumPy arrays that match the specs. An array is copied only to change its dtype."""
+    given, wanted = dict(_leaves(x)), [spec.keys for spec in specs]
+    takes = f"The model takes {few(wanted, text=_name)}."
+    if (() in given) != (() in wanted):
+        raise InputError(f"x {'is not' if () in given else 'cannot be'} a dict of arrays. {takes}")
+    if missing := [keys for keys in wanted if keys not in given]:
+        raise InputError(f"{_name(missing[0])} is missing. {takes}")
+    if extra := [keys for keys in given if keys not in wanted]:
+        raise InputError(f"{_name(extra[0])} was not given to the fit. {takes}")
+    raw_row_labels(x)
+    arrays = {spec.keys: _conform(given[spec.keys], spec) for spec in specs}
+    for keys, array in arrays.items():
+        if len(array) != (rows := len(arrays[wanted[0]])):
+            raise InputError(
+                f"{_name(keys)} has {len(array)} rows, but {_name(wanted[0])} has {rows}. "
+                "Give each array one row per example."
+            )
+    return _nest(arrays)
+
+
+def raw_row_labels(x: Any) -> pd.Index | None:
+    """The index of any pandas series among raw inputs. They must all have the same."""
+    return require_same_rows(**{_name(keys): row_labels(values) for keys, values in _leaves(x)})
+
+
+def abstract_row(specs: Sequence[ArraySpec]) -> Inputs:
+    """The shapes and dtypes of one row in JAX, which narrows 64-bit types unless told not to."""
+    return _nest({s.keys: jax.ShapeDtypeStruct(s.shape, _jax_dtype(s.dtype)) for s in specs})
+
+
+def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
+    name, dtype = _name(spec.keys), np.dtype(spec.dtype)
+    _refuse_table(values, name, spec.shape)
+    array = _read_array(values, spec.keys)
+    if not spec.keys and (*array.shape[1:], 1) == spec.shape:
+        array = array[..., None]
+    if array.shape[1:] != spec.shape:
+        raise InputError(
+            f"{name} has shape {array.shape}, but the model takes {_shape_text(spec.shape)}."
+        )
+    low, high = _range(array)
+    if not np.isfinite([low, high]).all():
+        row = np.isfinite(array).reshape(len(array), -1).all(axis=1).argmin()
+        raise InputError(
+            f"{name} has a missing or infinite value in row {row + 1}. Fill it in."
+        )
+    if _is_float(array.dtype) and not _is_float(dtype):
+        raise InputError(
+            f"{name} holds {array.dtype}, but the model takes {dtype}. Convert it yourself."
+        )
+    # JAX would narrow an int64 that is too large without a word.
+    narrowest = _jax_dtype(spec.dtype)
+    least, greatest = _limits(narrowest)
+    if low < least or high > greatest:
+        raise InputError(
+            f"{name} holds {low if low < least else high}, but the network gets it as {narrowest}, "
+            f"which ranges from {least} to {greatest}. Renumber or rescale it."
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _read_array(values: Any, keys: Keys) -> np.ndarray:
+    array = as_array(values, name := _name(keys))
+    if not array.ndim or not array.size:
+        raise InputError(f"{name} has shape {array.shape}. Give it a value or more for each row.")
+    if array.dtype.kind not in "biu" and not _is_float(array.dtype):
+        raise InputError(f"{name} must hold real numbers or booleans, with no gaps. Convert it.")
+    return array
+
+
+def _refuse_table(values: Any, name: str, shape: tuple[int, ...]) -> None:
+    """A table's columns have names, which an array would lose."""
+    if isinstance(values, Table) or column_names(values, name):
+        raise InputError(
+            f"{name} is a table, but the model takes an array of shape {_shape_text(shape)}."
+        )
+
+
+def _leaves(x: Any, keys: Keys = ()) -> Iterator[tuple[Keys, Any]]:
+    """As `jax.tree.leaves_with_path`, but lists are arrays, and any mapping is a dict."""
+    if not _is_dict(x) or not x:
+        yield keys, x
+    elif len(keys) == MAX_DEPTH:
+        raise InputError(
+            f"{_name(keys)} is nested past the limit of {MAX_DEPTH} dicts. Flatten it."
+        )
+    else:
+        for key, values in x.items():
+            yield from _leaves(values, (*keys, key))
+
+
+def _nest(leaves: dict[Keys, Any]) -> Inputs:
+    return leaves[()] if () in leaves else traverse_util.unflatten_dict(leaves)
+
+
+def _is_dict(x: Any) -> bool:
+    """xarray's data sets and SciPy's sparse matrices are mappings too."""
+    return isinstance(x, Mapping) and not hasattr(x, "data_vars") and not hasattr(x, "toarray")
+
+
+def _is_grey_image(array: np.ndarray) -> bool:
+    return array.ndim == 3 and array.dtype == np.uint8
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)  # NumPy does not count bfloat16.
+
+
+def _jax_dtype(name: str) -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(name)))
+
+
+def _limits(dtype: np.dtype) -> tuple[float, float]:
+    if _is_float(dtype):
+        return float(jnp.finfo(dtype).min), float(jnp.finfo(dtype).max)
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+def _range(array: np.ndarray) -> tuple[float, float]:
+    """The least and the greatest value, or NaN if any is. It needs no memory for a mapped array."""
+    with np.errstate(invalid="ignore"):
+        return array.min().item(), array.max().item()
+
+
+def _name(keys: Keys) -> str:
+    return "x" + "".join(f"[{key!r}]" for key in keys)
+
+
+def _shape_text(shape: tuple[int, ...]) -> str:
+    return f"({', '.join(['rows', *map(str, shape)])})" if shape else "(rows,)"

@@ -1,11 +1,12 @@
 """Which rows have equal or nearly equal inputs: one setting run again, or one specimen reread."""
 
 from collections.abc import Callable
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
-from uqflax.data.sketch import Sketch
+from uqflax.data.scaling import row_chunks
 
 CHANCE_FACTOR = 4  # A combination may be this many times as common as its values make it.
 COMMON_SHARE = 0.15  # of the rows. New rows will have a value as common as this too.
@@ -20,10 +21,15 @@ TIGHT, VERY_TIGHT, MANY_CLUSTERS = 0.25, 0.09, 20  # Few clusters may be kinds, 
 INPUTS_APART, TARGETS_APART = 0.35, 0.9
 MOST_PASSES = 12
 MOST_PATTERN_ROWS = 500_000  # clusters × patterns of gaps that are searched, the commonest first
+SKETCH_ROWS = 512  # that set the scale of each column
+SKETCH_LIMIT = 1e6  # in sds. Rows that are further out are no nearer to anything.
 
 
-# What gives some rows' (rows, features) numbers or labels' indices; and which features are labels.
-Features = tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]
+class Features(NamedTuple):
+    """A table's features, before categories became indicators."""
+
+    codes: Callable[[np.ndarray], np.ndarray]  # row indices -> (rows, features) numbers or indices
+    is_label: np.ndarray  # (features,) True for those whose codes are indices of categories
 
 
 def find_repeats(
@@ -32,6 +38,7 @@ def find_repeats(
     hashes: np.ndarray,
     outcomes: np.ndarray,
     features: Features | None,
+    has_distances: bool = True,
 ) -> tuple[np.ndarray, bool]:
     """(rows,) group numbers from 0, and whether they join inputs that are only nearly equal.
 
@@ -42,14 +49,15 @@ def find_repeats(
         rows: The indices of those to group.
         outcomes: (rows, few) their targets, as numbers.
         features: None for images and sequences.
+        has_distances: False where only equal inputs are alike, as with token ids.
     """
     setting, first = numbered(hashes[rows])
-    cluster = _near_rows(x, rows[first], outcomes[first], features)
+    cluster = _near_rows(x, rows[first], outcomes[first], features) if has_distances else None
     if cluster is not None:
         return cluster[setting], True
     if features is None or len(first) == len(rows):
         return setting, False
-    recurs = _bound_to_recur(features[0](rows[first]), np.bincount(setting), features[1])
+    recurs = _bound_to_recur(features.codes(rows[first]), np.bincount(setting), features.is_label)
     return numbered(np.where(recurs[setting], -1 - np.arange(len(rows)), setting))[0], False
 
 
@@ -59,88 +67,86 @@ def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return numbers, np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
 
 
+def hash_rows(values: np.ndarray) -> np.ndarray:
+    """(rows,) uint64, equal for equal rows."""
+    width = values[0].size
+    odd = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
+    hashes = np.empty(len(values), np.uint64)
+    for part in row_chunks(len(values), width):
+        plain = np.nan_to_num(values[part].reshape(-1, width).astype(float), nan=np.inf) + 0.0
+        bits = plain.view(np.uint64)
+        mixed = (bits ^ (bits >> 32)) * odd
+        hashes[part] = ((mixed ^ (mixed >> 29)) * odd).sum(axis=1)
+    return hashes
+
+
+class Sketch(NamedTuple):
+    """Inputs of any width as a few columns on one scale, in which distances stay about the same.
+
+    It standardises, and then projects at random (Johnson and Lindenstrauss 1984).
+    """
+
+    centre: np.ndarray  # (values,) which also stands for a missing one
+    matrix: np.ndarray  # (values, columns)
+
+    @classmethod
+    def fit(cls, x: np.ndarray, columns: int = 12) -> Self:
+        """From (rows, ...). Quantiles set the scale of a table's columns, so no outlier does."""
+        rng = np.random.default_rng(0)
+        rows = np.sort(rng.choice(len(x), min(len(x), SKETCH_ROWS), replace=False))
+        sample = np.sort(x[rows].reshape(len(rows), -1).astype(float), axis=0)  # NaN goes last.
+        last = np.maximum(np.sum(~np.isnan(sample), axis=0) - 1, 0)
+        least, low, centre, high, most = np.nan_to_num(
+            np.take_along_axis(sample, np.outer([0, 0.05, 0.5, 0.95, 1], last).astype(int), 0)
+        )
+        scale = np.where(high > low, high - low, most - least) / 3
+        scale = scale if x.ndim == 2 else np.full_like(scale, scale.max())
+        inverse = 1 / np.where(scale > 0, scale, np.inf)
+        if len(inverse) <= columns:
+            return cls(centre, np.diag(inverse))
+        return cls(
+            centre, inverse[:, None] * rng.normal(size=(len(inverse), columns)) / columns**0.5
+        )
+
+    def apply(self, x: np.ndarray) -> np.ndarray:
+        """(rows, ...) -> (rows, columns) float32."""
+        out = np.empty((len(x), self.matrix.shape[1]), np.float32)
+        for part in row_chunks(len(x), 8 * len(self.centre)):  # small enough to stay in cache
+            centred = x[part].reshape(-1, len(self.centre)) - self.centre
+            centred[np.isnan(centred)] = 0
+            np.clip(centred @ self.matrix, -SKETCH_LIMIT, SKETCH_LIMIT, out=out[part])
+        return out
+
+
 def _near_rows(
     x: np.ndarray, rows: np.ndarray, outcomes: np.ndarray, features: Features | None
 ) -> np.ndarray | None:
     """(rows,) numbers of the clusters of repeats among these distinct rows, if there are any."""
-    sketch, is_whole = Sketch.of(x), np.ones(len(rows), bool)
+    sketch, is_complete = Sketch.fit(x), np.ones(len(rows), bool)
     if features is not None and np.mean(has_gap := np.isnan(x.sum(axis=1))[rows]) < 0.8:
-        is_whole = ~has_gap
-    whole = rows[is_whole]
+        is_complete = ~has_gap
+    complete = rows[is_complete]
     points = sketch.apply(x)
-    found = _clusters(points if len(whole) == len(x) else points[whole])
-    if found is None or not _are_repeats(x, whole, outcomes[is_whole], found[0], features):
+    found = _clusters(points if len(complete) == len(x) else points[complete])
+    if found is None or not _are_repeats(x, complete, outcomes[is_complete], found[0], features):
         return None
     cluster = -1 - np.arange(len(rows))
-    cluster[is_whole], reach = found
-    if is_whole.all():
+    cluster[is_complete], reach = found
+    if is_complete.all():
         return cluster
 
     from scipy.spatial import KDTree  # slow to import
 
     # A row with gaps joins the cluster that it is near in the inputs that it has.
-    leaders, lacking = x[whole[numbered(found[0])[1]]], np.flatnonzero(~is_whole)
+    leaders, lacking = x[complete[numbered(found[0])[1]]], np.flatnonzero(~is_complete)
     gaps = np.isnan(x[rows[lacking]])
     pattern, first = numbered(gaps @ np.random.default_rng(0).random(gaps.shape[1]))
     for kind in np.argsort(-np.bincount(pattern))[: MOST_PATTERN_ROWS // len(leaders) + 1]:
-        own, masked = lacking[pattern == kind], np.where(gaps[first[kind]], np.nan, leaders)
+        members, masked = lacking[pattern == kind], np.where(gaps[first[kind]], np.nan, leaders)
         tree = KDTree(sketch.apply(masked), balanced_tree=False)
-        distance, nearest = tree.query(points[rows[own]], distance_upper_bound=reach)
-        cluster[own] = np.where(np.isfinite(distance), nearest, cluster[own])
+        distance, nearest = tree.query(points[rows[members]], distance_upper_bound=reach)
+        cluster[members] = np.where(np.isfinite(distance), nearest, cluster[members])
     return numbered(cluster)[0]
-
-
-def _bound_to_recur(settings: np.ndarray, counts: np.ndarray, is_label: np.ndarray) -> np.ndarray:
-    """Which (settings, features) are as common as drawing each feature on its own makes them."""
-    settings, is_label = _with_dummies_joined(settings, is_label)
-    numbers = np.nan_to_num(settings[:, ~is_label])
-    is_balanced, are_whole = np.mean(counts == counts.max()) > 0.8, not (numbers % 1).any()
-    if _labels_decide(settings[:, is_label]):
-        return np.ones(len(counts), bool)
-    if is_balanced and len(counts) >= MIN_DESIGN_SETTINGS and not are_whole:
-        return np.zeros(len(counts), bool)  # A designed grid, which new rows will fall between.
-    is_design = is_balanced and any(len(pd.unique(column)) > CELL_LEVELS for column in numbers.T)
-    if are_whole and counts.mean() >= CELL_ROWS and not is_design:
-        return np.ones(len(counts), bool)  # Cells, whose inputs may determine each other.
-    expected = np.full(len(counts), float(counts.sum()))
-    for column, holds_labels in zip(settings.T, is_label, strict=True):
-        level, first = numbered(column)
-        share = np.bincount(level, counts) / counts.sum()
-        filled = 1.0 if holds_labels else _share_of_lattice(column[first])
-        expected *= np.where(share < COMMON_SHARE, filled * share, share)[level]
-        if expected.max() * CHANCE_FACTOR < 2:
-            break
-    return CHANCE_FACTOR * expected >= np.maximum(counts - CHANCE_FACTOR, 2)
-
-
-def _with_dummies_joined(codes: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Adjacent 0/1 columns that are never 1 together become one label."""
-    is_dummy = ((codes == 0) | (codes == 1)).all(axis=0)
-    codes, is_label, kept = codes.copy(), is_label.copy(), [0]
-    for c in range(1, codes.shape[1]):
-        if is_dummy[c - 1] and is_dummy[c] and not codes[:, c] @ codes[:, kept[-1]]:
-            codes[:, kept[-1]] += (c + 1) * codes[:, c]
-            is_label[kept[-1]] = True
-        else:
-            kept.append(c)
-    return codes[:, kept], is_label[kept]
-
-
-def _labels_decide(labels: np.ndarray) -> bool:
-    """Whether one of the (groups, features) labels all but names the group.
-
-    A model refuses a label that it has not seen, so new rows then belong to these groups.
-    """
-    return any(2 * len(pd.unique(column)) > len(column) for column in labels.T)
-
-
-def _share_of_lattice(levels: np.ndarray) -> float:
-    """Of the values that the spacing allows between the quartiles, those that occur."""
-    ordered = np.sort(levels[~np.isnan(levels)])
-    if len(ordered) <= 1 / COMMON_SHARE:
-        return 1.0
-    quarter = len(ordered) // 4
-    return float(np.diff(ordered).min() / np.diff(ordered[quarter:-quarter]).mean())
 
 
 def _clusters(x: np.ndarray) -> tuple[np.ndarray, float] | None:
@@ -248,15 +254,68 @@ def _are_repeats(
     later = rng.choice(later, min(len(later), SAMPLE_ROWS), replace=False)
     pairs = later, leaders[cluster[later]], rng.integers(len(cluster), size=len(later))
 
-    def apart(own: np.ndarray, leader: np.ndarray, stranger: np.ndarray) -> np.ndarray:
-        within, between = (np.nan_to_num(np.abs(own - other)) for other in (leader, stranger))
-        most = np.quantile(between, 0.95, axis=0)  # so that no wild value decides
+    def apart(follower: np.ndarray, leader: np.ndarray, stranger: np.ndarray) -> np.ndarray:
+        within, between = (np.nan_to_num(np.abs(follower - other)) for other in (leader, stranger))
+        most = np.quantile(between, 0.95, axis=0)  # so that no outlier decides
         within, between = np.minimum(within, most), np.minimum(between, most)
         return within.mean(axis=0) / between.mean(axis=0).clip(1e-300)
 
-    if apart(*(outcomes[each] for each in pairs)).min() > TARGETS_APART:
+    if apart(*(outcomes[side] for side in pairs)).min() > TARGETS_APART:
         return False
     if features is None:
         return True
-    is_close = apart(*(x[rows[each]] for each in pairs)).max() < INPUTS_APART
-    return is_close and not _labels_decide(features[0](rows[leaders])[:, features[1]])
+    is_close = apart(*(x[rows[side]] for side in pairs)).max() < INPUTS_APART
+    return is_close and not _labels_decide(features.codes(rows[leaders])[:, features.is_label])
+
+
+def _bound_to_recur(settings: np.ndarray, counts: np.ndarray, is_label: np.ndarray) -> np.ndarray:
+    """Which (settings, features) are as common as drawing each feature on its own makes them."""
+    settings, is_label = _join_dummies(settings, is_label)
+    numbers = np.nan_to_num(settings[:, ~is_label])
+    is_balanced, are_integers = np.mean(counts == counts.max()) > 0.8, not (numbers % 1).any()
+    if _labels_decide(settings[:, is_label]):
+        return np.ones(len(counts), bool)
+    if is_balanced and len(counts) >= MIN_DESIGN_SETTINGS and not are_integers:
+        return np.zeros(len(counts), bool)  # A designed grid, which new rows will fall between.
+    is_design = is_balanced and any(len(pd.unique(column)) > CELL_LEVELS for column in numbers.T)
+    if are_integers and counts.mean() >= CELL_ROWS and not is_design:
+        return np.ones(len(counts), bool)  # Cells, whose inputs may determine each other.
+    expected = np.full(len(counts), float(counts.sum()))
+    for column, holds_labels in zip(settings.T, is_label, strict=True):
+        level, first = numbered(column)
+        share = np.bincount(level, counts) / counts.sum()
+        filled = 1.0 if holds_labels else _share_of_lattice(column[first])
+        expected *= np.where(share < COMMON_SHARE, filled * share, share)[level]
+        if expected.max() * CHANCE_FACTOR < 2:
+            break
+    return CHANCE_FACTOR * expected >= np.maximum(counts - CHANCE_FACTOR, 2)
+
+
+def _join_dummies(codes: np.ndarray, is_label: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Adjacent 0/1 columns that are never 1 together become one label."""
+    is_dummy = ((codes == 0) | (codes == 1)).all(axis=0)
+    codes, is_label, kept = codes.copy(), is_label.copy(), [0]
+    for c in range(1, codes.shape[1]):
+        if is_dummy[c - 1] and is_dummy[c] and not codes[:, c] @ codes[:, kept[-1]]:
+            codes[:, kept[-1]] += (c + 1) * codes[:, c]
+            is_label[kept[-1]] = True
+        else:
+            kept.append(c)
+    return codes[:, kept], is_label[kept]
+
+
+def _labels_decide(labels: np.ndarray) -> bool:
+    """Whether one of the (groups, features) labels all but names the group.
+
+    A model refuses a label that it has not seen, so new rows then belong to these groups.
+    """
+    return any(2 * len(pd.unique(column)) > len(column) for column in labels.T)
+
+
+def _share_of_lattice(levels: np.ndarray) -> float:
+    """Of the values that the spacing allows between the quartiles, those that occur."""
+    ordered = np.sort(levels[~np.isnan(levels)])
+    if len(ordered) <= 1 / COMMON_SHARE:
+        return 1.0
+    quarter = len(ordered) // 4
+    return float(np.diff(ordered).min() / np.diff(ordered[quarter:-quarter]).mean())

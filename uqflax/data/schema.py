@@ -1,78 +1,178 @@
-"""Which columns a model uses, and how any later table becomes the same arrays."""
+"""What a model takes and predicts, and how any later data become the same arrays."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
-from uqflax.data.columns import (
-    MAX_CATEGORIES,
-    categories_of,
-    holds_dates,
-    holds_numbers,
-    seldom_repeats,
+from uqflax.data.inputs import (
+    ArraySpec,
+    Inputs,
+    abstract_row,
+    raw_row_labels,
+    read_raw,
+    read_tensor,
 )
-from uqflax.data.encoding import encode_labels, encode_numbers
-from uqflax.data.names import find_columns, fold, listing, match
-from uqflax.data.roles import Columns, choose_features, resolve
-from uqflax.data.table import Table, as_row
+from uqflax.data.scaling import Array
 from uqflax.errors import InputError
-
-
-@dataclasses.dataclass(frozen=True)
-class Feature:
-    name: str
-    categories: tuple[str, ...] | None = None  # None for numbers
-    has_missing: bool = False
+from uqflax.tables.containers import names_columns, row_labels
+from uqflax.tables.names import find_columns, fold, listing, match
+from uqflax.tables.reader import GUESS, Reading, as_table
+from uqflax.tables.roles import (
+    Columns,
+    Feature,
+    choose_features,
+    describe_features,
+    find_classes,
+    has_ordered_classes,
+    read_errors,
+    resolve_columns,
+)
+from uqflax.tables.table import Table, as_row, encode_labels, encode_numbers
 
 
 class _Input(NamedTuple):
+    """One column of what the network gets from a table."""
+
     name: str
-    feature: int  # which code it comes from
+    feature: int  # the index of the feature that it comes from
     category: int = -1  # the category that it indicates, if any
     is_gap: bool = False  # whether it indicates a missing value
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """What a fit learned about its table's columns."""
+    """What a fit learned about its inputs and targets.
+
+    The inputs are a table, which has `features`; one array of images or sequences, which has a
+    `shape`; or `raw` arrays, which are not scaled.
+    """
 
     features: tuple[Feature, ...]  # in the user's order
     targets: tuple[str, ...]
     classes: tuple | None = None  # in the order of the outputs; None for regression
-    errors: tuple[str, ...] = ()
+    errors: tuple[str, ...] = ()  # the columns of known measurement sds
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)  # column -> why
     unnamed: tuple[str, ...] = ()  # the input columns, if they came without names
-    shape: tuple[int, ...] = ()  # of an input that is an image or a sequence, and has no features
+    shape: tuple[int, ...] = ()  # of one row, if the inputs are one array and no table
     numbered: bool = False  # The classes came with their order, so 0, 1, 2, ... also name them.
+    raw: tuple[ArraySpec, ...] = ()
+    reading: Reading = GUESS  # with any sentinels that the fit found
+    is_flat: bool = False  # y was (rows,), so predictions are too.
 
     @classmethod
-    def infer(cls, table: Table, columns: Columns) -> Self:
-        """Choose the features of a table, and learn its categories and classes."""
-        columns = resolve(columns, table)
-        names, left_out = choose_features(table, columns)
-        features = _describe(table, names, columns.categorical)
-        classes = _classes(table, columns)
+    def infer(cls, table: Table, columns: Columns, has_features: bool = True) -> Self:
+        """Choose the features of a table, if it has any, and learn its categories and classes."""
+        columns = resolve_columns(columns, table)
+        names, left_out = choose_features(table, columns, required=has_features)
+        features = describe_features(table, names, columns.categorical) if has_features else ()
+        classes = find_classes(table, columns)
+        numbered = classes is not None and has_ordered_classes(table, columns.target[0])
         unnamed = _unnamed(table, "x")
-        numbered = classes is not None and _is_ordered(table, columns.target[0])
         return cls(
-            features, columns.target, classes, columns.errors, left_out, unnamed, (), numbered
+            features, columns.target, classes, columns.errors, left_out, unnamed, numbered=numbered
         )
 
-    def rows_of(self, table: Table) -> Table:
-        """The table itself, or one row if it is a series whose index names the features."""
-        return as_row(table, [feature.name for feature in self.features])
+    @classmethod
+    def from_json(
+        cls, saved: dict[str, Any], reading: Reading = GUESS, is_flat: bool = False
+    ) -> Self:
+        parts = {
+            "features": [Feature(**_with_tuples(feature)) for feature in saved["features"]],
+            "raw": [ArraySpec(**_with_tuples(spec)) for spec in saved.get("raw", ())],
+        }
+        return cls(**_with_tuples(saved | parts), reading=reading, is_flat=is_flat)
+
+    def to_json(self) -> dict[str, Any]:
+        """All but `reading` and `is_flat`, which do not tell one run from another."""
+        saved = dataclasses.asdict(self)
+        # Formats 1 and 2 lack these keys, and their runs resume only if this is equal.
+        unused = [name for name in ("numbered", "raw") if not saved[name]]
+        return {k: v for k, v in saved.items() if k not in ("reading", "is_flat", *unused)}
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def is_table(self) -> bool:
+        return bool(self.features)
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether the inputs reach the network unscaled, with their dtypes."""
+        return bool(self.raw)
+
+    @property
+    def is_image(self) -> bool:
+        """Whether a row is one array of (height, width, channels)."""
+        return len(self.shape) == 3
+
+    @property
+    def input_spec(self) -> Inputs:
+        """A `jax.ShapeDtypeStruct` for each array of one row, as the network gets it."""
+        if self.is_raw:
+            return abstract_row(self.raw)
+        return jax.ShapeDtypeStruct(self.shape or (len(self.input_names),), np.float32)
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The name of each of a table's inputs, such as "mass", "sex=male" or "sex missing"."""
+        return tuple(item.name for item in self._inputs())
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        """A name for each column that is scaled: an input of a table, or a channel of an array."""
+        if not self.shape:
+            return self.input_names
+        kind = "channel" if len(self.shape) > 1 else "column"
+        return tuple(f"{kind} {i}" for i in range(self.shape[-1]))
+
+    @property
+    def numeric_names(self) -> list[str]:
+        """The features and targets that hold numbers."""
+        names = [feature.name for feature in self.features if feature.categories is None]
+        return names if self.classes else [*names, *self.targets]
+
+    @property
+    def indicators(self) -> np.ndarray:
+        """(inputs,) True for each of a table's inputs that is 0 or 1."""
+        return np.array([item.category >= 0 or item.is_gap for item in self._inputs()])
+
+    def read_inputs(self, x: Any, errors: Any = None) -> tuple[Inputs, np.ndarray | None]:
+        """`x` in any form as the network's unscaled inputs, and the known sds that go with it.
+
+        `errors` are the sds themselves, or the names of their columns in a table.
+        """
+        if self.is_table:
+            x = self.read_table(x)
+            inputs, errors = self.expand(self.codes(x)), named_errors(errors, x)
+        else:
+            inputs = read_raw(x, self.raw) if self.is_raw else read_tensor(x, self.shape)
+        if errors is None:
+            return inputs, None
+        return inputs, read_errors(errors, self.row_index(x), self.targets, self.errors)
+
+    def read_table(self, x: Any) -> Table:
+        """`x` as a table, which has one row if `x` is a series whose index names the features."""
+        return as_row(as_table(x, self.reading), self._feature_names)
+
+    def row_index(self, x: Any) -> pd.Index | None:
+        """The labels of the rows of `x`, if it has any."""
+        if self.is_raw:
+            return raw_row_labels(x)
+        index = x.index if isinstance(x, Table) else row_labels(x)
+        is_one_row = index is not None and names_columns(index, self._feature_names)
+        return None if is_one_row else index
 
     def codes(self, table: Table) -> np.ndarray:
         """(rows, features) float64: numbers, or a category's index; NaN where missing.
 
         The result may be a read-only view of the table.
         """
-        names = self._feature_columns(table := self.rows_of(table))
+        names = self._feature_columns(table := self.read_table(table))
         if all(feature.categories is None for feature in self.features):
             codes = encode_numbers(table, names)
         else:
@@ -85,14 +185,14 @@ class Schema:
                     raise table.cell_error(name, rows, problem)
         return codes
 
-    def expand(self, codes: Any, xp: ModuleType = np) -> Any:
+    def expand(self, codes: Array, xp: ModuleType = np) -> Array:
         """(..., features) codes -> (..., inputs): numbers and one-hot categories, then a 0/1
         indicator for each feature that has missing values. Traceable with `xp=jax.numpy`."""
         if codes.shape[-1:] != (len(self.features),):
             raise InputError(
                 f"Inputs have shape {codes.shape}. Make it (..., {len(self.features)})."
             )
-        if self.input_names == tuple(feature.name for feature in self.features):
+        if self.input_names == self._feature_names:
             return codes
         _, feature, category, is_gap = map(np.array, zip(*self._inputs(), strict=True))
         inputs = xp.take(codes, feature, axis=-1)
@@ -107,27 +207,18 @@ class Schema:
         places: list[list[int]] = [[] for _ in self.features]
         for place, item in enumerate(self._inputs()):
             places[item.feature] += [] if item.is_gap else [place]
-        columns: dict[str, Any] = {}
-        for feature, own in zip(self.features, places, strict=True):
-            columns[feature.name] = inputs[:, own[0]]
+        columns = {}
+        for feature, indices in zip(self.features, places, strict=True):
+            values = inputs[:, indices]
+            columns[feature.name] = values[:, 0]
             if feature.categories:
-                index = np.where(inputs[:, own].any(axis=1), inputs[:, own].argmax(axis=1), -1)
+                index = np.where(values.any(axis=1), values.argmax(axis=1), -1)
                 columns[feature.name] = np.array([*feature.categories, np.nan], object)[index]
         return pd.DataFrame(columns)
 
     def truth(self, y: np.ndarray) -> np.ndarray:
         """(rows, targets) values as a `Predictive` takes them: numbers, or (rows,) labels."""
         return y if self.classes is None else np.asarray(self.classes)[y[:, 0].astype(int)]
-
-    @property
-    def input_names(self) -> tuple[str, ...]:
-        """The name of each expanded input, such as "mass", "sex=male" or "sex missing"."""
-        return tuple(item.name for item in self._inputs())
-
-    @property
-    def indicators(self) -> np.ndarray:
-        """(inputs,) True for each expanded input that is 0 or 1."""
-        return np.array([item.category >= 0 or item.is_gap for item in self._inputs()])
 
     def target_values(self, table: Table) -> np.ndarray:
         """(rows, targets) float64: numbers, or a class's index; NaN where missing."""
@@ -140,10 +231,10 @@ class Schema:
         labels = [str(label) for label in self.classes]
         return encode_labels(table, names[0], labels, self.numbered)[:, None]
 
-    def error_values(self, table: Table) -> np.ndarray:
-        """(rows, targets) known sds: 0 if there are none, NaN only where the target is too."""
+    def error_values(self, table: Table) -> np.ndarray | None:
+        """(rows, targets) known sds, NaN only where the target is too; None if the fit had none."""
         if not self.errors:
-            return np.zeros((len(table), len(self.targets)))
+            return None
         return self._errors(table, needed=~np.isnan(self.target_values(table)))
 
     def errors_if_given(self, table: Table) -> np.ndarray | None:
@@ -152,7 +243,7 @@ class Schema:
             return None
         return self._errors(table, needed=True)
 
-    def _errors(self, table: Table, needed: Any) -> np.ndarray:
+    def _errors(self, table: Table, needed: np.ndarray | bool) -> np.ndarray:
         names = self._by_name(table, self.errors)
         sds = encode_numbers(table, names)
         for name, rows in zip(names, (~(sds >= 0) & needed).T, strict=True):
@@ -161,16 +252,9 @@ class Schema:
                 raise table.cell_error(name, rows, problem)
         return sds
 
-    def to_json(self) -> dict[str, Any]:
-        saved = dataclasses.asdict(self)
-        if not self.numbered:  # This tells runs apart, and those of format 1 lack the key.
-            del saved["numbered"]
-        return saved
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> Self:
-        features = tuple(Feature(**_with_tuples(feature)) for feature in saved["features"])
-        return cls(**_with_tuples(saved | {"features": features}))
+    @property
+    def _feature_names(self) -> tuple[str, ...]:
+        return tuple(feature.name for feature in self.features)
 
     def _inputs(self) -> list[_Input]:
         features = list(enumerate(self.features))
@@ -188,16 +272,30 @@ class Schema:
         return inputs + gaps
 
     def _feature_columns(self, table: Table) -> tuple[str, ...]:
-        names = tuple(feature.name for feature in self.features)
-        unnamed = _unnamed(table, "x")
+        names, unnamed = self._feature_names, _unnamed(table, "x")
         if unnamed and unnamed != self.unnamed:
             return _by_position(table, unnamed, names, "x")
         return self._by_name(table, names)
 
     def _by_name(self, table: Table, names: tuple[str, ...]) -> tuple[str, ...]:
         # If the fit knew both T and t, neither may stand in for the other.
-        known = {*(f.name for f in self.features), *self.targets, *self.errors, *self.left_out}
+        known = {*self._feature_names, *self.targets, *self.errors, *self.left_out}
         return find_columns(names, table.frame.columns, taken=known)
+
+
+def named_errors(errors: Any, table: Table) -> Any:
+    """`errors` itself, or the columns of the table that it names, one for each target in turn."""
+    if not are_names(errors) or not errors:
+        return errors
+    names = [errors] if isinstance(errors, str) else errors
+    return encode_numbers(table, find_columns(names, table.names))
+
+
+def are_names(given: Any, rows: int | None = None) -> bool:
+    """Whether this is None, a name or a list of names. A list with one for each row is labels."""
+    if type(given) in (list, tuple) and len(given) != rows:
+        return all(isinstance(item, str) for item in given)
+    return given is None or isinstance(given, str)
 
 
 def _unnamed(table: Table, prefix: str) -> tuple[str, ...]:
@@ -227,84 +325,3 @@ def _encode(table: Table, name: str, categories: tuple[str, ...] | None) -> np.n
 
 def _with_tuples(saved: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(item) if isinstance(item, list) else item for key, item in saved.items()}
-
-
-def _describe(table: Table, names: list[str], categorical: tuple[str, ...]) -> tuple[Feature, ...]:
-    categories = {}
-    for name in names:
-        if name in table.unnamed and table.frame[name].dtype.kind in "biuf":
-            is_numeric = True
-        elif name not in categorical and holds_dates(table, name):
-            raise InputError(
-                f"Column {name!r} holds dates or times. Convert them to numbers, such as days."
-            )
-        else:
-            is_numeric = holds_numbers(table, name)
-        if name in categorical or not is_numeric:
-            categories[name] = categories_of(table, name, verbatim=name in categorical)
-    gaps = {n: np.isnan(encode_labels(table, n, labels)).sum() for n, labels in categories.items()}
-    if numeric := [name for name in names if name not in categories]:
-        gaps |= zip(numeric, np.isnan(encode_numbers(table, numeric)).sum(axis=0), strict=True)
-    if empty := [name for name in names if gaps[name] == len(table)]:
-        raise InputError(f"Column {empty[0]!r} has no values. Leave it out of the features.")
-    return tuple(Feature(name, categories.get(name), bool(gaps[name])) for name in names)
-
-
-def _classes(table: Table, columns: Columns) -> tuple | None:
-    """The target's labels, sorted unless they have their own order; None for regression."""
-    labelled = [
-        n for n in columns.target if n in columns.categorical or not holds_numbers(table, n)
-    ]
-    if columns.task == "regression" or (columns.task is None and not labelled):
-        is_empty = np.isnan(encode_numbers(table, columns.target)).all(axis=0)
-        if is_empty.any():
-            raise InputError(
-                f"The target {columns.target[is_empty.argmax()]!r} has no values. Check --target."
-            )
-        return None
-    name = (labelled or columns.target)[0]
-    if len(columns.target) > 1:
-        raise InputError(f"{name!r} holds classes, so it must be the only --target.")
-    if columns.errors:
-        raise InputError(f"{name!r} holds classes, which have no sd. Leave out --errors.")
-    if _is_ordered(table, name):
-        return _own_classes(table, name)
-    if name not in columns.categorical and seldom_repeats(table, name):
-        if columns.task is None:
-            problem = "it is neither a number nor a class that repeats. Correct it, or pass --task."
-            raise table.cell_error(name, table.labels(name).codes >= 0, problem)
-        if not labelled and (encode_numbers(table, [name]) % 1 > 0).any():
-            raise InputError(
-                f"{name!r} looks like a measurement, and nearly every value would be a class of "
-                "its own. Use --task=regression, or name it in --categorical."
-            )
-    labels = categories_of(table, name, verbatim=name in columns.categorical)
-    if len(labels) < 2:
-        raise InputError(
-            f"The target {name!r} needs two classes or more, but has {len(labels)}. Check --target."
-        )
-    if pd.api.types.infer_dtype(table.frame[name]) == "boolean":
-        return (False, True)
-    return tuple(sorted(_as_integers(labels)))
-
-
-def _is_ordered(table: Table, name: str) -> bool:
-    dtype = table.frame[name].dtype
-    return isinstance(dtype, pd.CategoricalDtype) and bool(dtype.ordered)
-
-
-def _own_classes(table: Table, name: str) -> tuple:
-    """All the categories, even those with no row here, since a network's outputs follow them."""
-    declared = pd.Series(table.frame[name].dtype.categories)
-    labels = table.notation.labels(declared).levels
-    if not 2 <= len(labels) <= MAX_CATEGORIES:
-        raise InputError(
-            f"The target {name!r} needs from 2 to {MAX_CATEGORIES} classes, but has {len(labels)}."
-        )
-    return _as_integers(labels)
-
-
-def _as_integers(labels: Sequence[str]) -> tuple:
-    """The labels as integers, if they all are."""
-    are_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", label) for label in labels)
-    return tuple(map(int, labels)) if are_whole else tuple(labels)

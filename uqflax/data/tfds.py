@@ -10,16 +10,20 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageOps
 
-from uqflax.data.images import square
-from uqflax.data.names import listing
-from uqflax.data.npz import arrays_in
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.tables.names import listing
+from uqflax.tables.reader import arrays_in
+
+if TYPE_CHECKING:  # TFDS takes seconds to import.
+    from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
+    from tensorflow_datasets.core.utils.shard_utils import FileInstruction
 
 ADDRESS = re.compile(r"(?P<name>[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.[\d*]+\.[\d*]+)?)(:(?P<split>.+))?")
 CACHE_FORMAT = 1  # Raise it whenever the same files would decode to other arrays.
@@ -42,7 +46,7 @@ def read_tfds(
             f"Cannot read tfds:{address}. Write tfds:NAME or tfds:NAME:SPLIT, as in "
             "tfds:fashion_mnist:train[:10%]."
         )
-    builder, split = _find(parts["name"], data_dir), parts["split"] or "train"
+    builder, split = _find_builder(parts["name"], data_dir), parts["split"] or "train"
     x_key, y_key = _supervised_keys(builder.info)
     _check_split(builder.info, split)
     path = _cache_path(Path(builder.data_dir), split, image_size)
@@ -51,14 +55,26 @@ def read_tfds(
     return x_key, x, pd.Series(labels, name=y_key)
 
 
-def _tfds() -> Any:
+def resize_square(image: np.ndarray, size: int) -> np.ndarray:
+    """(height, width, channels) -> (size, size, channels): the central square, resampled."""
+    if image.ndim != 3:
+        raise InputError(f"--image_size needs (height, width, channels), not {image.shape}.")
+    planes = np.moveaxis(image if image.dtype == np.uint8 else image.astype(np.float32), -1, 0)
+    fitted = [
+        ImageOps.fit(Image.fromarray(plane), (size, size), Image.Resampling.BILINEAR)
+        for plane in planes
+    ]
+    return np.stack([np.asarray(plane) for plane in fitted], axis=-1)
+
+
+def _tfds() -> ModuleType:
     import tensorflow_datasets as tfds
 
     tfds.core.utils.gcs_utils._is_gcs_disabled = True  # No public switch covers reading.
     return tfds
 
 
-def _find(name: str, data_dir: str) -> Any:
+def _find_builder(name: str, data_dir: str) -> "DatasetBuilder":
     """A builder made from local files alone, which therefore cannot download."""
     tfds = _tfds()
     given = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
@@ -74,7 +90,7 @@ def _find(name: str, data_dir: str) -> Any:
         ) from None
 
 
-def _supervised_keys(info: Any) -> tuple[str, str]:
+def _supervised_keys(info: "DatasetInfo") -> tuple[str, str]:
     kinds, keys = _tfds().features, info.supervised_keys
     if keys and len(keys) == 2 and all(isinstance(k, str) and k in info.features for k in keys):
         x, y = (info.features[key] for key in keys)
@@ -87,7 +103,7 @@ def _supervised_keys(info: Any) -> tuple[str, str]:
     )
 
 
-def _check_split(info: Any, split: str) -> None:
+def _check_split(info: "DatasetInfo", split: str) -> None:
     try:
         rows = info.splits[split].num_examples
     except (KeyError, ValueError, AssertionError):
@@ -99,7 +115,7 @@ def _check_split(info: Any, split: str) -> None:
         raise InputError(f"The split {split!r} of {info.name} has no rows. Take a larger part.")
 
 
-def _decode(builder: Any, split: str, image_size: int | None) -> Arrays:
+def _decode(builder: "DatasetBuilder", split: str, image_size: int | None) -> Arrays:
     tfds, info = _tfds(), builder.info
     x_key, y_key = info.supervised_keys
     feature = info.features[x_key]
@@ -111,7 +127,7 @@ def _decode(builder: Any, split: str, image_size: int | None) -> Arrays:
     for record in _records(builder, split):
         example = info.features.deserialize_example_np(record, decoders=decoders)
         x = _pixels(example[x_key], feature.shape[-1]) if is_picture else np.asarray(example[x_key])
-        inputs.append(square(x, image_size) if image_size else x)
+        inputs.append(resize_square(x, image_size) if image_size else x)
         codes.append(example[y_key])
         if inputs[-1].shape != inputs[0].shape:
             raise InputError(
@@ -126,7 +142,7 @@ def _pixels(encoded: bytes, channels: int | None) -> np.ndarray:
         return np.atleast_3d(np.asarray(image.convert(PIL_MODES[channels or 3])))
 
 
-def _records(builder: Any, split: str) -> Iterator[bytes]:
+def _records(builder: "DatasetBuilder", split: str) -> Iterator[bytes]:
     """The serialised examples of a split, in TFDS's order."""
     tfds = _tfds()
     if builder.info.file_format in (tfds.core.FileFormat.TFRECORD, None):
@@ -139,7 +155,7 @@ def _records(builder: Any, split: str) -> Iterator[bytes]:
         yield from source.__getitems__(list(range(len(source))[start : start + RECORDS_AT_ONCE]))
 
 
-def _tfrecords(part: Any) -> Iterator[bytes]:
+def _tfrecords(part: "FileInstruction") -> Iterator[bytes]:
     """TFDS's default format, which it reads only with TensorFlow.
 
     Each record is a length and a checksum, then that many bytes and another checksum.
@@ -171,8 +187,8 @@ def _cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)  # as the compile cache needs it
         with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as directory:
-            np.savez(aside := Path(directory, path.name), x=x, codes=codes)
-            aside.replace(path)
+            np.savez(temporary := Path(directory, path.name), x=x, codes=codes)
+            temporary.replace(path)
     except OSError as error:
         message = f"Cannot cache in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME."
         warnings.warn(message, UqflaxWarning, stacklevel=2)

@@ -1,12 +1,14 @@
-"""Split a delimited text file into cells, keeping each cell's text and each row's line."""
+"""The text of a CSV, TSV or whitespace-separated file as a table that knows each row's line.
+
+CleverCSV finds the delimiter and Arrow splits the cells. The rest deals with what surrounds the
+data in a file that people have edited: comments, blank lines and totals.
+"""
 
 import csv
+import dataclasses
 import itertools
-import math
 import re
-from typing import NamedTuple
 
-import charset_normalizer
 import clevercsv
 import numpy as np
 import pandas as pd
@@ -14,54 +16,49 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from uqflax.data.cells import NUMBER_LIKE
-from uqflax.data.layout import COMMENT, Layout, Record, find_layout
-from uqflax.data.reading import Reading
 from uqflax.errors import InputError
+from uqflax.tables.header import COMMENT, Header, Record, find_header
+from uqflax.tables.notation import NUMBER_LIKE, Notation, unescaped
+from uqflax.tables.table import Table
 
 SAMPLE_LINES = 1000  # for the header and the decimal mark
 SNIFF_LINES, SNIFF_CHARACTERS = 50, 100_000  # for the delimiter, which costs far more to guess
 LONG_WORD = re.compile(r'([^\s,;|"]{32})[^\s,;|"]+')  # The sniffer's time grows as its square.
-ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
+TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|totale|totaal):?", re.IGNORECASE)
+STATISTIC = re.compile(r"(mean|average|avg|median|sd|std|stdev|min|max|count):?", re.IGNORECASE)
+ENOUGH_ROWS = 20  # in fewer, a lone "average" may well be a category
 
 
-class Delimited(NamedTuple):
-    frame: pd.DataFrame  # of text
-    lines: np.ndarray
-    notes: list[str]
-    delimiter: str
-    decimal: str
+def read_delimited(
+    text: str, notation: Notation, delimiter: str | None, header_row: int | None
+) -> Table:
+    """Whatever is None is guessed, and so is the decimal mark unless `notation.grouped`."""
+    text, sample_lines = _normalised(text), SAMPLE_LINES + (header_row or 0)
+    delimiter = _choose_delimiter(_first_lines(text, sample_lines), delimiter, header_row)
+    text = _remove_padding(re.sub(r'\A"?sep=.*', "", text, count=1), delimiter)
+    records = _records(_first_lines(text, sample_lines), delimiter)
+    header = find_header(records, delimiter, header_row)
+    sample = [record for record in records if record.line >= header.first_line]
+    if not notation.grouped:
+        notation = dataclasses.replace(notation, decimal=_guess_decimal(sample, delimiter))
+
+    frame, lines, skipped = _without_empty_rows(*_read_cells(text, delimiter, header))
+    names = pd.Series(header.names, dtype="string")
+    if re.search("'[-+=@\t\n]", text):  # as `predict` keeps a spreadsheet from running text
+        frame, names = frame.apply(unescaped), unescaped(names)
+    # A delimiter at the end of each line leaves a column with no name and no values.
+    is_used = [bool(name) or any(map(str.strip, frame[i])) for i, name in enumerate(names)]
+    table = Table.from_frame(frame.set_axis(names, axis=1).loc[:, is_used], notation)
+    notes = (*header.notes, *skipped, *_bracket_notes(sample))
+    table = table.replace(lines=lines, notes=notes, delimiter=delimiter, written=table.names)
+    return _without_totals(table)
 
 
-def decode(raw: bytes | bytearray, encoding: str | None) -> tuple[str, str]:
-    """The text, and the name of its encoding."""
-    if encoding is not None:
-        try:
-            return raw.decode(encoding), encoding
-        except (LookupError, UnicodeError) as error:
-            raise InputError(f"Cannot read it as {encoding} ({error}). Check --encoding.") from None
-    # A table is no prose, so these settings leave only the test of whether all bytes are valid.
-    best = charset_normalizer.from_bytes(
-        raw,
-        steps=1,
-        chunk_size=1,
-        threshold=math.inf,
-        cp_isolation=ENCODINGS,
-        preemptive_behaviour=False,
-    ).best()
-    if best is None:
-        raise InputError(
-            "This is not text in a common encoding. Save it as UTF-8 CSV, or pass --encoding."
-        )
-    return str(best), best.encoding.replace("_", "-")
-
-
-def read_delimited(text: str, reading: Reading) -> Delimited:
-    """Read the text of a CSV, TSV or whitespace-separated file."""
-    text = (
-        text.removeprefix("\ufeff").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    )
+def _normalised(text: str) -> str:
+    """With one kind of line end, and no mark at the start or end of the file."""
+    text = text.removeprefix("\ufeff").removesuffix("\x1a")
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
     if (nul := text.find("\0")) >= 0:
         line = text.count("\n", 0, nul) + 1
         raise InputError(
@@ -70,28 +67,22 @@ def read_delimited(text: str, reading: Reading) -> Delimited:
         )
     if not text or text.isspace():
         raise InputError("The file is empty. Export it again.")
-    sample_lines = SAMPLE_LINES + (reading.header_row or 0)
-    delimiter = _choose_delimiter(text.split("\n", sample_lines)[:sample_lines], reading)
-    text = _remove_padding(re.sub(r'\A"?sep=.*', "", text, count=1), delimiter)
-    records = _records(text.split("\n", sample_lines)[:sample_lines], delimiter)
-    layout = find_layout(records, delimiter, reading.header_row)
-    data = [record for record in records if record.line >= layout.first_line]
-    decimal = reading.decimal or _guess_decimal(data, delimiter)
-    columns, lines, comments = _read_cells(text, delimiter, layout)
-    frame, lines, skipped = _without_empty_rows(columns, lines, comments)
-    frame, notes = frame.set_axis(layout.names, axis=1), [*layout.notes, *skipped]
-    return Delimited(frame, lines, notes + _bracket_notes(data), delimiter, decimal)
+    return text
 
 
-def _choose_delimiter(lines: list[str], reading: Reading) -> str:
-    if reading.delimiter is not None:
-        delimiter = DELIMITER_NAMES.get(reading.delimiter, reading.delimiter)
+def _first_lines(text: str, count: int) -> list[str]:
+    return text.split("\n", count)[:count]
+
+
+def _choose_delimiter(lines: list[str], given: str | None, header_row: int | None) -> str:
+    if given is not None:
+        delimiter = DELIMITER_NAMES.get(given, given)
         if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n\0':
             raise InputError(f"--delimiter must be one character, tab or space, not {delimiter!r}.")
         return delimiter
     if declared := re.match(r'"?sep=([,;|\t])', lines[0]):  # Excel's hint
         return declared[1]
-    lines = lines[max((reading.header_row or 0) - 1, 0) :]
+    lines = lines[max((header_row or 0) - 1, 0) :]
     rows = [line.strip(" ") for line in lines if line.strip() and not COMMENT.match(line)]
     sample = "\n".join(rows[:SNIFF_LINES])[:SNIFF_CHARACTERS]
     sample = re.sub(" ?([,;|\t]) ?", r"\1", re.sub(" +", " ", sample))  # Padding is no delimiter.
@@ -156,15 +147,15 @@ def _bracket_notes(records: list[Record]) -> list[str]:
 
 
 def _read_cells(
-    text: str, delimiter: str, layout: Layout
+    text: str, delimiter: str, header: Header
 ) -> tuple[list[pa.Array], np.ndarray, list[int]]:
     """The columns as text, each row's line, and the lines of comments that fit no row."""
-    width = len(layout.names)
-    skipped = layout.first_line - 1
+    width = len(header.names)
+    skipped = header.first_line - 1
     body = "".join(text.split("\n", skipped)[skipped:]).encode() + b"\n"
     misfits: list[pyarrow.csv.InvalidRow] = []
 
-    def set_aside(row: pyarrow.csv.InvalidRow) -> str:
+    def skip_misfit(row: pyarrow.csv.InvalidRow) -> str:
         misfits.append(row)
         return "skip"
 
@@ -176,7 +167,7 @@ def _read_cells(
             delimiter=delimiter,
             newlines_in_values=True,
             ignore_empty_lines=False,
-            invalid_row_handler=set_aside,
+            invalid_row_handler=skip_misfit,
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.large_string())),
     ).columns
@@ -188,7 +179,7 @@ def _read_cells(
     if len(fits) != body.count(b"\n"):
         heights[fits] += sum(np.asarray(pc.count_substring(cells, "\n")) for cells in columns)
         heights[~fits] += np.array([row.text.count("\n") for row in misfits], int)
-    lines = layout.first_line + np.cumsum(heights) - heights
+    lines = header.first_line + np.cumsum(heights) - heights
 
     comments = []
     for row, line in zip(misfits, lines[~fits], strict=True):
@@ -207,6 +198,12 @@ def _read_cells(
         if any(part.count(delimiter) == width - 1 for part in inner_lines):  # Swallowed rows.
             raise _open_quote(lines[row])
     return columns, lines, comments
+
+
+def _open_quote(line: int) -> InputError:
+    return InputError(
+        f'A quote (") opened on line {line} runs into later rows. Close or remove it.'
+    )
 
 
 def _without_empty_rows(
@@ -232,7 +229,40 @@ def _without_empty_rows(
     return pd.DataFrame(kept), lines[keep], notes
 
 
-def _open_quote(line: int) -> InputError:
-    return InputError(
-        f'A quote (") opened on line {line} runs into later rows. Close or remove it.'
-    )
+def _without_totals(table: Table) -> Table:
+    """Skip the last rows if they are labelled as totals, and refuse totals that are not."""
+    rows = len(table) - _count_summary_rows(table.frame)
+    frame, lines = table.frame[:rows], table.lines[:rows]
+    if _ends_with_sums(frame, table.notation):
+        raise InputError(f"Line {lines[-1]} holds the totals of the rows above. Delete it.")
+    notes = (f"Skipped line {n}, which sums up the rows above it." for n in table.lines[rows:])
+    return table.replace(frame=frame, lines=lines, notes=(*table.notes, *notes))
+
+
+def _count_summary_rows(frame: pd.DataFrame) -> int:
+    """How many of the last rows open with a word, such as Total, that no other row has there."""
+    for count, row in enumerate(range(len(frame) - 1, 0, -1)):
+        # The first cell that is filled.
+        name, cell = max(frame.iloc[row].items(), key=lambda item: bool(item[1].strip()))
+        word = cell.strip()
+        is_summary = TOTAL.fullmatch(word) or (row >= ENOUGH_ROWS and STATISTIC.fullmatch(word))
+        if not is_summary or (frame[name] == cell).sum() > 1:
+            return count
+    return 0
+
+
+def _ends_with_sums(frame: pd.DataFrame, notation: Notation) -> bool:
+    """Whether the last row, whatever its label, holds the sums of two columns or more."""
+    if len(frame) <= ENOUGH_ROWS:
+        return False
+    last, _ = notation.numbers(frame.iloc[-1])
+    # A sum outgrows its terms, so the opening rows rule out most columns without reading them.
+    opening = np.array([notation.numbers(frame.iloc[row]).values for row in range(3)])
+    suspects = frame.columns[np.abs(last) > np.nansum(np.abs(opening), axis=0)]
+    sums = 0
+    for name in suspects:
+        values, _ = notation.numbers(frame[name])
+        terms = np.nan_to_num(values[:-1], posinf=0, neginf=0)
+        if np.count_nonzero(terms) > 5 and np.isclose(terms.sum(), values[-1], rtol=1e-4, atol=0):
+            sums += 1
+    return sums >= 2

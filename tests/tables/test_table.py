@@ -3,8 +3,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from uqflax.data.table import Reading, as_table, join, read_table
 from uqflax.errors import InputError
+from uqflax.tables.reader import Reading, as_table, read_table
+from uqflax.tables.table import join
 
 
 @pytest.mark.parametrize("make", [list, np.array, jnp.array, pd.DataFrame])

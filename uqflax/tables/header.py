@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from uqflax.data.cells import MISSING_NUMBERS, NUMBER_LIKE
-from uqflax.data.names import listing
 from uqflax.errors import InputError
+from uqflax.tables.names import listing
+from uqflax.tables.notation import MISSING_NUMBERS, NUMBER_LIKE
 
 # "#N/A" and its kin are spreadsheet errors: a row that starts with one is data.
 COMMENT = re.compile(r"\s*(#(?!N/A|[A-Z/0]+[!?])|```)")
 
 
 class Record(NamedTuple):
+    """One row of a file, whether a title, a header or data."""
+
     line: int  # where it starts, from 1
     last_line: int  # later than `line` if a quoted cell holds a line break
     cells: list[str]
@@ -24,14 +26,14 @@ class Record(NamedTuple):
         return bool(COMMENT.match(self.cells[0]))
 
 
-class Layout(NamedTuple):
+class Header(NamedTuple):
     names: list[str]  # one per cell of a data row; blank where the header gives none
     first_line: int  # of the data
     notes: list[str]
 
 
-def find_layout(records: list[Record], delimiter: str, header_row: int | None) -> Layout:
-    """Lay out a file from its first non-blank records. `header_row` overrides the guess."""
+def find_header(records: list[Record], delimiter: str, header_row: int | None) -> Header:
+    """From the first records of a file that are not blank. `header_row` overrides the guess."""
     rows = [record for record in records if record.line > (header_row or 0)]
     rows = [record for record in rows if not record.commented] or rows
     if not rows:
@@ -43,7 +45,7 @@ def find_layout(records: list[Record], delimiter: str, header_row: int | None) -
     numeric = [i for i, cells in enumerate(zip(*body, strict=True)) if _mostly_numbers(cells)]
     if header_row == 0:
         names = [f"x{i}" for i in range(width)]
-        return Layout(names, 1, [f"No header: the columns are called {listing(names, 3)}."])
+        return Header(names, 1, [f"No header: the columns are called {listing(names, 3)}."])
 
     if header_row is None:
         header = _guess_header(records, width, numeric)
@@ -65,7 +67,7 @@ def find_layout(records: list[Record], delimiter: str, header_row: int | None) -
     if len(names) == width - 1 and below and _has_row_names(below, numeric, delimiter):
         names = ["", *names]
         notes.append("The header is one name short, so the first column is taken as row names.")
-    return Layout(names, first_line, notes)
+    return Header(names, first_line, notes)
 
 
 def _has_row_names(rows: list[Record], numeric: list[int], delimiter: str) -> bool:

@@ -3,8 +3,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from uqflax.data.dates import dates_of
-from uqflax.data.table import as_table
+from uqflax.tables.kinds import dates_of
+from uqflax.tables.reader import as_table
 
 SECONDS = np.random.default_rng(0).integers(0, 2 * 10**9, 60).astype(float)
 SECONDS[3] = np.nan

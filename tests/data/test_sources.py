@@ -6,11 +6,12 @@ import pytest
 
 from uqflax.cli.main import main
 from uqflax.data.dataset import Dataset
-from uqflax.data.images import square
-from uqflax.data.schema import Columns, Schema
+from uqflax.data.schema import Schema
 from uqflax.data.sources import Source
-from uqflax.data.table import Reading
+from uqflax.data.tfds import resize_square
 from uqflax.errors import InputError
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 
 IMAGES = np.random.default_rng(0).integers(0, 100, (60, 4, 4, 1), np.uint8)
 LABELS = np.arange(60) % 3
@@ -27,28 +28,28 @@ def opened(tmp_path):
 
 def test_whole_numbers_are_classes_unless_the_task_says_otherwise(opened):
     x, y = opened(image=IMAGES, label=LABELS)
-    data = Dataset.infer(x, y, Columns(target="label"), Reading())
+    data = Dataset.read(x, y, columns=Columns(target="label"))
     assert (data.schema.targets, data.schema.classes) == (("label",), (0, 1, 2))
     np.testing.assert_array_equal(data.x, IMAGES)
-    counts = Dataset.infer(x, y, Columns(task="regression"), Reading())
+    counts = Dataset.read(x, y, columns=Columns(task="regression"))
     assert counts.schema.classes is None
     np.testing.assert_array_equal(counts.y[:, 0], LABELS)
 
 
 def test_the_target_is_chosen_among_the_arrays(opened):
     x, y = opened(image=IMAGES, label=LABELS, mass=np.linspace(1, 2, 60))
-    mass, label = (Dataset.infer(x, y, Columns(target=n), Reading()) for n in ("mass", "label"))
+    mass, label = (Dataset.read(x, y, columns=Columns(target=n)) for n in ("mass", "label"))
     assert (mass.schema.targets, mass.schema.classes) == (("mass",), None)
     np.testing.assert_array_equal(mass.y[:, 0], np.linspace(1, 2, 60))
     assert (label.schema.targets, label.schema.classes) == (("label",), (0, 1, 2))
     np.testing.assert_array_equal(label.x, IMAGES)
     with pytest.raises(InputError, match="'mass'"):
-        Dataset.infer(x, y, Columns(target="mas"), Reading())
+        Dataset.read(x, y, columns=Columns(target="mas"))
 
 
 def test_real_numbers_are_regression_targets(opened):
     place = np.random.default_rng(0).normal(size=(60, 2))
-    data = Dataset.infer(*opened(image=IMAGES, place=place), Columns(), Reading())
+    data = Dataset.read(*opened(image=IMAGES, place=place))
     assert data.schema.targets == ("place_0", "place_1")
     np.testing.assert_array_equal(data.y, place)
 
@@ -66,9 +67,14 @@ def test_splits_are_named_in_the_arrays(opened, pattern):
         x, y = opened(suffix, class_names=names, **arrays)
         np.testing.assert_array_equal(x, IMAGES[rows[split]])
         assert y["y"].tolist() == names[LABELS[rows[split]]].tolist()
-        data = Dataset.infer(x, y, Columns(), Reading())
+        data = Dataset.read(x, y)
         assert data.schema.classes == ("owl", "cat", "ant")
-        assert Schema.from_json(json.loads(json.dumps(data.schema.to_json()))) == data.schema
+        assert (
+            Schema.from_json(
+                json.loads(json.dumps(data.schema.to_json())), is_flat=data.schema.is_flat
+            )
+            == data.schema
+        )
 
 
 def test_images_alone_have_no_targets_and_a_table_stays_a_table(opened):
@@ -98,7 +104,7 @@ def test_unclear_files_are_refused(opened, arrays, message):
 def test_resizing_keeps_the_central_square_of_each_channel(opened, dtype):
     wide = np.zeros((4, 12, 2), dtype)
     wide[:, 3:9] = 10, 200
-    np.testing.assert_array_equal(square(wide, 2), np.full((2, 2, 2), (10, 200)))
+    np.testing.assert_array_equal(resize_square(wide, 2), np.full((2, 2, 2), (10, 200)))
     x, _ = opened(image_size=2, image=wide[None])
     assert (x.shape, x.dtype) == ((1, 2, 2, 2), dtype)
 

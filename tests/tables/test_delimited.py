@@ -4,9 +4,9 @@ import gzip
 import numpy as np
 import pytest
 
-from uqflax.data.encoding import encode_numbers
-from uqflax.data.table import Reading, read_table
 from uqflax.errors import InputError
+from uqflax.tables.reader import Reading, read_table
+from uqflax.tables.table import encode_numbers
 
 CLEAN = "a,b,y\n1.5,-2,30\n2.25,4,31\n0.5,7,29\n"
 VALUES = [[1.5, -2, 30], [2.25, 4, 31], [0.5, 7, 29]]

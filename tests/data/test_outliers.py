@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from uqflax.data import wild as module
-from uqflax.data.wild import Wild
+from uqflax.data import outliers as module
+from uqflax.data.outliers import find_outliers
 
 HONEST = {
     "uniform": lambda rng, shape: rng.uniform(-2, 2, shape),
@@ -16,35 +16,35 @@ HONEST = {
 }
 
 
-def cells(wild):
-    return list(zip(wild.rows.tolist(), wild.columns.tolist(), strict=True))
+def cells(found):
+    return list(zip(found.rows.tolist(), found.columns.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("kind", HONEST)
 @pytest.mark.parametrize("rows", [200, 5000])
-def test_honest_columns_are_seldom_wild(kind, rows):
-    wild = Wild.find(HONEST[kind](np.random.default_rng(0), (rows, 100)))
-    assert wild is None or (kind in ("heavy", "sparse") and len(wild.rows) <= 3)
+def test_honest_columns_seldom_have_outliers(kind, rows):
+    found = find_outliers(HONEST[kind](np.random.default_rng(0), (rows, 100)))
+    assert found is None or (kind in ("heavy", "sparse") and len(found.rows) <= 3)
 
 
 @pytest.mark.parametrize("kind", HONEST)
-def test_wild_cells_of_any_size_are_found_at_both_ends(kind):
+def test_outliers_of_any_size_are_found_at_both_ends(kind):
     x = HONEST[kind](np.random.default_rng(0), (2000, 3))
     x[[3, 5, 8, 13], 0], x[8, 2] = [-9999, 1e30, -9999, 99999], -1e300
-    wild = Wild.find(x)
-    assert cells(wild) == [(3, 0), (5, 0), (8, 0), (8, 2), (13, 0)]
+    found = find_outliers(x)
+    assert cells(found) == [(3, 0), (5, 0), (8, 0), (8, 2), (13, 0)]
     others = np.delete(x[:, 0], [3, 5, 8, 13])
-    assert wild.bounds().tolist() == [
+    assert found.bounds().tolist() == [
         [np.nanmin(others), -np.inf, np.nanmin(np.delete(x[:, 2], 8))],
         [np.nanmax(others), np.inf, np.inf],
     ]
 
 
 @pytest.mark.parametrize("kind", ["uniform", "normal"])
-def test_twenty_sds_are_wild_and_six_are_not(kind):
+def test_twenty_sds_are_outlying_and_six_are_not(kind):
     x = HONEST[kind](np.random.default_rng(0), (1000, 2))
     x[7] = x.mean(axis=0) + [20, 6] * x.std(axis=0)
-    assert cells(Wild.find(x)) == [(7, 0)]
+    assert cells(find_outliers(x)) == [(7, 0)]
 
 
 @pytest.mark.parametrize(
@@ -57,26 +57,26 @@ def test_twenty_sds_are_wild_and_six_are_not(kind):
         [np.nan] * 100,
     ],
 )
-def test_these_are_not_wild(column):
-    assert Wild.find(np.array(column, float)[:, None]) is None
+def test_these_hold_no_outliers(column):
+    assert find_outliers(np.array(column, float)[:, None]) is None
 
 
 def test_a_step_of_a_sequence_is_found_in_any_chunk(monkeypatch):
     monkeypatch.setattr(module, "CHUNK_VALUES", 10)
     x = np.random.default_rng(0).normal(size=(3000, 6, 2)).astype(np.float32)
     x[[10, 2990], [4, 0], 1] = -9999
-    assert cells(Wild.find(x)) == [(10, 1), (2990, 1)]
+    assert cells(find_outliers(x)) == [(10, 1), (2990, 1)]
 
 
 @pytest.mark.parametrize("kind", HONEST)
 @pytest.mark.parametrize("count", [21, 200, 450])
-def test_a_repeated_far_value_is_wild_in_any_minority(kind, count):
+def test_a_repeated_far_value_is_an_outlier_in_any_minority(kind, count):
     x = HONEST[kind](np.random.default_rng(0), (2000, 2))
     x[:count, 0], x[:count, 1], x[count : 2 * count, 1], x[-1, 1] = -9999, -32768, 99999, 1e30
-    wild = Wild.find(x)
-    assert wild.rows[wild.columns == 0].tolist() == list(range(count))
-    assert wild.rows[wild.columns == 1].tolist() == [*range(2 * count), 1999]
+    found = find_outliers(x)
+    assert found.rows[found.columns == 0].tolist() == list(range(count))
+    assert found.rows[found.columns == 1].tolist() == [*range(2 * count), 1999]
 
 
-def test_a_grid_of_decades_is_not_wild():
-    assert Wild.find(np.repeat([0.001, 0.01, 0.1, 1], 100)[:, None]) is None
+def test_a_grid_of_decades_has_no_outliers():
+    assert find_outliers(np.repeat([0.001, 0.01, 0.1, 1], 100)[:, None]) is None

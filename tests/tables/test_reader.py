@@ -12,11 +12,11 @@ import psutil
 import pytest
 import xlsxwriter
 
-from uqflax.data import limits
-from uqflax.data.encoding import encode_numbers
-from uqflax.data.formulas import escaped
-from uqflax.data.table import Reading, read_table
 from uqflax.errors import InputError
+from uqflax.tables import reader
+from uqflax.tables.notation import escaped
+from uqflax.tables.reader import Reading, read_table
+from uqflax.tables.table import encode_numbers
 
 
 @pytest.fixture
@@ -119,7 +119,7 @@ def test_escaped_text_is_read_back(read):
 @pytest.mark.parametrize(
     ("head", "size", "message"),
     [
-        ("a,b\n1,", limits.MAX_LINE, "Line 2 is longer than the limit"),
+        ("a,b\n1,", reader.MAX_LINE, "Line 2 is longer than the limit"),
         ("a,b\n1,", 200_000, "Line 2 has a cell of more than"),
         ("a,", 1001, "over the limit of 1,000"),
     ],
@@ -141,7 +141,7 @@ def test_files_that_unpack_past_memory_are_refused(tmp_path, monkeypatch):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a\n" + b"0\n" * len(zeros)))
     workbook(tmp_path / "a.xlsx", runs=[[0] * 50] * 200)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000))
-    monkeypatch.setattr(limits, "BLOCK", 50_000)
+    monkeypatch.setattr(reader, "BLOCK", 50_000)
     for name in ("a.npz", "a.parquet", "a.csv.gz", "a.xlsx"):
         with pytest.raises(InputError, match="memory holds"):
             read_table(tmp_path / name)

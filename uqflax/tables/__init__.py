@@ -1,0 +1,1 @@
+"""Tables as people save them. Whatever uqflax guesses about a file, it guesses here."""

@@ -1,0 +1,73 @@
+"""Match column names and labels as a person would: case, spacing and Unicode form aside."""
+
+import difflib
+import itertools
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+from uqflax.errors import InputError
+
+COMPARED = 100  # characters of a long name, since likeness takes more than linear time
+
+
+def tidy(text: str) -> str:
+    """One spelling for text that looks the same: one Unicode form, single spaces."""
+    return " ".join(unicodedata.normalize("NFC", text).replace("\0", "").split())
+
+
+def fold(text: str) -> str:
+    """A key that also ignores letter case and variants such as full-width letters."""
+    return tidy(unicodedata.normalize("NFKC", text)).casefold()
+
+
+def words_of(name: str) -> str:
+    """A name such as galaxyID or run_no as lower-case words."""
+    return re.sub(r"[\s_.-]+", " ", fold(re.sub(r"([a-z])([A-Z])", r"\1 \2", name))).strip()
+
+
+def match(text: str, choices: Collection[str]) -> str | None:
+    """The choice that `text` spells, if exactly one does."""
+    if text in choices:
+        return text
+    key = fold(text)
+    alike = [choice for choice in choices if fold(choice) == key]
+    return alike[0] if len(alike) == 1 else None
+
+
+def find_columns(
+    names: Iterable[str], columns: Collection[str], taken: Collection[str] = ()
+) -> tuple[str, ...]:
+    """Each name as `columns` spells it. A column in `taken` answers only to its exact name."""
+    free = [column for column in columns if column not in taken]
+    found = []
+    for name in names:
+        column = name if name in columns else match(name, free)
+        if column is None:
+            raise InputError(f"There is no column {name!r}. {suggest(name, free or columns)}")
+        if column != name:
+            free.remove(column)  # One column must not answer to two different names.
+        found.append(column)
+    return tuple(found)
+
+
+def suggest(text: str, choices: Collection[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists the first few."""
+    text, by_key = fold(text)[:COMPARED], {fold(choice)[:COMPARED]: choice for choice in choices}
+    near = difflib.get_close_matches(text, by_key, n=1)
+    near = near or [key for key in by_key if key.startswith(text)]
+    if near:
+        return f"Did you mean {by_key[near[0]]!r}?"
+    return f"There are only {listing(choices)}."
+
+
+def listing(items: Collection[str], limit: int = 12) -> str:
+    """The first few items, quoted, for a message."""
+    return few(items, limit, repr)
+
+
+def few(items: Collection[Any], limit: int = 8, text: Callable[[Any], str] = str) -> str:
+    """The first few items, and how many more there are."""
+    shown = ", ".join(map(text, itertools.islice(items, limit)))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
