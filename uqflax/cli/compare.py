@@ -37,10 +37,8 @@ from uqflax.files import PAGE
 from uqflax.methods import METHODS
 from uqflax.model.config import Config, Scaling
 from uqflax.model.overrides import option_types, short_name
-from uqflax.plots.labels import LABELS
-from uqflax.report import Report, render
-from uqflax.report.markup import bullets, table, tag
-from uqflax.report.score_tables import plus_minus
+from uqflax.report import ComparisonTable, Report, render
+from uqflax.report.score_tables import SCORE_LABELS, plus_minus
 from uqflax.studies.compare import BEST, WORSE, Compared, Study, compare
 from uqflax.studies.folds import Folding
 from uqflax.studies.paired import COVERAGE
@@ -48,7 +46,7 @@ from uqflax.studies.paired import COVERAGE
 CSV, MARKDOWN = "comparison.csv", "comparison.md"
 METHODS_A_TABLE = 3
 MARKUP = r"[<>&|\\`*~$\[\]]|(?<![^\W_])_|_(?![^\W_])|^#"  # An underscore within a word is none.
-SCORES = {"nll": "NLL", **LABELS, "coverage": f"Coverage at {COVERAGE:.0%}"}
+SCORES = {"nll": "NLL", **SCORE_LABELS, "coverage": f"Coverage at {COVERAGE:.0%}"}
 SCORES |= {"width": "Interval width", "size": "Set size"}
 
 FLAGS = {
@@ -123,13 +121,13 @@ def _markdown(result: Compared) -> str:
 
 
 def _page(result: Compared) -> str:
-    caption, (head, body), findings = _caption(result), _head_and_body(result), _findings(result)
+    caption = _caption(result)
     if result.seeds > 1:
         caption += " The errors under the plots leave out the seeds, so quote those of the table."
     evidence, elpd = next(iter(result.scored.values())).evidence, next(iter(result.elpds.values()))
     report = Report(
         title=", ".join(evidence.names[:5]),
-        comparison=(tag("p", caption, class_="note"), table(head, body), bullets(findings)),
+        comparison=ComparisonTable(caption, *_head_and_body(result), _findings(result)),
         elpds=result.elpds,
         loo_lines=np.unique(evidence.lines) if len(elpd.pointwise) == len(result.rows) else None,
         facts={

@@ -50,7 +50,7 @@ from uqflax.model.migration import began_in_format_1
 from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
 from uqflax.options import Options, option
 from uqflax.reporting.terminal import evaluation_of
-from uqflax.reporting.wandb_log import Tracking
+from uqflax.tracking import Tracking
 
 
 class Hosts(Options):

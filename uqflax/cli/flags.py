@@ -214,7 +214,10 @@ def _define_prefixed(
 
 
 def _read_config(command: str, path: str, known: Mapping[str, Flag]) -> Values:
-    """Not by `config_flags`, which would make what the file defines look importable by name."""
+    """Not with `config_flags`, which imports the file under a name of its own.
+
+    A network that the file defines would then seem importable, and the saved run would not load.
+    """
     from uqflax.model.overrides import flatten  # `check` has no config, and needs no Flax.
 
     if not Path(path).is_file():

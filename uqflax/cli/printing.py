@@ -10,8 +10,14 @@ from rich.text import Text
 
 from uqflax.diagnostics.evaluation import Evaluation, Scores
 from uqflax.diagnostics.verdict import Verdict
-from uqflax.plots.labels import LABELS, number
-from uqflax.report.score_tables import level_notes, plus_minus, scored_rows, worst_class
+from uqflax.plots.style import format_number
+from uqflax.report.score_tables import (
+    SCORE_LABELS,
+    describe_worst_class,
+    level_notes,
+    plus_minus,
+    scored_rows,
+)
 
 WIDTH = 100  # characters
 TARGETS_A_TABLE = 3
@@ -74,12 +80,12 @@ def _print_scores(scores: Scores, verdict: Verdict) -> None:
         Console(width=WIDTH).print(_score_table(dict(targets[start : start + TARGETS_A_TABLE])))
     _, first = targets[0]
     if len(targets) > 1:
-        say(f"Coverage holds for each target on its own. Joint NLL: {number(scores['nll'])}")
+        say(f"Coverage holds for each target on its own. Joint NLL: {format_number(scores['nll'])}")
     if "width" in first and verdict.status == "fail":
         say("These intervals are conformal. The verdict's are the predicted distribution's own.")
     if "worst_class" in scores:
         share, level = scores["worst_class_coverage"], 100 * scores["level"]
-        say(f"Worst class: {level:g}% sets cover {share:.1%} of {worst_class(scores)}")
+        say(f"Worst class: {level:g}% sets cover {share:.1%} of {describe_worst_class(scores)}")
     for note in level_notes(first):
         say(note)
 
@@ -89,7 +95,7 @@ def _score_table(targets: dict[str, Scores]) -> Table:
     for name in targets:
         table.add_column(Text(_printable(name)), justify="right", overflow="fold")
     columns = list(targets.values())
-    for key, label in LABELS.items():
+    for key, label in SCORE_LABELS.items():
         if key in columns[0]:
             table.add_row(label, *(_score_cell(scores, key) for scores in columns))
     kind, extent = ("interval", "width") if "width" in columns[0] else ("set", "size")
@@ -106,7 +112,7 @@ def _score_cell(scores: Scores, key: str) -> str:
 def _coverage_cell(scores: Scores, extent: str) -> str:
     if scores["coverage"] is None:
         return "too few rows"
-    return f"{scores['coverage']:.1%}, {number(scores[extent]):>7}"
+    return f"{scores['coverage']:.1%}, {format_number(scores[extent]):>7}"
 
 
 def _print_convergence(convergence: Scores) -> None:

@@ -28,9 +28,9 @@ from uqflax.model.overrides import full_name
 from uqflax.model.workdir import TABLE
 from uqflax.report.score_tables import plus_minus
 from uqflax.reporting.terminal import evaluation_of
-from uqflax.reporting.wandb_log import Tracking
 from uqflax.studies.search import Search
 from uqflax.studies.sweep import Swept, in_words, sweep_dataset
+from uqflax.tracking import Tracking
 
 MOST_SHOWN = 15  # settings
 FLAGS = {"Search": flags_of(Search), **fit.FLAGS, "Devices and hosts": flags_of(Hardware)}
