@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import uqflax as uq
-from uqflax.factories import Factory, choose, describe
+from uqflax.factories import Factory, as_factory, choose, describe
 from uqflax.model.config import CHOICES
 
 
@@ -17,9 +17,9 @@ def test_every_choice_reads_back_from_its_text(known):
 
 
 def test_a_partial_equals_its_text():
-    factory = Factory.of(functools.partial(optax.sgd, momentum=0.9))
-    assert len({factory, Factory.of(factory.text()), Factory.of("optax.sgd(momentum=0.9)")}) == 1
-    assert factory != Factory.of("optax.sgd(momentum=0.5)")
+    factory = as_factory(functools.partial(optax.sgd, momentum=0.9))
+    assert len({factory, as_factory(factory.text()), as_factory("optax.sgd(momentum=0.9)")}) == 1
+    assert factory != as_factory("optax.sgd(momentum=0.5)")
 
 
 def test_array_arguments_count_by_identity():

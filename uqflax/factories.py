@@ -12,7 +12,7 @@ import pkgutil
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import CodeType, MethodType
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -22,7 +22,7 @@ from uqflax.options import Options
 
 T = TypeVar("T", bound=Options)
 ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
-MOST_NESTING = 8  # of the values within an argument that its text tells apart
+MAX_NESTING = 8  # of the values within an argument that its text tells apart
 _may_import = contextvars.ContextVar("may_import", default=True)
 
 
@@ -43,19 +43,7 @@ class Factory:
     function: Callable[..., Any]
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
-    @classmethod
-    def of(cls, given: Any, known: Mapping[str, Any] | None = None) -> Self:
-        """Take a callable, a `functools.partial`, or text. `known` gives short names meaning."""
-        if isinstance(given, cls):
-            return given
-        if isinstance(given, str):
-            name, arguments = _parse(given)
-            return cls(_find(name, known or {}), arguments)
-        if isinstance(given, functools.partial) and not given.args:
-            return cls(given.func, given.keywords)
-        if not callable(given):
-            raise InputError(f"{given!r} is no class or function, and not the name of one.")
-        return cls(given)
+    of = staticmethod(lambda *given: as_factory(*given))  # SHIM
 
     def __repr__(self) -> str:
         return self.text()
@@ -83,7 +71,7 @@ class Factory:
         return inspect.signature(MethodType(function.__init__, function) if is_class else function)
 
     def text(self, known: Mapping[str, Any] | None = None) -> str:
-        """The text that `of` reads back, provided that the function can be imported."""
+        """The text that `as_factory` reads back, provided that the function can be imported."""
         function = self.function if hasattr(self.function, "__qualname__") else type(self.function)
         path = f"{function.__module__}.{function.__qualname__}"
         name = next((short for short, item in (known or {}).items() if item is function), path)
@@ -112,7 +100,7 @@ class Deferred(Factory):
 
     def __call__(self, *args: Any, **defaults: Any) -> Any:
         with importing(self.is_trusted):
-            factory = Factory.of(self.saved, self.known)
+            factory = as_factory(self.saved, self.known)
         return factory(*args, **defaults)
 
     def text(self, known: Mapping[str, Any] | None = None) -> str:
@@ -122,11 +110,25 @@ class Deferred(Factory):
         return self.saved, self.is_trusted
 
 
+def as_factory(given: Any, known: Mapping[str, Any] | None = None) -> Factory:
+    """From a callable, a `functools.partial`, or text. `known` gives short names their meaning."""
+    if isinstance(given, Factory):
+        return given
+    if isinstance(given, str):
+        name, arguments = _parse(given)
+        return Factory(_find(name, known or {}), arguments)
+    if isinstance(given, functools.partial) and not given.args:
+        return Factory(given.func, given.keywords)
+    if not callable(given):
+        raise InputError(f"{given!r} is no class or function, and not the name of one.")
+    return Factory(given)
+
+
 def choose(given: Any, base: type[T], known: Mapping[str, type[T]]) -> T:
     """An instance of `base`, from one, from its class, or from text such as "mlp(width=32)"."""
     if isinstance(given, base):
         return given
-    factory = Factory.of(given, known)
+    factory = as_factory(given, known)
     if not (isinstance(factory.function, type) and issubclass(factory.function, base)):
         raise InputError(f"{given!r} is no {base.__name__}. Choose from {', '.join(known)}.")
     if not factory.accepts():
@@ -137,20 +139,20 @@ def choose(given: Any, base: type[T], known: Mapping[str, type[T]]) -> T:
 
 
 def describe(chosen: Options | Factory, known: Mapping[str, Any], brief: bool = False) -> str:
-    """The text that `choose` or `Factory.of` reads back; if `brief`, only what is set."""
+    """The text that `choose` or `as_factory` reads back; if `brief`, only what is set."""
     if isinstance(chosen, Options):
-        values = {f.name: getattr(chosen, f.name) for f in dataclasses.fields(chosen)}
+        values = {f.name: getattr(chosen, f.name) for f in dataclasses.fields(chosen) if f.repr}
         hidden = {f.name for f in dataclasses.fields(chosen) if "traced" in f.metadata}
         shown = {k: v for k, v in values.items() if v is not None and k not in hidden}
         chosen = Factory(type(chosen), shown if brief else values)
     return chosen.text(known)
 
 
-def _text(value: Any, depth: int = MOST_NESTING) -> str:
+def _text(value: Any, depth: int = MAX_NESTING) -> str:
     """`repr`, but with no memory address and nothing elided, so that every process agrees."""
 
     def inner(*values: Any) -> str:
-        return ", ".join(_text(each, depth - 1) for each in values)
+        return ", ".join(_text(item, depth - 1) for item in values)
 
     plain = repr(value)
     if isinstance(value, set | frozenset) and len(value) > 1:  # Their order varies by process.

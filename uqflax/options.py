@@ -29,9 +29,11 @@ def option(
     convert: Callable[[Any], Any] | None = None,
     **bounds: float,
 ) -> Any:
-    """Declare a field with the sentence that `--help` shows, and the values that it accepts.
+    """Declare an option of a method, network or likelihood, as in `rate: float = option(...)`.
 
-    The bounds are `above`, `at_least`, `below` and `at_most`.
+    `help` is the sentence that `--help` shows. The value is checked against the field's type, the
+    `choices`, and the bounds `above`, `at_least`, `below` and `at_most`; or `convert` takes what
+    is given and returns what is kept. An option typed `float` is traced in compiled code.
     """
     metadata = {"help": help, "choices": tuple(choices), "convert": convert, "bounds": bounds}
     return dataclasses.field(default=default, metadata=metadata)

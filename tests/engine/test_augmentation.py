@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import uqflax as uq
-from uqflax.engine.augmentation import augment
+from uqflax.engine.sgd import augment
 
 IMAGE = np.arange(5 * 6 * 2, dtype=np.float32).reshape(5, 6, 2)
 

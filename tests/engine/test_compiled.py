@@ -11,7 +11,7 @@ from tests.model.host import SHORT, outcome
 from tests.own import Normalised
 from tests.small import curve, fit
 from uqflax.engine import loop
-from uqflax.engine.compiled import compiled
+from uqflax.engine.loop import compile_program
 
 COLLECTIVE = r"\b(all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(-start)?\("
 
@@ -22,7 +22,7 @@ def lowered(monkeypatch):
     blocks = []
 
     def recording(program, mesh):
-        functions = compiled(program, mesh)
+        functions = compile_program(program, mesh)
 
         def advance(*arguments):
             if arguments[4][0] == 0:
@@ -31,7 +31,7 @@ def lowered(monkeypatch):
 
         return functions._replace(advance=advance)
 
-    monkeypatch.setattr(loop, "compiled", recording)
+    monkeypatch.setattr(loop, "compile_program", recording)
     return blocks
 
 

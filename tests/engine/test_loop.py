@@ -1,30 +1,30 @@
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from uqflax.engine.layout import Hardware
-from uqflax.engine.loop import blocks_of, run
-from uqflax.engine.runtime import Runtime
+import uqflax as uq
+from tests import small
+from tests.tasks import make_task
+from uqflax.engine.sgd import split_steps
+from uqflax.methods import Program, Runtime, run
 
+TASK = make_task(*small.curve(), range(100))
 WORK = []
 
 
-@dataclasses.dataclass(frozen=True)
-class Countdown:
-    """A replica is the number of steps that it wants, and its result is how many it took."""
+class Countdown(Program):
+    """The data are the steps that each replica wants, and its result is how many it took."""
 
     activity = "Counting"
 
     def start(self, data, replica):
-        return replica, jnp.int32(0)
+        return data[replica.index], jnp.int32(0)
 
     def advance(self, data, replica, state, steps):
-        jax.debug.callback(lambda wanted: WORK.append(int(wanted)), replica)
+        jax.debug.callback(lambda wanted: WORK.append(int(wanted)), data[replica.index])
         left, taken = state
-        return (left - len(steps), taken + jnp.where(left > 0, len(steps), 0)), data + steps[-1]
+        return (left - len(steps), taken + jnp.where(left > 0, len(steps), 0)), 100 + steps[-1]
 
     def is_active(self, state):
         return state[0] > 0
@@ -35,15 +35,15 @@ class Countdown:
 
 def count_down(wanted, max_chunk, **options):
     WORK.clear()
-    runtime = Runtime(Hardware(chunk=max_chunk), **options)
-    ran = run(Countdown(), np.int32(100), np.int32(wanted), blocks_of(100, 10), runtime=runtime)
+    runtime = Runtime(uq.Hardware(chunk=max_chunk), **options)
+    (ran,) = run(Countdown(), np.int32(wanted), [TASK], len(wanted), [10] * 10, runtime)
     jax.effects_barrier()
     return ran
 
 
 def test_blocks_add_up_to_the_steps():
-    assert blocks_of(25, 10) == [10, 10, 5]
-    assert blocks_of(3, 10) == [3]
+    assert split_steps(25, 10) == [10, 10, 5]
+    assert split_steps(3, 10) == [3]
 
 
 @pytest.mark.parametrize("max_chunk", [None, 1])
@@ -61,7 +61,7 @@ def test_stopped_chunks_and_padding_do_no_work():
 
 def test_the_loop_ends_soon_after_the_last_replica_and_reports_it():
     reports = []
-    ran = count_down([10, 20, 10], max_chunk=1, progress=lambda *report: reports.append(report)).ran
+    *_, ran = count_down([10, 20, 10], max_chunk=1, report_progress=lambda *r: reports.append(r))
     assert ran.shape[1] <= 4
     assert reports[0] == ("Counting", 0, 100)
     assert reports[-1] == ("Counting", 100, 100)

@@ -32,14 +32,14 @@ def test_a_mistake_with_optax_is_named(options, message):
 
 @pytest.mark.parametrize(("rows", "steps"), [(100, 1000), (48_000, 4000), (10**6, 32_000)])
 def test_images_get_about_five_epochs_of_small_batches(rows, steps):
-    training = Training().for_rows(rows, images=True)
+    training = Training().resolve(rows, images=True)
     assert (training.steps, training.batch_size) == (steps, 64)
     assert (training.learning_rate, training.weight_decay) == (3e-3, 0.1)
 
 
 def test_image_defaults_yield_to_what_is_given():
     given = Training(steps=7, batch_size=8, learning_rate=0.5, weight_decay=0.0, check_every=2)
-    assert given.for_rows(48_000, images=True) == given
+    assert given.resolve(48_000, images=True) == given
 
 
 def test_only_images_get_the_image_defaults():

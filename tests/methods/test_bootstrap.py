@@ -6,20 +6,21 @@ import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.engine.descent import members_of
-from uqflax.model.batches import fit_tasks
-from uqflax.model.preparation import prepare
+from tests.tasks import make_task
+from uqflax.engine.feed import Order
+from uqflax.engine.task import replicate
+from uqflax.methods import fit_tasks
 
 METHOD = uq.Bootstrap(members=3)
 
 
 def test_a_row_is_out_of_bag_exactly_when_it_cannot_change_the_member():
-    data = small.dataset(*small.curve())
-    tasks = [prepare(data, small.config(method=METHOD), np.arange(140)).task for _ in range(13)]
+    x, y = small.curve()
+    tasks = [make_task(x, y, range(140), METHOD) for _ in range(13)]
     rows = np.arange(12) * 11
     for task, row in zip(tasks[1:], rows, strict=True):
         task.y[row] += 1
-    original, *changed = (fit_tasks(data.x, [task], progress=False)[0] for task in tasks)
+    original, *changed = (fit_tasks(x, [task])[0] for task in tasks)
 
     def losses(draws):
         return (draws.history["training_loss"] + draws.history["validation_nll"]).reshape(3, -1)
@@ -65,13 +66,13 @@ def test_the_spread_is_that_of_the_mean_and_not_the_noise():
 
 
 def test_a_row_is_out_of_bag_only_if_its_whole_group_is():
-    data = small.dataset(*small.curve())
+    x, y = small.curve()
     groups = np.repeat(np.arange(56), [1, 2, 3, 4] * 14)
-    task = prepare(data, small.config(method=uq.Bootstrap(members=9)), np.arange(140)).task
+    task = make_task(x, y, range(140), uq.Bootstrap(members=9))
     task = dataclasses.replace(task, groups=groups)
-    members, unseen = members_of([task], 9), task.recipe.method._out_of_bag(task)
+    members, unseen = replicate([task], 9), task.recipe.method._out_of_bag(task)
     assert len(set(members.window_size)) > 1 and unseen.any()
     for m, (start, size) in enumerate(zip(*task.validation_windows(9), strict=True)):
-        order = jax.tree.map(lambda a, m=m: a[m], members).order(resample=True)
+        order = Order.from_replica(jax.tree.map(lambda a, m=m: a[m], members))
         seen = np.append(order.training(np.arange(140 - size)), (start + np.arange(size)) % 140)
         assert (unseen[m] == ~np.isin(groups, groups[seen])).all()

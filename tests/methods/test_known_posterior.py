@@ -9,11 +9,9 @@ from flax import nnx
 from scipy import stats
 
 import uqflax as uq
+from tests.tasks import architecture
 from uqflax.data.scaling import Scaler
-from uqflax.engine.tasks import Recipe, Task
-from uqflax.model.batches import fit_tasks
-from uqflax.networks import as_network
-from uqflax.networks.architecture import Architecture
+from uqflax.methods import Recipe, Task, fit_tasks
 
 NOISE_SD = 0.5
 EXACT = {"validation_fraction": 0, "clip_norm": None, "check_every": 500}
@@ -27,10 +25,10 @@ DESIGN = np.column_stack([np.ones(len(X)), X])
 def task_for(method, x, y, rows, noise_sd, network=None, steps=10_000, batch_size=12):
     training = uq.Training(steps=steps, batch_size=batch_size, learning_rate=0.1, **EXACT)
     recipe = Recipe(
-        architecture=Architecture(as_network(network or uq.MLP(depth=0)), x.shape[1:], 1),
+        architecture=architecture(network or uq.MLP(depth=0), x.shape[1:], 1),
         targets=1,
         likelihood=uq.Gaussian(noise_sd=noise_sd).adapted(y, np.ones(1)),
-        training=method.training_for(training.for_rows(len(x))),
+        training=method.training_for(training.resolve(len(x))),
         method=method,
     )
     return Task(recipe, rows, Scaler.identity(x.shape[1]), y[rows, None])
@@ -81,7 +79,7 @@ def batch(request):
         task_for(method.replace(prior_scale=scale), X, Y, rows, NOISE_SD)
         for scale, rows in ((1.0, np.arange(24)), (0.2, np.arange(11, 24)))
     ]
-    return list(zip(tasks, fit_tasks(X, tasks, progress=False), strict=True)), covariance
+    return list(zip(tasks, fit_tasks(X, tasks), strict=True)), covariance
 
 
 def test_draws_have_the_known_mean_and_covariance(batch):
@@ -129,7 +127,7 @@ def fit_three_rows(method):
     """f = wx on x = y = 1, 2, 3 with noise sd 2. The precision is 4.5: a sum, and not a mean."""
     y = np.array([1.0, 2.0, 3.0])
     task = task_for(method, y[:, None], y, np.arange(3), 2.0, slope, steps=1000)
-    (draws,) = fit_tasks(y[:, None], [task], progress=False)
+    (draws,) = fit_tasks(y[:, None], [task])
     return outputs_of(task, draws, [[2.0]])[:, 0], draws.report
 
 
@@ -180,6 +178,6 @@ def test_known_errors_add_to_the_noise(case):
     method, covariance = CASES[case]
     task = task_for(method.replace(prior_scale=1.0), X, Y, np.arange(24), noise_sd=0.3)
     task = dataclasses.replace(task, errors=np.full((24, 1), 0.4))
-    (draws,) = fit_tasks(X, [task], progress=False)
+    (draws,) = fit_tasks(X, [task])
     expected = np.diag(covariance(exact(task)[1])) ** 0.5
     np.testing.assert_allclose(weights_of(task, draws).std(axis=0), expected, rtol=0.1)

@@ -6,12 +6,9 @@ from flax import nnx
 
 import uqflax as uq
 from tests import small
-from uqflax.engine.tasks import Batch, DeviceData, Recipe
-from uqflax.methods import curvature, posterior
+from tests.tasks import architecture, make_task
+from uqflax.methods import Batch, DeviceData, Recipe, curvature, prior
 from uqflax.methods.laplace import Curvature
-from uqflax.model.preparation import prepare
-from uqflax.networks import as_network
-from uqflax.networks.architecture import Architecture
 
 
 class Own(nnx.Module):
@@ -43,7 +40,7 @@ class TwoHeads(nnx.Module):
 def recipe_for(network, likelihood, targets=1):
     sizes = likelihood.outputs(targets), likelihood.shared(targets)
     return Recipe(
-        architecture=Architecture(as_network(network), (2,), *sizes),
+        architecture=architecture(network, (2,), *sizes),
         targets=targets,
         likelihood=likelihood,
         training=uq.Training(),
@@ -117,12 +114,12 @@ def test_a_full_curvature_of_100_000_weights_is_refused():
 
 
 def test_the_curvature_is_factorised_in_float64():
-    sds = Curvature.of(np.full((2, 2), 1e8)).sds(prior_scale=1.0)
+    sds = Curvature.from_matrix(np.full((2, 2), 1e8)).sds(prior_scale=1.0)
     assert -2 * np.log(sds).sum() == pytest.approx(19.1138, abs=1e-4)
 
 
 def test_the_fitted_prior_has_the_most_evidence():
-    spectrum, centre = Curvature.of(np.array([0.0, 3.0, 50.0])), np.array([0.1, -2.0, 0.7])
+    spectrum, centre = Curvature.from_matrix(np.array([0.0, 3.0, 50.0])), np.array([0.1, -2.0, 0.7])
     scales = np.geomspace(0.01, 100, 4001)
     best = scales[np.argmax([spectrum.log_occam_factor(centre, scale) for scale in scales])]
     assert spectrum.best_prior_scale(centre) == pytest.approx(best, rel=2e-3)
@@ -130,21 +127,21 @@ def test_the_fitted_prior_has_the_most_evidence():
 
 @pytest.mark.parametrize("diagonal", [False, True])
 def test_chunks_add_up_to_the_gauss_newton_matrix_of_a_classifier(diagonal, monkeypatch):
-    data = small.dataset(X, small.labels(small.curve()[1]))
-    tasks = [prepare(data, small.config(), np.arange(rows)).task for rows in (50, 31)]
+    _, labels = np.unique(small.labels(small.curve()[1]), return_inverse=True)
+    tasks = [make_task(X, labels, range(rows)) for rows in (50, 31)]
     recipe, x = tasks[1].recipe, tasks[1].x_scaler.to_float32(X[:31])
     weights, paths = recipe.architecture.init(jax.random.key(0)), curvature.all_layers(recipe)
 
-    def logits(flat):
-        params = posterior.unflatten(flat, weights.params)
-        return posterior.predict(recipe, weights._replace(params=params), x)
+    flat, unravel = prior.ravel(weights.params)
 
-    flat = posterior.flatten(weights.params)
+    def logits(flat):
+        return prior.predict(recipe, weights._replace(params=unravel(flat)), x)
+
     jacobian, p = jax.jit(jax.jacobian(logits))(flat), np.asarray(jax.nn.softmax(logits(flat)))
     information = p[:, :, None] * (np.eye(3) - p[:, None, :])
     expected = np.einsum("rai,rab,rbj->ij", jacobian, information, jacobian)
-    monkeypatch.setattr(posterior, "CHUNK_VALUES", 5000)
-    resident = DeviceData.of(data.x, tasks)
+    monkeypatch.setattr(prior, "CHUNK_VALUES", 5000)
+    resident = DeviceData.from_tasks(X, tasks)
     found = curvature.gauss_newton(recipe, weights, resident, 1, 31, paths, diagonal)
     np.testing.assert_allclose(found, np.diag(expected) if diagonal else expected, atol=1e-4)
 
@@ -157,13 +154,12 @@ class Mixed(Own):
 # Six outputs make each kernel square, so its shape does not tell which axis they are on.
 @pytest.mark.parametrize(("network", "axis"), [(uq.MLP(width=6), 0), (Own, -1), (Mixed, None)])
 def test_a_dense_last_layer_takes_a_short_cut_to_the_same_matrix(network, axis, monkeypatch):
-    data = small.dataset(X, np.column_stack([Y, X[:, 0] * Y, X[:, 1] + Y]))
-    task = prepare(data, small.config().replace(network=network), np.arange(31)).task
+    task = make_task(X, np.column_stack([Y, X[:, 0] * Y, X[:, 1] + Y]), range(31), network=network)
     weights, paths = (
         task.recipe.architecture.init(jax.random.key(0)),
         curvature.last_layer(task.recipe),
     )
-    fitted = task.recipe, weights, DeviceData.of(data.x, [task]), 0, 31
+    fitted = task.recipe, weights, DeviceData.from_tasks(X, [task]), 0, 31
     found = {each: curvature._by_output(fitted, paths, each) for each in (0, -1)}
     assert [each for each in found if found[each] is not None] == [axis] * (axis is not None)
     if axis is not None:
@@ -173,22 +169,22 @@ def test_a_dense_last_layer_takes_a_short_cut_to_the_same_matrix(network, axis, 
 
 
 def test_the_diagonal_never_holds_the_whole_jacobian(monkeypatch):
-    data = small.dataset(*small.curve(2000))
-    task = prepare(data, small.config().replace(network=uq.MLP()), np.arange(2000)).task
+    x, y = small.curve(2000)
+    task = make_task(x, y, range(2000), network=uq.MLP())
     weights, held = task.recipe.architecture.init(jax.random.key(0)), []
 
     def measured(*arguments):
         memory = of_chunk.lower(*arguments).compile().memory_analysis()
         held.append(memory.temp_size_in_bytes + memory.output_size_in_bytes)
-        return np.zeros(posterior.count(weights.params))
+        return np.zeros(prior.count(weights.params))
 
-    of_chunk = curvature._of_chunk
-    monkeypatch.setattr(curvature, "_of_chunk", measured)
+    of_chunk = curvature._chunk_factors
+    monkeypatch.setattr(curvature, "_chunk_factors", measured)
     paths = curvature.all_layers(task.recipe)
     curvature.gauss_newton(
-        task.recipe, weights, DeviceData.of(data.x, [task]), 0, 2000, paths, True
+        task.recipe, weights, DeviceData.from_tasks(x, [task]), 0, 2000, paths, True
     )
-    assert max(held) < 4 * 2000 * 2 * posterior.count(weights.params) / 4
+    assert max(held) < 4 * 2000 * 2 * prior.count(weights.params) / 4
 
 
 @pytest.mark.parametrize("likelihood", [uq.Gaussian(), uq.FullCovariance(), uq.StudentT()])

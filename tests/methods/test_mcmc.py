@@ -8,31 +8,30 @@ from scipy import stats
 
 import uqflax as uq
 from tests import small
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import DeviceData, replicate
-from uqflax.methods import mcmc, posterior
-from uqflax.methods.samplers import Record
-from uqflax.model.batches import fit_tasks
-from uqflax.model.preparation import prepare
+from tests.tasks import make_task
+from uqflax.engine.task import replicate
+from uqflax.methods import DeviceData, Runtime, fit_tasks, mcmc, prior
+from uqflax.methods.mcmc import Record
 
 METHOD = uq.MCMC(chains=3, draws=20, thin=10, warmup=400)
 X, Y = small.curve()
-DATA = small.dataset(X, Y)
 
 
 def task_for(method=METHOD, rows=60, stream=0):
-    return prepare(DATA, small.config(method=method), np.arange(rows), stream).task
+    return make_task(X, Y, range(rows), method, stream=stream)
 
 
 def fit(*tasks):
-    return fit_tasks(DATA.x, tasks, progress=False)
+    return fit_tasks(X, tasks)
 
 
 def test_chains_fit_a_curve_and_report_on_themselves():
-    told = []
+    reports = []
     task = task_for()
     (draws,) = METHOD.fit(
-        DeviceData.of(DATA.x, [task]), [task], Runtime(progress=lambda *news: told.append(news))
+        DeviceData.from_tasks(X, [task]),
+        [task],
+        Runtime(report_progress=lambda *news: reports.append(news)),
     )
     x = task.x_scaler.to_float32(X[task.rows])
     outputs = METHOD.outputs(task.recipe, draws.arrays, x, jax.random.key(0))
@@ -40,7 +39,7 @@ def test_chains_fit_a_curve_and_report_on_themselves():
     assert np.std(outputs[..., 0].mean(axis=0) - task.y[:, 0]) * Y.std() < 1.5
     assert draws.arrays["log_density"].shape == (3, 20)
     assert len(draws.report["divergences"]) == len(set(draws.report["step_size"])) == 3
-    assert len({done for activity, done, _ in told if activity == "Sampling"}) > 20
+    assert len({done for activity, done, _ in reports if activity == "Sampling"}) > 20
 
 
 def test_step_sizes_that_are_absurd_fail_their_own_task_alone():
@@ -88,14 +87,14 @@ def test_hours_of_work_are_refused_unless_thin_is_given(monkeypatch):
 
 def test_chunks_count_each_row_once_and_no_padding(monkeypatch):
     tasks = [task_for(rows=60), task_for(rows=43)]
-    recipe, data = tasks[1].recipe, jax.device_put(DeviceData.of(DATA.x, tasks))
-    monkeypatch.setattr(posterior, "CHUNK_VALUES", 7 * recipe.architecture.profile.activations)
+    recipe, data = tasks[1].recipe, jax.device_put(DeviceData.from_tasks(X, tasks))
+    monkeypatch.setattr(prior, "CHUNK_VALUES", 7 * recipe.architecture.profile.activations)
     weights = recipe.architecture.init(jax.random.key(0))
     replica = jax.tree.map(lambda array: array[1], replicate(tasks, 1))
-    outputs = posterior.predict(recipe, weights, tasks[1].x_scaler.to_float32(X[:43]))
+    outputs = prior.predict(recipe, weights, tasks[1].x_scaler.to_float32(X[:43]))
     p = recipe.distribution(outputs)
     expected = stats.norm.logpdf(tasks[1].y, p.mean[:, 0], p.scale[:, 0]).sum()
-    total = jax.jit(posterior.log_likelihood)(data, replica, weights)
+    total = jax.jit(prior.log_likelihood)(data, replica, weights)
     assert total == pytest.approx(expected, rel=1e-5)
 
 
@@ -105,8 +104,7 @@ def normalised(inputs, outputs, rngs):
 
 
 def test_chains_share_batch_statistics_which_have_no_prior():
-    config = small.config(method=METHOD).replace(network=normalised)
-    task = prepare(DATA, config, np.arange(60)).task
+    task = make_task(X, Y, range(60), METHOD, normalised)
     (draws,) = fit(task)
     assert len(draws.arrays["state"]) == 2
     for statistic in draws.arrays["state"].values():

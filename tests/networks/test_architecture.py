@@ -7,14 +7,9 @@ from flax import nnx
 
 import uqflax as uq
 from tests import own
-from uqflax.networks import as_network
-from uqflax.networks.architecture import Architecture
+from tests.tasks import architecture
 
 X = np.random.default_rng(0).normal(3, 1, (6, 2)).astype(np.float32)
-
-
-def architecture(network):
-    return Architecture(as_network(network), (2,), 2)
 
 
 @pytest.mark.parametrize("network", [own.Normalised, own.Flagged])
@@ -54,7 +49,7 @@ def test_the_mlps_own_gradient_rule_gives_the_plain_gradient():
 def test_other_weights_are_refused_by_name():
     two, three = (architecture(uq.MLP(depth=depth)) for depth in (2, 3))
     with pytest.raises(uq.InputError, match=r"hidden\.2\.bias is absent in the file, but \[64\]"):
-        three.check(two.shapes, "the file")
+        three.check_shapes(two.shapes, "the file")
 
 
 @pytest.mark.parametrize(

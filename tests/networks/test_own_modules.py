@@ -12,9 +12,8 @@ from flax import nnx
 import uqflax as uq
 from tests import small
 from tests.networks import zoo
-from uqflax.engine.listeners import Listener
-from uqflax.networks import as_network
-from uqflax.networks.architecture import Architecture
+from tests.tasks import architecture
+from uqflax.engine.callbacks import Listener
 from uqflax.studies import sbc
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using 'Module.sow")
@@ -40,10 +39,6 @@ NETWORKS = {
     "float16": functools.partial(zoo.Plain, dtype=jnp.float16, param_dtype=jnp.float16),
 }
 run = nnx.jit(lambda module, x: module(x))
-
-
-def architecture(network):
-    return Architecture(as_network(network), (2,), 2)
 
 
 def fit(network, method="ensemble", start=None, **training):
@@ -77,10 +72,10 @@ def test_a_module_computes_what_it_does_under_nnx_jit(name):
     module.eval()
     weights = net.weights_of(module)
     expected = run(module, ROWS)
-    net.check(net.weights_of(module).shapes, "a module that has been called")
+    net.check_shapes(net.weights_of(module).shapes, "a module that has been called")
     found, _ = jax.jit(net.apply, static_argnames="mode")(weights, ROWS, KEY, "predict")
     np.testing.assert_allclose(found, np.float32(expected), atol=1e-5)
-    assert net.survey.frozen == {
+    assert net.analysis.frozen == {
         "Frozen": {"trunk.bias", "trunk.kernel"},
         "Stateful": {"codes"},
     }.get(name, set())

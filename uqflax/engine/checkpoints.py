@@ -1,21 +1,26 @@
 """Orbax checkpoints of the loop, on a timer and when the process is told to stop."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from etils import epath
+from jax.sharding import NamedSharding, PartitionSpec
 
-from uqflax.engine.devices import greatest
+from uqflax.engine.hosts import max_over_hosts
+from uqflax.engine.mesh import AXIS, Layout, put
 from uqflax.errors import InputError, Stopped
 
 SAVE = 1  # below any signal's number, so that a stop wins among hosts
 QUICK_START = 10.0  # seconds; stages that end this early are quicker to repeat than to keep
-Arrays = dict[str, Any]
+BY_WAVE = PartitionSpec(None, AXIS)  # of (waves, places × chunk, ...) arrays
 # Orbax numbers its operations with one global, so a load in another thread can wreck a save.
 ORBAX_LOCK = threading.Lock()
 
@@ -30,28 +35,35 @@ class Checkpoints:
     def __init__(
         self, directory: epath.Path, every: float, is_resumed: bool, begin: Callable[[], None]
     ):
-        self.directory, self.every, self.is_resumed, self.begin = (
-            directory,
-            every,
-            is_resumed,
-            begin,
-        )
+        self.directory, self.every = directory, every
+        self.is_resumed, self.begin = is_resumed, begin
         self._start = self._last_save = time.monotonic()
         self._signal = self._agreed_signal = 0  # that this host has had, and that any has had
         self._open: dict[str, Any] = {}
 
     def is_due(self, stage_ends: bool = False) -> bool:
+        """Whether any host's timer has run out, or any host has had a signal."""
         self.begin()
         now = time.monotonic()
         is_time = now - self._last_save >= self.every
         is_time |= stage_ends and now - self._start >= QUICK_START
-        wish = greatest(self._signal or SAVE * is_time)
-        self._agreed_signal = wish if wish > SAVE else 0
-        return wish > 0
+        request = max_over_hosts(self._signal or SAVE * is_time)
+        self._agreed_signal = request if request > SAVE else 0
+        return request > 0
 
-    def save(self, stage: str, number: int, arrays: Arrays) -> None:
-        """Write in the background. If `is_due` met a signal, wait for that and raise `Stopped`."""
-        with self._failures():
+    def save(self, stage: str, number: int, states: list, history: Any) -> None:
+        """Write the states by wave and the (replicas, blocks, ...) history, in the background.
+
+        If `is_due` met a signal, wait for the write and raise `Stopped`.
+        """
+        # Stacking copies the states, so the next block may overwrite them during the write.
+        arrays = {
+            f"{name}-{i}": leaf
+            for name, tree in {"state": _stack(states), "history": history}.items()
+            for i, leaf in enumerate(jax.tree.leaves(tree))
+            if leaf.size  # Orbax cannot store the others.
+        }
+        with self._writing():
             checkpointer = self._checkpointer(stage)
             checkpointer.wait()
             if checkpointer.latest is None or checkpointer.latest.step < number:
@@ -63,31 +75,44 @@ class Checkpoints:
             raise Stopped(self._agreed_signal)
 
     def holds(self, stage: str) -> bool:
-        with self._damage(stage):
+        """Whether there is a checkpoint to resume this stage from."""
+        with self._reading(stage):
             is_begun = self.is_resumed and (self.directory / stage).exists()
             return is_begun and self._checkpointer(stage).latest is not None
 
-    def restore(self, stage: str, targets: Arrays) -> Arrays:
-        """The stage's latest arrays: placed like a target of that shape, or else on the host."""
+    def restore(self, stage: str, layout: Layout, state: Any, record: Any) -> tuple[list, list]:
+        """The states by wave and the history by block, given the shapes of one wave's.
 
-        def like(name: str, saved: Any) -> Any:
-            is_placed = name in targets and targets[name].shape == tuple(saved.shape)
-            return targets[name] if is_placed else np.empty(saved.shape, saved.dtype)
+        In the layout that saved them, each host reads only its own states. In another, all.
+        """
+        count, sharding = layout.replicas, NamedSharding(layout.mesh, BY_WAVE)
+        placed = {
+            f"state-{i}": jax.ShapeDtypeStruct((layout.waves, *a.shape), a.dtype, sharding=sharding)
+            for i, a in enumerate(jax.tree.leaves(state))
+        }
+        saved = self._load(stage, placed)
+        blocks = saved["history-0"].shape[1]
 
-        with self._damage(stage), ORBAX_LOCK:
-            checkpointer = self._checkpointer(stage)
-            shapes = checkpointer.metadata().metadata
-            return checkpointer.load(None, {name: like(name, a) for name, a in shapes.items()})
+        def take(name: str, spec: jax.ShapeDtypeStruct, *leading: int) -> Any:
+            array = saved.pop(name, None) if spec.size else np.empty((*leading, *spec.shape[1:]))
+            if array is None or array.shape[2:] != spec.shape[1:]:
+                raise self._unusable(stage)
+            return array if isinstance(array, jax.Array) else array.astype(spec.dtype, copy=False)
 
-    def unusable(self, stage: str) -> InputError:
-        return InputError(
-            f"The checkpoint {self.directory / stage} is damaged, or was made by other code. "
-            "If that is still so on a second try, delete it to train that part again."
-        )
+        def on_devices(i: int, spec: jax.ShapeDtypeStruct) -> jax.Array:
+            array = take(f"state-{i}", spec, 1, count)
+            if isinstance(array, jax.Array):
+                return array
+            return put(array[np.divmod(layout.padded(), array.shape[1])], layout.mesh, BY_WAVE)
+
+        stacked = _map_numbered(on_devices, state)
+        history = _map_numbered(lambda i, spec: take(f"history-{i}", spec, count, blocks), record)
+        states = _unstack(stacked, NamedSharding(layout.mesh, PartitionSpec(AXIS)), layout.waves)
+        return states, [jax.tree.map(lambda a, b=b: a[:, b], history) for b in range(blocks)]
 
     def close(self) -> None:
         """Wait for all writes, and raise if one has failed."""
-        with self._failures():
+        with self._writing():
             while self._open:
                 self._open.popitem()[1].close()
 
@@ -95,22 +120,40 @@ class Checkpoints:
     def catching_signals(self) -> Iterator[None]:
         """Put SIGTERM and Ctrl-C off until the next checkpoint. A second Ctrl-C acts at once."""
 
-        def note(number: int, _: Any) -> None:
+        def remember(number: int, _: Any) -> None:
             self._signal = number
             if number == signal.SIGINT:  # SIGTERM often comes twice: to the group, and passed on.
                 signal.signal(number, before[number])
 
         is_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if is_main else ()
-        before: dict[int, Any] = {n: signal.signal(n, note) or signal.SIG_DFL for n in numbers}
+        before: dict[int, Any] = {n: signal.signal(n, remember) or signal.SIG_DFL for n in numbers}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler)
-        if late := greatest(self._signal):  # It came after the last look.
+        if late := max_over_hosts(self._signal):  # It came after the last look.
             self.close()
             raise Stopped(late)
+
+    def _load(self, stage: str, placed: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
+        """The latest arrays: on the devices where `placed` has their shape, or else on the host."""
+
+        def target(name: str, saved: Any) -> jax.ShapeDtypeStruct | np.ndarray:
+            is_placed = name in placed and placed[name].shape == tuple(saved.shape)
+            return placed[name] if is_placed else np.empty(saved.shape, saved.dtype)
+
+        with self._reading(stage), ORBAX_LOCK:
+            checkpointer = self._checkpointer(stage)
+            shapes = checkpointer.metadata().metadata
+            return checkpointer.load(None, {name: target(name, a) for name, a in shapes.items()})
+
+    def _unusable(self, stage: str) -> InputError:
+        return InputError(
+            f"The checkpoint {self.directory / stage} is damaged, or was made by other code. "
+            "If that is still so on a second try, delete it to train that part again."
+        )
 
     def _checkpointer(self, stage: str) -> Any:
         from orbax.checkpoint import v1 as ocp
@@ -123,16 +166,32 @@ class Checkpoints:
         return self._open[stage]
 
     @contextlib.contextmanager
-    def _damage(self, stage: str) -> Iterator[None]:
+    def _reading(self, stage: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # Orbax and TensorStore raise errors of many kinds.
-            raise self.unusable(stage) from error
+            raise self._unusable(stage) from error
 
     @contextlib.contextmanager
-    def _failures(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             cause = " ".join(str(error).split())[:200]
             raise OSError(f"Cannot write a checkpoint in {self.directory}: {cause}") from error
+
+
+def _map_numbered(function: Callable, tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [function(i, leaf) for i, leaf in enumerate(leaves)])
+
+
+@jax.jit
+def _stack(waves: list) -> Any:
+    return jax.tree.map(lambda *by_wave: jnp.stack(by_wave), *waves)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _unstack(stacked: Any, sharding: NamedSharding, count: int) -> list:
+    waves = [jax.tree.map(lambda array, w=w: array[w], stacked) for w in range(count)]
+    return jax.lax.with_sharding_constraint(waves, sharding)

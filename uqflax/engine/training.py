@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from uqflax.errors import InputError
-from uqflax.factories import Factory
+from uqflax.factories import Factory, as_factory
 from uqflax.options import Options, option
 
 OPTAX = {name: getattr(optax, name) for name in optax.__all__ if name in vars(optax)}
@@ -25,11 +25,11 @@ def _from_optax(given: Any) -> Factory:
             "Give Optax's factory, and not what it returns: optax.adam, or "
             "functools.partial(optax.cosine_decay_schedule, init_value=0.01, decay_steps=1000)."
         )
-    return Factory.of(given, OPTAX)
+    return as_factory(given, OPTAX)
 
 
 class Training(Options):
-    """How each member is trained. `for_rows` resolves the options that are left at None."""
+    """How each member is trained. `resolve` fills in the options that are left at None."""
 
     steps: int | None = option(
         None, "Most optimiser steps. Default: grows with the rows.", at_least=1, at_most=10**9
@@ -87,7 +87,7 @@ class Training(Options):
                 names = ", ".join(list(factory.parameters)[len(leading) :])
                 raise InputError(f"{factory.text(OPTAX)} has wrong arguments. It takes: {names}.")
 
-    def for_rows(self, rows: int, images: bool = False, step_factor: int = 1) -> Self:
+    def resolve(self, rows: int, images: bool = False, step_factor: int = 1) -> Self:
         """These options with every default resolved, for a task with this many training rows."""
         if images:  # A step costs far more than on a table: about five epochs of small batches.
             steps, batch_size = 1000 * min(math.ceil(5 * rows / 64_000), 32), 64
@@ -109,6 +109,8 @@ class Training(Options):
             weight_decay=decay if decays else self.weight_decay,
         )
 
+    for_rows = resolve  # SHIM
+
     def validation_rows(self, rows: int) -> int:
         """How many of a task's training rows each member keeps for early stopping."""
         return min(math.ceil(round(self.validation_fraction * rows, 6)), MAX_VALIDATION_ROWS)
@@ -122,7 +124,7 @@ class Training(Options):
         shape = jnp.minimum(done / WARM_UP, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
         return self.learning_rate * shape
 
-    def transformation(self, rate: Any) -> optax.GradientTransformationExtraArgs:
+    def transformation(self, rate: float | jax.Array) -> optax.GradientTransformationExtraArgs:
         """Gradient clipping, then the optimiser, at one learning rate."""
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
         return optax.chain(optax.stateless(self._clip), self.optimizer(rate, **decay))
@@ -139,5 +141,5 @@ class Training(Options):
         return "weight_decay" in optimizer.parameters and "weight_decay" not in optimizer.arguments
 
 
-def _power_of_two(value: float, least: int, most: int) -> int:
-    return min(max(2 ** round(math.log2(value)), least), most)
+def _power_of_two(value: float, low: int, high: int) -> int:
+    return min(max(2 ** round(math.log2(value)), low), high)

@@ -1,15 +1,45 @@
-"""Methods fit a batch of tasks, and end in draws."""
+"""The methods, and all that one of your own needs. See docs/extending.md."""
 
-from uqflax.methods.base import Draws, Method
+from uqflax.engine.feed import DeviceData, scan_batches
+from uqflax.engine.loop import LoopResult, Program, Runtime, run
+from uqflax.engine.mesh import Cost
+from uqflax.engine.sgd import SGD, TrainState, train
+from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.methods.bootstrap import Bootstrap
 from uqflax.methods.dropout import Dropout
 from uqflax.methods.ensemble import Ensemble
 from uqflax.methods.laplace import Laplace
 from uqflax.methods.mcmc import MCMC
+from uqflax.methods.method import Method, fit_tasks, map_draws
+from uqflax.methods.prior import draw_weights, posterior_loss
 from uqflax.methods.swag import SWAG
 from uqflax.methods.variational import Variational
+from uqflax.networks import Weights
 
-__all__ = ["METHODS", "Draws", "Method"]
+__all__ = [
+    "METHODS",
+    "SGD",
+    "Batch",
+    "Cost",
+    "DeviceData",
+    "Draws",
+    "LoopResult",
+    "Method",
+    "Program",
+    "Recipe",
+    "Replica",
+    "Runtime",
+    "Task",
+    "TrainState",
+    "Weights",
+    "draw_weights",
+    "fit_tasks",
+    "map_draws",
+    "posterior_loss",
+    "run",
+    "scan_batches",
+    "train",
+]
 METHODS: dict[str, type[Method]] = {
     "ensemble": Ensemble,
     "bootstrap": Bootstrap,

@@ -6,12 +6,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend.core import Var
 
-from uqflax.engine.tasks import Batch, DeviceData, Recipe
+from uqflax.data.inputs import Inputs, take_rows
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.task import Batch, Recipe
 from uqflax.likelihoods import Categorical
 from uqflax.likelihoods.normal import Normals
-from uqflax.methods.posterior import count, flatten, param_shapes, predict, row_chunks, unflatten
+from uqflax.methods.prior import count, (
+    param_shapes,
+    predict,
+    ravel,
+    row_chunks,
+    unravel_draws,
+)
 from uqflax.networks.architecture import SHARED, Weights
 
 FISHER_SAMPLES = 64  # for each row, where the Fisher information has no closed form
@@ -24,22 +33,22 @@ def last_layer(recipe: Recipe) -> tuple[str, ...]:
     They are found by following the computation, so names and the order of layers do not matter.
     """
     weights = jax.eval_shape(lambda: recipe.architecture.init(jax.random.key(0)))
-    row = jax.ShapeDtypeStruct((1, *recipe.architecture.input_shape), jnp.float32)
+    row = recipe.architecture.batch_spec(1)
     with jax.disable_jit():  # or a module's own `jit` would hide its layers
         jaxpr = jax.make_jaxpr(functools.partial(predict, recipe))(weights, row).jaxpr
     # For each value: the latest weights that went into it, and whether the input did.
     latest = {var: {path} for var, path in zip(jaxpr.invars, sorted(weights.params), strict=False)}
-    from_input = {jaxpr.invars[-1]}
-    for step in jaxpr.eqns:
-        operands = [var for var in step.invars if isinstance(var, Var)]
+    from_input = set(jaxpr.invars[len(jax.tree.leaves(weights)) :])
+    for equation in jaxpr.eqns:
+        operands = [var for var in equation.invars if isinstance(var, Var)]
         carried = {path for var in operands if var in from_input for path in latest.get(var, ())}
         new = {path for var in operands if var not in from_input for path in latest.get(var, ())}
         has_matrix = any(weights.params[path].ndim > 1 for path in new)
-        name = step.primitive.name
+        name = equation.primitive.name
         starts_layer = new and name not in ELEMENTWISE and (has_matrix or name == "dot_general")
-        latest.update(dict.fromkeys(step.outvars, new if starts_layer else new | carried))
+        latest.update(dict.fromkeys(equation.outvars, new if starts_layer else new | carried))
         if from_input.intersection(operands):
-            from_input.update(step.outvars)
+            from_input.update(equation.outvars)
     return tuple(sorted(latest[jaxpr.outvars[0]] - {SHARED}))
 
 
@@ -72,7 +81,7 @@ def gauss_newton(
     total = np.zeros(size if diagonal else (size, size))
     for positions in row_chunks(data.rows.shape[1], values):
         if positions[0] < rows:
-            part = _of_chunk(*fitted, positions, paths, "diagonal" if diagonal else "full")
+            part = _chunk_factors(*fitted, positions, paths, "diagonal" if diagonal else "full")
             # Products in float32 would bury the weakest directions under the strongest's rounding.
             part = np.asarray(part, np.float64).reshape(-1, size)
             total += part.sum(axis=0) if diagonal else part.T @ part
@@ -89,13 +98,13 @@ def _by_output(fitted: tuple, paths: tuple[str, ...], axis: int) -> np.ndarray |
     width, size = architecture.outputs, count(chosen)
     if not all(array.ndim and array.shape[axis] == width for array in chosen.values()):
         return None
-    places = unflatten(np.arange(size), chosen).values()
-    order = np.hstack([np.moveaxis(each, axis, 0).reshape(width, -1) for each in places])
+    places = unravel_draws(np.arange(size), chosen).values()
+    order = np.hstack([np.moveaxis(array, axis, 0).reshape(width, -1) for array in places])
     values = architecture.profile.activations + size + FISHER_SAMPLES * architecture.width
     total = np.zeros((*order.shape, size))
     for positions in row_chunks(data.rows.shape[1], values):
         if positions[0] < rows:
-            part = _of_chunk(*fitted, positions, paths, "parts")
+            part = _chunk_factors(*fitted, positions, paths, "parts")
             slopes, probed, roots = (np.asarray(array, np.float64) for array in part)
             slopes = slopes.take(order, axis=1)  # (rows, outputs, weights of one output)
             if not np.allclose(probed[:, order], slopes * _probe(width)[:, None], 1e-5, 1e-30):
@@ -113,7 +122,7 @@ def _probe(width: int) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnames=("paths", "form"))
-def _of_chunk(
+def _chunk_factors(
     recipe: Recipe,
     weights: Weights,
     data: DeviceData,
@@ -123,17 +132,21 @@ def _of_chunk(
     paths: tuple[str, ...],
     form: str,
 ) -> Any:
-    """In the form "full", (outputs, rows, weights) roots of JᵀFJ. In "diagonal", (outputs, weights)
-    sums of their squares. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F."""
+    """Factors of JᵀFJ for the rows at these positions.
+
+    In the form "full", (outputs, rows, weights) roots. In "diagonal", (outputs, weights) sums of
+    their squares. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F.
+    """
     chosen, width = {path: weights.params[path] for path in paths}, recipe.architecture.outputs
     batch = data.take(task, jnp.minimum(positions, rows - 1))
+    centre, unravel = ravel(chosen)
 
-    def along(values: jax.Array, x: jax.Array, direction: jax.Array) -> jax.Array:
-        moved = weights._replace(params=weights.params | unflatten(values, chosen))
-        return predict(recipe, moved, x[None])[0, :width] @ direction
+    def along(values: jax.Array, row: Inputs, direction: jax.Array) -> jax.Array:
+        moved = weights._replace(params=weights.params | unravel(values))
+        return predict(recipe, moved, take_rows(row, None))[0, :width] @ direction
 
-    def of_direction(directions: jax.Array) -> jax.Array:
-        roots = jax.vmap(jax.grad(along), (None, 0, 0))(flatten(chosen), batch.x, directions)
+    def gradients(directions: jax.Array) -> jax.Array:
+        roots = jax.vmap(jax.grad(along), (None, 0, 0))(centre, batch.x, directions)
         roots = jnp.where(positions[:, None] < rows, roots, 0)
         return (roots**2).sum(axis=0) if form == "diagonal" else roots
 
@@ -145,8 +158,8 @@ def _of_chunk(
         directions = vectors * jnp.sqrt(jnp.maximum(spectrum, 0))[:, None, :]
         if form == "parts":
             probes = jnp.stack([jnp.ones(width, jnp.float32), _probe(width)])[:, None]
-            return *jax.lax.map(of_direction, probes.repeat(len(positions), 1)), directions
-        return jax.lax.map(of_direction, jnp.moveaxis(directions, -1, 0))
+            return *jax.lax.map(gradients, probes.repeat(len(positions), 1)), directions
+        return jax.lax.map(gradients, jnp.moveaxis(directions, -1, 0))
 
 
 def fisher(recipe: Recipe, outputs: jax.Array, row: Batch, key: jax.Array) -> jax.Array:

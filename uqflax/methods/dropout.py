@@ -2,18 +2,22 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import DeviceData, Recipe, Task
+from uqflax.data.inputs import Inputs, num_rows, take_rows
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import Runtime
+from uqflax.engine.task import Draws, Recipe, Task
 from uqflax.errors import InputError
-from uqflax.methods.base import MAX_REPLICAS, Draws, map_draws, weights_in
+from uqflax.factories import Factory
 from uqflax.methods.ensemble import Ensemble
-from uqflax.networks.base import Network
+from uqflax.methods.method import MAX_REPLICAS, map_draws
+from uqflax.networks import Network
+from uqflax.networks.architecture import Weights
 from uqflax.options import option
 
 DEFAULT_RATE = 0.05
@@ -21,8 +25,11 @@ AS_BUILT = "as_built"  # among the arrays if some layers drop out, and others we
 
 
 class Dropout(Ensemble):
-    """Dropout stays on at prediction. Each pass has one set of masks for all rows, so it is a
-    function of the input, and a row's prediction does not depend on the rows beside it."""
+    """Dropout stays on at prediction.
+
+    Each pass has one set of masks for all rows, so it is a function of the input, and a row's
+    prediction does not depend on the rows beside it.
+    """
 
     members: int = option(1, "Networks in the ensemble.", at_least=1, at_most=MAX_REPLICAS)
     passes: int = option(100, "Dropout masks for each member.", at_least=1, at_most=MAX_REPLICAS)
@@ -34,11 +41,12 @@ class Dropout(Ensemble):
     def with_passes(self, passes: int) -> Self:
         return self.replace(passes=passes)
 
-    def network_for(self, network: Any) -> Any:
-        is_open = isinstance(network, Network) and network.dropout is None
-        return network.replace(dropout=DEFAULT_RATE) if is_open else network
+    def network_for(self, network: Network | Factory) -> Network | Factory:
+        if isinstance(network, Network) and network.dropout is None:
+            return network.replace(dropout=DEFAULT_RATE)
+        return network
 
-    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         built = tasks[0].recipe.architecture
         # If no layer was built with its dropout on, then choosing this method turns it on in all.
         used = built if built.profile.is_random else built.with_all_dropout()
@@ -54,19 +62,21 @@ class Dropout(Ensemble):
                 draws.arrays[AS_BUILT] = np.ones(self.members, bool)
         return fitted
 
-    def outputs(self, recipe: Recipe, arrays: dict, x: jax.Array, key: jax.Array) -> jax.Array:
+    def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
         if AS_BUILT not in arrays:
             recipe = recipe.replace(architecture=recipe.architecture.with_all_dropout())
 
-        def one_member(member: tuple) -> jax.Array:
+        def one_row(weights: Weights, masks: jax.Array, row: Inputs) -> jax.Array:
+            return self.apply(recipe, weights, take_rows(row, None), masks, "dropout")[0][0]
+
+        def one_member(member: tuple[Weights, jax.Array]) -> jax.Array:
             weights, index = member
 
             def one_pass(number: jax.Array) -> jax.Array:
                 masks = jax.random.fold_in(jax.random.fold_in(key, index), number)
-                one_row = lambda row: self.apply(recipe, weights, row[None], masks, "dropout")[0][0]  # noqa: E731
-                return jax.vmap(one_row)(x)
+                return jax.vmap(one_row, (None, None, 0))(weights, masks, x)
 
-            return map_draws(one_pass, jnp.arange(self.passes), recipe, len(x))
+            return map_draws(one_pass, jnp.arange(self.passes), recipe, num_rows(x))
 
-        passes = jax.lax.map(one_member, (weights_in(arrays), jnp.arange(self.members)))
+        passes = jax.lax.map(one_member, (Weights.from_arrays(arrays), jnp.arange(self.members)))
         return passes.reshape(-1, *passes.shape[2:])

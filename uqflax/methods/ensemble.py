@@ -1,14 +1,10 @@
 """Deep ensembles (Lakshminarayanan et al. 2017), with randomised priors (Osband et al. 2018)."""
 
-from collections.abc import Sequence
-from typing import ClassVar
-
 import jax
 
-from uqflax.engine.descent import train
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import DeviceData, Recipe, Task
-from uqflax.methods.base import MAX_REPLICAS, Draws, Method
+from uqflax.data.inputs import Inputs
+from uqflax.engine.task import Recipe
+from uqflax.methods.method import MAX_REPLICAS, Method
 from uqflax.networks.architecture import Arrays, Mode, Weights
 from uqflax.options import option
 
@@ -30,15 +26,10 @@ class Ensemble(Method):
         "so that error bars grow away from the data.",
         above=0,
     )
-    resample: ClassVar[bool] = False
 
     @property
     def draw_axes(self) -> dict[str, int]:
         return {"members": self.members}
-
-    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
-        trained = train(data, tasks, self.members, runtime, self.resample)
-        return [Draws(weights._asdict(), history, failure) for weights, history, failure in trained]
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
         weights = super().init(recipe, key, start)
@@ -49,7 +40,7 @@ class Ensemble(Method):
         return weights._replace(state=weights.state | fixed)
 
     def apply(
-        self, recipe: Recipe, weights: Weights, x: jax.Array, key: jax.Array, mode: Mode
+        self, recipe: Recipe, weights: Weights, x: Inputs, key: jax.Array, mode: Mode
     ) -> tuple[jax.Array, Arrays]:
         outputs, state = super().apply(recipe, weights, x, key, mode)
         if self.prior_function is None:

@@ -1,28 +1,43 @@
 """The Laplace approximation (MacKay 1992), with linearised predictions (Immer et al. 2021)."""
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from scipy import optimize
 
-from uqflax.engine.descent import Trained, train
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
+from uqflax.data.inputs import Inputs, num_rows
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import Runtime
+from uqflax.engine.sgd import train
+from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
-from uqflax.methods import curvature, posterior
-from uqflax.methods.base import Draws, Method, map_draws, weights_in
-from uqflax.methods.noise import assess
-from uqflax.methods.posterior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP, log_normal
-from uqflax.networks.architecture import Arrays, Weights
+from uqflax.likelihoods import Categorical
+from uqflax.methods import curvature, prior
+from uqflax.methods.method import Method, map_draws
+from uqflax.methods.prior import (
+    DRAWS_HELP,
+    MAX_DRAWS,
+    PRIOR_HELP,
+    log_normal,
+    predict,
+    ravel,
+    row_chunks,
+    unravel_draws,
+)
+from uqflax.networks.architecture import SHARED, Arrays, Weights
 from uqflax.options import option
 
 NOISE_GAP = 3.0  # the ratio of noise sd to residual RMS, either way, that earns a note
 LOG_PRECISIONS = -30.0, 30.0  # the range searched for the prior's
+SHARED_RANGE = -2.0, 25.0  # asinh of a shared value: noise sds from the least allowed to 1e11
+HALVINGS = 30
 
 
 class Laplace(Method):
@@ -41,62 +56,61 @@ class Laplace(Method):
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
         if self.prior_scale is None:
             raise NotAssessableError("Laplace fits its prior to the data. Give it a prior_scale.")
-        return posterior.draw_weights(recipe, key, self.prior_scale)
+        return prior.draw_weights(recipe, key, self.prior_scale)
 
     def loss(
         self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Arrays]:
-        loss = super().loss if self.prior_scale is None else posterior.posterior_loss
+        loss = super().loss if self.prior_scale is None else prior.posterior_loss
         return loss(replica, weights, batch, key)
 
     def training_for(self, training: Training) -> Training:
-        return training if self.prior_scale is None else posterior.without_decay(training)
+        return training if self.prior_scale is None else prior.without_decay(training)
 
-    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         paths = self._paths(tasks[0].recipe, len(tasks))
         if tasks[0].start is not None:
             trained = list(map(_as_given, tasks))
         else:
             trained = train(data, tasks, 1, runtime)
         data, fitted = jax.device_put(data), []
-        for place, (task, network) in enumerate(zip(tasks, trained, strict=True)):
-            if runtime:
-                runtime.progress("Curvature", place, len(tasks))
-            fitted.append(_draws(data, place, task, network, paths))
+        for index, (task, network) in enumerate(zip(tasks, trained, strict=True)):
+            runtime.report_progress("Curvature", index, len(tasks))
+            fitted.append(_draws(data, index, task, network, paths))
         return fitted
 
-    def outputs(self, recipe: Recipe, arrays: dict, x: jax.Array, key: jax.Array) -> jax.Array:
+    def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
         """Each draw is followed, half of the draws later, by its mirror image about the network."""
-        weights, offsets = posterior.only(weights_in(arrays)), arrays["offsets"]
+        weights, offsets = prior.first(Weights.from_arrays(arrays)), arrays["offsets"]
 
         def at(chosen: Arrays) -> jax.Array:
-            return posterior.predict(recipe, weights._replace(params=weights.params | chosen), x)
+            return predict(recipe, weights._replace(params=weights.params | chosen), x)
 
         chosen = {path: jnp.asarray(weights.params[path]) for path in offsets}
-        if recipe.architecture.survey.has_custom_vjp:  # It has no forward mode, so transpose.
+        if recipe.architecture.analysis.has_custom_vjp:  # It has no forward mode, so transpose.
             centre, backward = jax.vjp(at, chosen)
             transposed = jax.vjp(lambda direction: backward(direction)[0], centre)[1]
             linear = lambda offset: transposed(offset)[0]  # noqa: E731
         else:
             centre, linear = jax.linearize(at, chosen)
-        changes = map_draws(linear, optax.tree.cast_like(offsets, chosen), recipe, len(x))
+        changes = map_draws(linear, optax.tree.cast_like(offsets, chosen), recipe, num_rows(x))
         return centre + jnp.concatenate([changes, -changes])
 
     def _paths(self, recipe: Recipe, tasks: int) -> tuple[str, ...]:
         """Those of the weights that get a distribution, if that fits in memory."""
         is_full = self.curvature == "last_layer"
         paths = curvature.last_layer(recipe) if is_full else curvature.all_layers(recipe)
-        shapes = posterior.param_shapes(recipe)
+        shapes = prior.param_shapes(recipe)
         size = sum(shapes[path].size for path in paths)
         if not size:
             raise InputError("Laplace found no nnx.Param that sets the network's outputs. Add one.")
         if is_full:
-            posterior.check_size(
+            prior.check_size(
                 8 * size**2,
                 f"The full curvature of the last layer's {size:,} weights",
                 "Set curvature to diagonal, or narrow the last hidden layer.",
             )
-        posterior.check_draws(tasks * self.draws, size)
+        prior.check_draws(tasks * self.draws, size)
         return paths
 
 
@@ -107,7 +121,7 @@ class Curvature(NamedTuple):
     vectors: np.ndarray | None  # (weights, weights), or None for a diagonal matrix
 
     @classmethod
-    def of(cls, matrix: np.ndarray) -> Self:
+    def from_matrix(cls, matrix: np.ndarray) -> Self:
         values, vectors = (matrix, None) if matrix.ndim == 1 else np.linalg.eigh(matrix)
         return cls(np.maximum(values, 0), vectors)
 
@@ -122,46 +136,48 @@ class Curvature(NamedTuple):
 
     def best_prior_scale(self, centre: np.ndarray) -> float:
         """The evidence peaks where precision × |centre|² is the number of determined weights."""
+
+        def excess(log_precision: float) -> float:
+            precision = math.exp(log_precision)
+            return precision * (centre @ centre) - (self.values / (self.values + precision)).sum()
+
         low, high = LOG_PRECISIONS
-        while high - low > 1e-8:
-            precision = math.exp(middle := (low + high) / 2)
-            determined = (self.values / (self.values + precision)).sum()
-            is_weak = precision * (centre @ centre) < determined
-            low, high = (middle, high) if is_weak else (low, middle)
-        return math.exp(-low / 2)
+        if excess(low) >= 0:
+            return math.exp(-low / 2)
+        return math.exp(-(high if excess(high) <= 0 else optimize.brentq(excess, low, high)) / 2)
 
 
-def _as_given(task: Task) -> Trained:
+def _as_given(task: Task) -> Draws:
     assert task.start
     if (count := len(jax.tree.leaves(task.start)[0])) > 1:
         raise InputError(f"Laplace takes one network as its start, not {count}. Choose one.")
-    return Trained(task.start, {"member": np.empty(0, int), "step": np.empty(0, int)}, None)
+    return Draws(task.start._asdict(), {"member": np.empty(0, int), "step": np.empty(0, int)})
 
 
 def _draws(
-    data: DeviceData, place: int, task: Task, trained: Trained, paths: tuple[str, ...]
+    data: DeviceData, index: int, task: Task, trained: Draws, paths: tuple[str, ...]
 ) -> Draws:
     if trained.failure:
         return Draws({}, trained.history, trained.failure)
     recipe, method, rows = jax.tree.map(np.float32, task.recipe), task.recipe.method, len(task.rows)
     is_given = task.start is not None
     fit = jax.device_get(
-        assess(recipe, posterior.only(trained.weights), data, place, rows, is_given)
+        _measure_fit(recipe, prior.first(trained.weights), data, index, rows, is_given)
     )
     is_diagonal = method.curvature == "diagonal"
-    matrix = curvature.gauss_newton(recipe, fit.weights, data, place, rows, paths, is_diagonal)
+    matrix = curvature.gauss_newton(recipe, fit.weights, data, index, rows, paths, is_diagonal)
     if not (np.isfinite(matrix).all() and np.isfinite(fit.log_likelihood)):
         failure = "The network's outputs or their gradients are not finite on the training rows."
         return Draws({}, trained.history, f"{failure} Check its weights and its inputs.")
 
     chosen = {path: fit.weights.params[path] for path in paths}
-    centre, spectrum = posterior.flatten(chosen, np).astype(np.float64), Curvature.of(matrix)
+    centre, spectrum = np.asarray(ravel(chosen)[0], np.float64), Curvature.from_matrix(matrix)
     prior_scale = method.prior_scale or spectrum.best_prior_scale(centre)
     sds = spectrum.sds(prior_scale)
-    along = sds * posterior.generator(task).standard_normal((math.ceil(method.draws / 2), len(sds)))
+    along = sds * prior.generator(task).standard_normal((math.ceil(method.draws / 2), len(sds)))
     offsets = along if spectrum.vectors is None else along @ spectrum.vectors.T
     arrays = jax.tree.map(lambda array: array[None], fit.weights)._asdict() | {
-        "offsets": posterior.unflatten(offsets.astype(np.float32), chosen),
+        "offsets": unravel_draws(offsets.astype(np.float32), chosen),
         "log_q": np.tile(log_normal(along, sds, np), 2),
         "log_prior": log_normal(centre + np.concatenate([offsets, -offsets]), prior_scale, np),
     }
@@ -171,12 +187,71 @@ def _draws(
     return Draws(arrays, trained.history, report=report, notes=_notes(task, fit.noise))
 
 
+class TrainingFit(NamedTuple):
+    """How one network fits its task's rows."""
+
+    weights: Weights
+    log_likelihood: Any
+    noise: dict[str, Any]  # (targets,) "noise_sd" and "residual_rms"; empty for classification
+
+
+@functools.partial(jax.jit, static_argnames="fits_shared")
+def _measure_fit(
+    recipe: Recipe, weights: Weights, data: DeviceData, task: Any, rows: Any, fits_shared: bool
+) -> TrainingFit:
+    """With `fits_shared`, first fit the likelihood's own values, which a user's network lacks."""
+    architecture, likelihood = recipe.architecture, recipe.likelihood
+
+    chunks = row_chunks(data.rows.shape[1], architecture.profile.activations)
+    is_real, chunks = chunks.ravel() < rows, jnp.minimum(chunks, rows - 1)
+    batch = data.take(task, chunks.ravel())  # Its x is never used, and so never computed.
+    with jax.default_matmul_precision("highest"):
+        outputs = jax.lax.map(
+            lambda part: predict(recipe, weights, data.take(task, part).x), chunks
+        )
+        outputs = outputs.reshape(-1, architecture.width)
+        if fits_shared and architecture.shared:
+            shared = _best_shared(recipe, outputs, batch, is_real)
+            weights = weights._replace(params=weights.params | {SHARED: shared})
+            outputs = outputs.at[:, architecture.outputs :].set(shared)
+        total = recipe.log_likelihood(outputs, batch).sum(where=is_real)
+        if isinstance(likelihood, Categorical):
+            return TrainingFit(weights, total, {})
+        p = recipe.distribution(outputs, batch.errors)
+        squares = {
+            "noise_sd": likelihood.variance(p),
+            "residual_rms": (batch.y - likelihood.mean(p)) ** 2,
+        }
+    noise = {name: a.mean(0, where=is_real[:, None]) ** 0.5 for name, a in squares.items()}
+    return TrainingFit(weights, total, noise)
+
+
+def _best_shared(recipe: Recipe, outputs: jax.Array, batch: Batch, is_real: jax.Array) -> jax.Array:
+    """(shared,) by bisection on the log-likelihood's slope. Each belongs to one target alone."""
+    architecture = recipe.architecture
+
+    def log_likelihood(shared: jax.Array) -> jax.Array:
+        changed = outputs.at[:, architecture.outputs :].set(shared)
+        return recipe.log_likelihood(changed, batch).sum(where=is_real)
+
+    def halve(_: jax.Array, bounds: tuple) -> tuple:
+        low, high = bounds
+        middle = (low + high) / 2
+        rises = jax.grad(log_likelihood)(jnp.sinh(middle)) > 0
+        return jnp.where(rises, middle, low), jnp.where(rises, high, middle)
+
+    bounds = tuple(jnp.full(architecture.shared, bound, jnp.float32) for bound in SHARED_RANGE)
+    return jnp.sinh(jax.lax.fori_loop(0, HALVINGS, halve, bounds)[0])
+
+
 def _notes(task: Task, noise: dict[str, np.ndarray]) -> tuple[str, ...]:
     notes = []
-    if task.start is not None and np.any(task.x_scaler.scale != 1):
+    scaler = task.y_scaler if task.x_scaler is None else task.x_scaler
+    if task.start is not None and scaler is not None and np.any(scaler.scale != 1):
+        fed = "" if task.x_scaler is None else "was fed standardised inputs, and "
         notes.append(
-            "The given network was fed standardised inputs, and its outputs were taken as "
-            "standardised targets. If it was not trained so, set Scaling(standardise=False)."
+            f"The given network {fed}had its outputs taken as standardised targets. "
+            "If it was not trained so, set Scaling(standardise=False)."
         )
     for sd, rms in zip(noise.get("noise_sd", ()), noise.get("residual_rms", ()), strict=True):
         if not rms / NOISE_GAP <= sd <= rms * NOISE_GAP:

@@ -1,32 +1,53 @@
-"""Markov chain Monte Carlo, started from the members of an ensemble (Sommer et al. 2025)."""
+"""Markov chain Monte Carlo, started from the members of an ensemble (Sommer et al. 2025).
+
+The kernels are BlackJAX's, and both share one warm-up.
+"""
 
 import dataclasses
 import math
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
-from uqflax.engine.descent import INIT, Trained, train
-from uqflax.engine.devices import on_cpu
-from uqflax.engine.layout import Cost
-from uqflax.engine.loop import run
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import DeviceData, Recipe, Replica, Task, by_task, replicate
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import Program, Runtime, run
+from uqflax.engine.mesh import Cost, on_cpu
+from uqflax.engine.sgd import train
+from uqflax.engine.task import INIT_KEY, Draws, Recipe, Replica, Task, replicate
 from uqflax.errors import InputError
-from uqflax.methods import posterior
-from uqflax.methods.base import MAX_REPLICAS, Draws, Method
-from uqflax.methods.posterior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
-from uqflax.methods.samplers import MAX_DOUBLINGS, SAMPLERS, WARMUP_ROUNDS, Chain, Record
+from uqflax.methods import prior
+from uqflax.methods.method import MAX_REPLICAS, Method
+from uqflax.methods.prior import (
+    DRAWS_HELP,
+    MAX_DRAWS,
+    PRIOR_HELP,
+    log_normal,
+    ravel,
+    unravel_draws,
+)
 from uqflax.networks import MLP
-from uqflax.networks.architecture import Arrays, Weights
+from uqflax.networks.architecture import Weights
 from uqflax.options import option
 
 # The most gradients × rows × weights of one task, unless the user has chosen `thin`.
 CPU_WORK, ACCELERATOR_WORK = 1e13, 1e15
-LEAST_MOVEMENT = 1e-3  # A sound step changes the log density by about 1.
+MIN_MOVEMENT = 1e-3  # A sound step changes the log density by about 1.
 NOTED_SHARE, STUCK_SHARE = 1e-3, 0.5  # of the steps, if they diverge
+MOMENTUM_KEY, MOVE_KEY = 3, 4  # the purposes of a chain's keys
+WARMUP_ROUNDS = 20
+WINDOW_ENDS = (4, 8, 15)  # rounds after which the weights' scales are measured anew
+FIRST_STEP_SIZE = 0.02
+ENERGY_VARIANCE = 5e-4  # for each weight; sets the step size of MCLMC, and so its bias
+DIVERGENCE_RATIO = 1e3  # MCLMC turns back if a step's squared energy error is this many times that.
+ACCEPTANCE = 0.85  # of NUTS
+MAX_DOUBLINGS = 10
+# A network's posterior has narrow parts that no warm-up has met, where a fixed step gets stuck.
+# So MCLMC goes on tuning its step, slowly. NUTS would no longer be exact if it did.
+LATE_GAIN = {"mclmc": 3e-3, "nuts": 0.0}
 
 
 class MCMC(Method):
@@ -36,7 +57,9 @@ class MCMC(Method):
     draws: int = option(250, DRAWS_HELP, at_least=1, at_most=MAX_DRAWS)
     prior_scale: float = option(1.0, PRIOR_HELP, above=0)
     sampler: str = option(
-        "mclmc", "Microcanonical Langevin, or NUTS, which is exact but slow.", choices=SAMPLERS
+        "mclmc",
+        "Microcanonical Langevin, or NUTS, which is exact but slow.",
+        choices=("mclmc", "nuts"),
     )
     warmup: int | None = option(
         None,
@@ -56,57 +79,42 @@ class MCMC(Method):
     default_network: ClassVar = MLP(width=32)  # Every step passes over all rows.
 
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
-        return posterior.draw_weights(recipe, key, self.prior_scale)
+        return prior.draw_weights(recipe, key, self.prior_scale)
 
-    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
-        profile = tasks[0].recipe.architecture.profile
-        like = posterior.param_shapes(tasks[0].recipe)
-        weights, rows = posterior.count(like), data.rows.shape[1]
-        chain = self._chain(weights)
-        self.check_cost(tasks[0].recipe, rows, len(tasks))
-        survey = tasks[0].recipe.architecture.survey
-        if survey.has_constants:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
+        recipe = tasks[0].recipe
+        self.check_cost(recipe, data.rows.shape[1], len(tasks))
+        if recipe.architecture.analysis.has_constants:
             tasks = [dataclasses.replace(task, start=self._first_weights(task)) for task in tasks]
         trained = train(data, tasks, self.chains, runtime)
-        starts = jax.tree.map(
-            lambda *each: np.concatenate(each), *(_one_state(t.weights) for t in trained)
-        )
-        replicas = replicate(tasks, self.chains)._replace(start=starts)
-        rounds = [1] * (WARMUP_ROUNDS + self.draws)
-        cost = Cost(
-            held=4 * 10 * weights,
-            working=4 * min(rows * profile.activations, posterior.CHUNK_VALUES),
-            kept=4 * len(rounds) * weights,
-            rows=rows,
-            flops=6 * rows * (weights + profile.activations),
-            convolves=profile.convolves,
-        )
-        ran = run(
-            chain, data, replicas, rounds, cost, runtime, replicas.names(), bool(survey.frozen)
-        )
-        kept = jax.tree.map(lambda array: array[:, WARMUP_ROUNDS:], ran.records)
+        started = [
+            dataclasses.replace(task, start=_one_state(members.weights))
+            for task, members in zip(tasks, trained, strict=True)
+        ]
+        chain, rounds = self._chain(_weight_count(recipe)), [1] * (WARMUP_ROUNDS + self.draws)
+        sampled = run(chain, data, started, self.chains, rounds, runtime)
         return [
-            _draws(members, records, like, self.draws * chain.thin)
-            for members, records in zip(trained, by_task(kept, len(tasks)), strict=True)
+            _draws(members, result.records, self.draws * chain.thin)
+            for members, result in zip(trained, sampled, strict=True)
         ]
 
     def _first_weights(self, task: Task) -> Weights:
         """Chains must be trained with the same frozen weights and random features, too."""
         return _one_state(jax.device_get(_initialised(replicate([task], self.chains))))
 
-    def _chain(self, weights: int) -> Chain:
+    def _chain(self, weights: int) -> "Chain":
         is_nuts = self.sampler == "nuts"
         thin = self.thin or (1 if is_nuts else min(max(math.isqrt(weights) // 2, 8), 24))
         warmup = self.warmup or (300 if is_nuts else 100 * thin)
-        return Chain(math.ceil(warmup / WARMUP_ROUNDS), thin)
+        return Chain(warmup_steps=math.ceil(warmup / WARMUP_ROUNDS), thin=thin)
 
     def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
-        weights = posterior.count(posterior.param_shapes(recipe))
+        weights = _weight_count(recipe)
         chain = self._chain(weights)
         if self.sampler == "mclmc" and weights < 2:
             raise InputError("The mclmc sampler needs 2 weights or more. Set sampler to nuts.")
         fits = f"{tasks:,} fits of " if tasks > 1 else ""
-        posterior.check_size(
+        prior.check_size(
             4 * tasks * self.chains * (WARMUP_ROUNDS + self.draws) * weights,
             f"{fits}{self.chains:,} chains of {self.draws:,} draws of {weights:,} weights",
             "Lower draws or chains, or use a smaller network.",
@@ -122,10 +130,185 @@ class MCMC(Method):
             )
 
 
+class Tuning(NamedTuple):
+    step_size: jax.Array
+    metric: jax.Array  # (weights,) posterior variances, over their geometric mean
+    length: jax.Array  # how far MCLMC goes before it forgets its direction
+
+
+class Window(NamedTuple):
+    """Running moments of the position (Welford 1962)."""
+
+    steps: jax.Array
+    mean: jax.Array
+    squares: jax.Array
+
+    @classmethod
+    def empty(cls, position: jax.Array) -> "Window":
+        return cls(jnp.float32(0), position, jnp.zeros_like(position))
+
+    def including(self, position: jax.Array) -> "Window":
+        mean = self.mean + (position - self.mean) / (self.steps + 1)
+        squares = self.squares + (position - self.mean) * (position - mean)
+        return Window(self.steps + 1, mean, squares)
+
+
+class ChainState(NamedTuple):
+    point: Any  # BlackJAX's state, with `position` and `logdensity`
+    tuning: Tuning
+    window: Window
+
+
+class Record(NamedTuple):
+    """One round."""
+
+    position: Any  # (weights,) at its end
+    log_density: Any
+    step_size: Any
+    divergences: Any
+    movement: Any  # the mean change of the log density in a step
+
+
+class Move(NamedTuple):
+    point: Any
+    diverged: jax.Array
+    slack: jax.Array  # positive if the step could have been longer; 0 on average when tuned
+
+
+class Chain(Program):
+    """Each block is one round: `WARMUP_ROUNDS` of them tune, and each later one ends in a draw."""
+
+    warmup_steps: int  # in a round
+    thin: int
+    activity = "Sampling"
+
+    def start(self, data: DeviceData, replica: Replica) -> ChainState:
+        import blackjax
+
+        assert replica.start
+        method, (position, _) = replica.recipe.method, ravel(replica.start.params)
+        with jax.default_matmul_precision("highest"):
+            log_density = _log_posterior(data, replica)
+            if method.sampler == "nuts":
+                point = blackjax.mcmc.nuts.init(position, log_density)
+            else:
+                point = blackjax.mcmc.mclmc.init(position, log_density, replica.key(MOMENTUM_KEY))
+        tuning = Tuning(
+            step_size=jnp.float32(
+                FIRST_STEP_SIZE if method.step_size is None else method.step_size
+            ),
+            metric=jnp.ones_like(position),
+            length=jnp.float32(method.prior_scale * position.size**0.5),
+        )
+        return ChainState(point, tuning, Window.empty(position))
+
+    def advance(
+        self, data: DeviceData, replica: Replica, state: ChainState, steps: jax.Array
+    ) -> tuple[ChainState, Record]:
+        (number,), method = steps, replica.recipe.method
+        key = jax.random.fold_in(replica.key(MOVE_KEY), number)
+        log_density = _log_posterior(data, replica)
+        kernel = nuts if method.sampler == "nuts" else mclmc
+        is_warmup = number < WARMUP_ROUNDS
+        adapts = is_warmup & (method.step_size is None)
+        late_gain = LATE_GAIN[method.sampler] if method.step_size is None else 0.0
+
+        def step(index: jax.Array, carry: tuple) -> tuple:
+            (point, tuning, window), divergences, movement = carry
+            move = kernel(jax.random.fold_in(key, index), point, log_density, tuning)
+            # Robbins and Monro (1951), begun afresh in each window.
+            gain = jnp.where(adapts, 0.3 * (window.steps + 5) ** -0.6, late_gain)
+            tuning = tuning._replace(step_size=tuning.step_size * jnp.exp(gain * move.slack))
+            return (
+                ChainState(move.point, tuning, window.including(move.point.position)),
+                divergences + move.diverged,
+                movement + jnp.abs(move.point.logdensity - point.logdensity),
+            )
+
+        length = jnp.where(is_warmup, self.warmup_steps, self.thin)
+        with jax.default_matmul_precision("highest"):
+            first = state, jnp.int32(0), jnp.float32(0)
+            state, divergences, movement = jax.lax.fori_loop(0, length, step, first)
+        ends_window = adapts & jnp.isin(number + 1, jnp.array(WINDOW_ENDS))
+        state = optax.tree.where(ends_window, _rescaled(state), state)
+        point, step_size = state.point, state.tuning.step_size
+        record = Record(point.position, point.logdensity, step_size, divergences, movement / length)
+        return state, record
+
+    def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
+        """Each step passes over all rows, and the records hold a position for each round."""
+        profile, weights = recipe.architecture.profile, _weight_count(recipe)
+        rows = data.rows.shape[1]
+        return Cost(
+            state_bytes=4 * 10 * weights,
+            activation_bytes=4 * min(rows * profile.activations, prior.CHUNK_VALUES),
+            result_bytes=4 * (WARMUP_ROUNDS + recipe.method.draws) * weights,
+            rows=rows,
+            flops=6 * rows * (weights + profile.activations),
+            convolves=profile.convolves,
+        )
+
+
+def mclmc(key: jax.Array, point: Any, log_density: Callable, tuning: Tuning) -> Move:
+    """Microcanonical Langevin (Robnik et al. 2023). It has no accept step, so it has a bias."""
+    from blackjax.mcmc import integrators
+
+    # BlackJAX's own kernel draws four normal vectors a step, which cost as much as a gradient.
+    momentum = integrators.partially_refresh_momentum(
+        point.momentum, key, tuning.step_size, tuning.length
+    )
+    integrate = integrators.isokinetic_mclachlan(log_density, tuning.metric)
+    moved, kinetic_change = integrate(point._replace(momentum=momentum), tuning.step_size)
+    energy_change = kinetic_change - (moved.logdensity - point.logdensity)
+    excess = energy_change**2 / (point.position.size * ENERGY_VARIANCE)
+    diverged = ~((excess < DIVERGENCE_RATIO) & jnp.isfinite(moved.momentum).all())
+    moved = optax.tree.where(diverged, point._replace(momentum=-momentum), moved)
+    return Move(moved, diverged, jnp.where(diverged, -10, jnp.maximum(1 - excess, -10)))
+
+
+def nuts(key: jax.Array, point: Any, log_density: Callable, tuning: Tuning) -> Move:
+    """The No-U-Turn sampler (Hoffman and Gelman 2014)."""
+    import blackjax
+
+    kernel = blackjax.mcmc.nuts.build_kernel()
+    moved, info = kernel(key, point, log_density, tuning.step_size, tuning.metric, MAX_DOUBLINGS)
+    return Move(moved, info.is_divergent, 6 * (jnp.nan_to_num(info.acceptance_rate) - ACCEPTANCE))
+
+
+def _log_posterior(data: DeviceData, replica: Replica) -> Callable[[jax.Array], jax.Array]:
+    """Of (weights,) positions, less the log evidence."""
+    start, prior_scale = replica.start, replica.recipe.method.prior_scale
+    assert start
+    _, unravel = ravel(start.params)
+
+    def log_density(position: jax.Array) -> jax.Array:
+        weights = start._replace(params=unravel(position))
+        return prior.log_likelihood(data, replica, weights) + log_normal(position, prior_scale)
+
+    return log_density
+
+
+def _rescaled(state: ChainState) -> ChainState:
+    """Tune to the spread of the window that has ended, and open a new one."""
+    point, tuning, window = state
+    variance = window.squares / window.steps
+    variance += 5e-3 * variance.mean() / window.steps  # A short window may miss a weight's spread.
+    typical = jnp.exp(jnp.log(variance).mean())
+    measured = tuning._replace(metric=variance / typical, length=jnp.sqrt(typical * variance.size))
+    is_usable = (window.steps >= 10) & (typical > 0)
+    return ChainState(
+        point, optax.tree.where(is_usable, measured, tuning), Window.empty(point.position)
+    )
+
+
+def _weight_count(recipe: Recipe) -> int:
+    return prior.count(prior.param_shapes(recipe))
+
+
 @jax.jit
 @jax.vmap
 def _initialised(replica: Replica) -> Weights:
-    return replica.recipe.method.init(replica.recipe, replica.key(INIT), replica.start)
+    return replica.recipe.method.init(replica.recipe, replica.key(INIT_KEY), replica.start)
 
 
 def _one_state(stacked: Weights) -> Weights:
@@ -134,12 +317,13 @@ def _one_state(stacked: Weights) -> Weights:
     return Weights(params, {path: array[[0] * len(array)] for path, array in state.items()})
 
 
-def _draws(members: Trained, records: Record, like: Arrays, steps: int) -> Draws:
-    """`records` are (chains, draws, ...), and `steps` are those of one chain after its warm-up."""
+def _draws(members: Draws, records: Record, steps: int) -> Draws:
+    """`records` are (chains, rounds, ...), and `steps` are those of one chain after its warm-up."""
+    records = jax.tree.map(lambda array: array[:, WARMUP_ROUNDS:], records)
     chains, draws, weights = records.position.shape
-    state = _one_state(members.weights).state
+    shapes, state = prior.first(members.weights).params, _one_state(members.weights).state
     arrays = {
-        "params": posterior.unflatten(records.position.reshape(chains * draws, weights), like),
+        "params": unravel_draws(records.position.reshape(chains * draws, weights), shapes),
         "state": {path: np.repeat(array, draws, axis=0) for path, array in state.items()},
         "log_density": records.log_density,
     }
@@ -168,7 +352,7 @@ def _failure(records: Record, steps: int) -> str | None:
             faults.append(f"chain {number} has no finite log density")
         elif (share := chain.divergences.sum() / steps) > STUCK_SHARE:
             faults.append(f"chain {number} is stuck in {share:.0%} of its steps {at_size}")
-        elif chain.movement.mean() < LEAST_MOVEMENT:
+        elif chain.movement.mean() < MIN_MOVEMENT:
             faults.append(f"chain {number} is frozen {at_size}")
     if not faults:
         return None

@@ -7,17 +7,24 @@ from typing import Any
 import jax
 import numpy as np
 
-from uqflax.engine.descent import Descent, Member, Outcome, State, Trained, members_of, train
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task, by_task
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import LoopResult, Runtime, run
+from uqflax.engine.sgd import SGD, TrainState, train
+from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
-from uqflax.methods import posterior
-from uqflax.methods.base import Draws, Method
-from uqflax.methods.posterior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP, log_normal
+from uqflax.methods import prior
+from uqflax.methods.method import Method
+from uqflax.methods.prior import (
+    DRAWS_HELP,
+    MAX_DRAWS,
+    PRIOR_HELP,
+    log_normal,
+    ravel,
+)
 from uqflax.networks.architecture import Arrays, Weights
 from uqflax.options import option
 
-LEAST_SD = 1e-6  # of a weight that never moves; float32 resolves little less
+MIN_SD = 1e-6  # of a weight that never moves; float32 resolves little less
 
 
 class SWAG(Method):
@@ -33,69 +40,62 @@ class SWAG(Method):
     kind = "approximation"
 
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
-        return posterior.draw_weights(recipe, key, self.prior_scale)
+        return prior.draw_weights(recipe, key, self.prior_scale)
 
     def loss(
         self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, Arrays]:
-        return posterior.posterior_loss(replica, weights, batch, key)
+        return prior.posterior_loss(replica, weights, batch, key)
 
     def training_for(self, training: Training) -> Training:
-        return posterior.without_decay(training)
+        return prior.without_decay(training)
 
-    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         profile = tasks[0].recipe.architecture.profile
-        posterior.check_draws(len(tasks) * (self.draws + self.snapshots), profile.weights)
+        prior.check_draws(len(tasks) * (self.draws + self.snapshots), profile.weights)
         trained = train(data, tasks, 1, runtime)
-        members = members_of(list(map(_continued, tasks, trained)), 1)
+        continued = list(map(_continued, tasks, trained))
         blocks = [self.snapshot_every] * self.snapshots
-        ran = Collection(0, resample=False).run(data, members, blocks, runtime)
-        return [
-            _draws(task, first, outcome, snapshots[0])
-            for task, first, (outcome, snapshots, _) in zip(
-                tasks, trained, by_task(ran, len(tasks)), strict=True
-            )
-        ]
+        collected = run(Snapshots(), data, continued, 1, blocks, runtime)
+        return list(map(_draws, tasks, trained, collected))
 
 
-class Steady(Training):
+class ConstantRate(Training):
     """Training at a constant learning rate."""
 
     def rate_at(self, step: jax.Array) -> Any:
         return self.learning_rate
 
 
-@dataclasses.dataclass(frozen=True)
-class Collection(Descent):
+class Snapshots(SGD):
     """Gradient descent that records the (weights,) at the end of each block."""
 
     activity = "Collecting"
 
     def advance(
-        self, data: DeviceData, member: Member, state: State, steps: jax.Array
-    ) -> tuple[State, Any]:
-        state, _ = super().advance(data, member, state, steps)
-        return state, posterior.flatten(state.weights.params)
+        self, data: DeviceData, replica: Replica, state: TrainState, steps: jax.Array
+    ) -> tuple[TrainState, jax.Array]:
+        state, _ = super().advance(data, replica, state, steps)
+        return state, ravel(state.weights.params)[0]
 
 
-def _continued(task: Task, trained: Trained) -> Task:
+def _continued(task: Task, trained: Draws) -> Task:
     """The task that goes on from the trained weights, on all rows."""
     recipe = task.recipe
-    steady: dict[str, Any] = {"learning_rate": recipe.method.snapshot_rate, "schedule": None}
-    training = Steady(**vars(recipe.training) | steady).replace(validation_fraction=0)
+    changes: dict[str, Any] = {"learning_rate": recipe.method.snapshot_rate, "schedule": None}
+    training = ConstantRate(**vars(recipe.training) | changes).replace(validation_fraction=0)
     return dataclasses.replace(
         task, recipe=recipe.replace(training=training), start=trained.weights
     )
 
 
-def _draws(task: Task, trained: Trained, outcome: Outcome, snapshots: np.ndarray) -> Draws:
-    method = task.recipe.method
-    if trained.failure or outcome.diverged_at.any():
+def _draws(task: Task, trained: Draws, collected: LoopResult) -> Draws:
+    method, (last, _, diverged_at) = task.recipe.method, collected.results
+    if trained.failure or diverged_at.any():
         diverged = "Training diverged between snapshots. Try a lower snapshot_rate."
         return Draws({}, trained.history, trained.failure or diverged)
-    values, log_q = sample(snapshots, method.draws, posterior.generator(task))
-    last = posterior.only(outcome.weights)
-    arrays = posterior.independent_draws(values, log_q, last, method.prior_scale)
+    values, log_q = sample(collected.records[0], method.draws, prior.generator(task))
+    arrays = prior.independent_draws(values, log_q, prior.first(last), method.prior_scale)
     note = (
         "Each batch holds nearly all rows, so SWAG's snapshots barely differ and it understates "
         "the epistemic spread. Lower batch_size."
@@ -114,7 +114,7 @@ def sample(
     count, weights = snapshots.shape
     mean = snapshots.mean(axis=0, dtype=np.float64)
     deviations = (snapshots - mean) / np.sqrt(2 * (count - 1))
-    sd = np.maximum(np.linalg.norm(deviations, axis=0), LEAST_SD)
+    sd = np.maximum(np.linalg.norm(deviations, axis=0), MIN_SD)
     factor = deviations / sd  # Over `sd`, the covariance is I + factor.T @ factor.
     noise = generator.standard_normal((draws, weights))
     noise += generator.standard_normal((draws, count)) @ factor

@@ -7,13 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from uqflax.engine.descent import Trained, train
-from uqflax.engine.runtime import Runtime
-from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import Runtime
+from uqflax.engine.sgd import train
+from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
-from uqflax.methods import posterior
-from uqflax.methods.base import Draws, Method
-from uqflax.methods.posterior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP, flatten, log_normal
+from uqflax.methods import prior
+from uqflax.methods.method import Method
+from uqflax.methods.prior import (
+    DRAWS_HELP,
+    MAX_DRAWS,
+    PRIOR_HELP,
+    log_normal,
+    ravel,
+)
 from uqflax.networks import MLP
 from uqflax.networks.architecture import Arrays, Weights
 from uqflax.options import option
@@ -33,19 +40,19 @@ class Variational(Method):
     step_factor = 4  # The noise in the weights slows training.
 
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
-        return posterior.draw_weights(recipe, key, self.prior_scale)
+        return prior.draw_weights(recipe, key, self.prior_scale)
 
     def training_for(self, training: Training) -> Training:
         # Early stopping and clipping would each move the result away from the bound's optimum.
-        return posterior.without_decay(training).replace(validation_fraction=0, clip_norm=None)
+        return prior.without_decay(training).replace(validation_fraction=0, clip_norm=None)
 
-    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime | None) -> list[Draws]:
-        posterior.check_draws(len(tasks) * self.draws, tasks[0].recipe.architecture.profile.weights)
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
+        prior.check_draws(len(tasks) * self.draws, tasks[0].recipe.architecture.profile.weights)
         return list(map(_draws, tasks, train(data, tasks, 1, runtime)))
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
         params, state = super().init(recipe, key, start)
-        log_sd = jnp.full(posterior.count(params), jnp.log(FIRST_SD * self.prior_scale))
+        log_sd = jnp.full(prior.count(params), jnp.log(FIRST_SD * self.prior_scale))
         return Weights(params | {LOG_SD: log_sd}, state)
 
     def loss(
@@ -54,13 +61,13 @@ class Variational(Method):
         """Minus the bound for each row, from one draw of the weights."""
         recipe, (means, log_sd) = replica.recipe, _parts(weights)
         noise_key, network_key = jax.random.split(key)
-        mean, sd = flatten(means.params), jnp.exp(log_sd)
+        (mean, unravel), sd = ravel(means.params), jnp.exp(log_sd)
         values = mean + sd * jax.random.normal(noise_key, mean.shape, mean.dtype)
-        drawn = means._replace(params=posterior.unflatten(values, means.params))
+        drawn = means._replace(params=unravel(values))
         outputs, state = self.apply(recipe, drawn, batch.x, network_key, "train")
         spread = (mean**2 + sd**2) / self.prior_scale**2
         divergence = ((spread - 1) / 2 + jnp.log(self.prior_scale) - log_sd).sum()
-        return divergence / replica.rows - posterior.log_probs(recipe, outputs, batch).mean(), state
+        return divergence / replica.rows - recipe.log_likelihood(outputs, batch).mean(), state
 
 
 def _parts(weights: Weights) -> tuple[Weights, jax.Array]:
@@ -69,10 +76,10 @@ def _parts(weights: Weights) -> tuple[Weights, jax.Array]:
     return weights._replace(params=means), weights.params[LOG_SD]
 
 
-def _draws(task: Task, trained: Trained) -> Draws:
-    method, (means, log_sd) = task.recipe.method, _parts(posterior.only(trained.weights))
+def _draws(task: Task, trained: Draws) -> Draws:
+    method, (means, log_sd) = task.recipe.method, _parts(prior.first(trained.weights))
     sd = np.exp(log_sd, dtype=np.float64)
-    offsets = sd * posterior.generator(task).standard_normal((method.draws, len(sd)))
-    values, log_q = flatten(means.params, np) + offsets, log_normal(offsets, sd, np)
-    arrays = posterior.independent_draws(values, log_q, means, method.prior_scale)
+    offsets = sd * prior.generator(task).standard_normal((method.draws, len(sd)))
+    values, log_q = np.asarray(ravel(means.params)[0]) + offsets, log_normal(offsets, sd, np)
+    arrays = prior.independent_draws(values, log_q, means, method.prior_scale)
     return Draws(arrays, trained.history, trained.failure)

@@ -1,29 +1,33 @@
-"""The built-in networks. Any other NNX module serves too, given as a factory."""
+"""The built-in networks, and the adapter that makes pure functions of any NNX module."""
 
-from typing import Any
+from collections.abc import Callable
 
-from uqflax.factories import Factory, choose
-from uqflax.networks.base import Network
-from uqflax.networks.cnn import CNN
-from uqflax.networks.dropout import STAND_IN
+from uqflax.factories import Factory, as_factory, choose
+from uqflax.networks.architecture import Architecture, Weights
+from uqflax.networks.convnets import CNN, ResNet
 from uqflax.networks.mlp import MLP
-from uqflax.networks.resnet import ResNet
+from uqflax.networks.network import Network
 
+__all__ = ["CNN", "MLP", "NETWORKS", "Architecture", "Network", "ResNet", "Weights"]
 NETWORKS: dict[str, type[Network]] = {"mlp": MLP, "cnn": CNN, "resnet": ResNet}
+PLACEHOLDER_RATE = 0.5  # of dropout, in an architecture whose true rate comes with each call
 
 
-def as_network(given: Any) -> Network | Factory:
-    """A built-in network's options, or else the factory of the user's own module."""
+def as_network(given: Network | Callable | str) -> Network | Factory:
+    """A `Network`'s options, or else the factory of the user's own module."""
     if isinstance(given, Network):
         return given
-    factory = Factory.of(given, NETWORKS)
+    factory = as_factory(given, NETWORKS)
     if isinstance(factory.function, type) and issubclass(factory.function, Network):
         return choose(factory, Network, NETWORKS)
     return factory
 
 
-def apart_from_rate(network: Any) -> tuple[Any, float | None]:
+def split_dropout_rate(network: Network | Factory) -> tuple[Network | Factory, float | None]:
     """A built-in network as one that all dropout rates share, and its own rate, if it has one."""
-    if type(network) in NETWORKS.values() and network.dropout:
-        return network.replace(dropout=STAND_IN), network.dropout
+    if isinstance(network, Network) and type(network) in NETWORKS.values() and network.dropout:
+        return network.replace(dropout=PLACEHOLDER_RATE), network.dropout
     return network, None
+
+
+from uqflax.networks import split_dropout_rate as apart_from_rate  # noqa: E402, F401  # SHIM

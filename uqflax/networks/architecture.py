@@ -8,39 +8,62 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.extend.core import Jaxpr
+from jax.typing import DTypeLike
 
+from uqflax.data.inputs import Inputs, num_rows
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.factories import Factory
-from uqflax.networks import modes
-from uqflax.networks.base import Network
-from uqflax.networks.dropout import set_rate
-from uqflax.networks.modes import Mode
-from uqflax.networks.survey import (
-    Survey,
+from uqflax.networks.analysis import (
+    Analysis,
+    analyse,
+    count_activations,
     is_within,
     only_multiplies,
-    survey,
     total_loss,
-    values_computed,
 )
-from uqflax.networks.template import Arrays, Template, arrays_of, by_path, held, tracers_as_arrays
+from uqflax.networks.network import Network, set_dropout_rate
+from uqflax.networks.template import (
+    Arrays,
+    Mode,
+    Template,
+    arrays_of,
+    by_path,
+    call_module,
+    compute_in_float32,
+    layers_with,
+    set_mode,
+    to_storage,
+    tracers_as_arrays,
+)
 
 SHARED = "likelihood"  # the name of the likelihood's own parameters among the network's
-OWN_LOSS = "network:loss"  # in the state after a training pass, if the module has sown losses
+AUXILIARY_LOSS = "network:loss"  # in the state after a training pass, if the module has sown losses
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
     jax.errors.NonConcreteBooleanIndexError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
+FlatSpec = tuple[tuple[jax.ShapeDtypeStruct, ...], Any]  # leaves and structure, which have a hash
 
 
 class Weights(NamedTuple):
-    """Arrays by their path in the module, such as "hidden.0.kernel"."""
+    """A network's arrays, in two dicts whose keys are paths such as "hidden.0.kernel".
+
+    Those of several members are stacked on a leading axis. A method may add keys of its own to
+    either dict, and the network ignores them.
+    """
 
     params: Arrays  # what gradients change
     state: Arrays  # all else, such as batch statistics, constants and frozen parameters
+
+    @classmethod
+    def from_arrays(cls, arrays: dict[str, Any]) -> Self:
+        """The weights among a method's `Draws.arrays`."""
+        return cls(arrays["params"], arrays.get("state", {}))
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -58,21 +81,32 @@ class Profile(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
-    """A network with its sizes. Equal architectures share compiled programs."""
+    """A network with its sizes, as the pure functions `init` and `apply`.
+
+    Equal architectures share compiled programs.
+    """
 
     network: Network | Factory
-    input_shape: tuple[int, ...]  # of one row
+    input_spec: Inputs = dataclasses.field(compare=False)  # `jax.ShapeDtypeStruct`s of one row
     outputs: int
     shared: int = 0  # learned values that follow the outputs and are the same for every row
     all_dropout: bool = False  # also that of the layers built with `deterministic=True`
     same_constants: bool = False  # for every key
     # It is part of equality, since one factory may build different modules at different times.
     template: Template = dataclasses.field(init=False, repr=False, hash=False)
-    survey: Survey = dataclasses.field(init=False, repr=False, compare=False)
+    analysis: Analysis = dataclasses.field(init=False, repr=False, compare=False)
     # Whether the module needs the values of its constants while it is built.
     is_eager: bool = dataclasses.field(init=False, repr=False, compare=False)
+    _flat_spec: FlatSpec = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.input_spec, tuple):  # SHIM
+            vars(self).update(input_spec=jax.ShapeDtypeStruct(self.input_spec, jnp.float32))  # SHIM
+        leaves, structure = jax.tree.flatten(self.input_spec)
+        narrow = (
+            jax.ShapeDtypeStruct(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in leaves
+        )
+        vars(self).update(_flat_spec=(tuple(narrow), structure))
         try:
             self._trace(is_eager=False)
         except (*NEEDS_VALUES, jax.errors.UnexpectedTracerError):
@@ -86,10 +120,10 @@ class Architecture:
 
     def _trace(self, is_eager: bool) -> None:
         # A built-in network is fixed by its options, so a batch of tasks need trace it only once.
-        trace = _template_once if self.is_built_in else _template
-        template = trace(self.network, self.input_shape, self.outputs, is_eager)
+        trace = _cached_template if self.is_built_in else _template
+        template = trace(self.network, self._flat_spec, self.outputs, is_eager)
         vars(self).update(template=template, is_eager=is_eager)
-        vars(self).update(survey=Survey() if self.is_built_in else _survey(self))
+        vars(self).update(analysis=Analysis() if self.is_built_in else _analyse(self))
 
     @property
     def is_built_in(self) -> bool:
@@ -100,21 +134,35 @@ class Architecture:
     def needs_x64(self) -> bool:
         """Whether the module has arrays that only JAX's 64-bit mode can hold."""
         wide = "float64", "complex128", "int64", "uint64"
-        return any(str(like.dtype) in wide for like in self.template.likes.values())
+        return any(str(spec.dtype) in wide for spec in self.template.specs.values())
+
+    input_shape = property(lambda self: self.input_spec.shape)  # SHIM
+    survey = property(lambda self: self.analysis)  # SHIM
+    check = property(lambda self: self.check_shapes)  # SHIM
+
+    def batch_spec(self, rows: int) -> Inputs:
+        """The shapes and dtypes of a batch of inputs."""
+        leaves, structure = self._flat_spec
+        return structure.unflatten([a.update(shape=(rows, *a.shape)) for a in leaves])
+
+    def cast_inputs(self, x: Inputs) -> Inputs:
+        """Unscaled host arrays in the network's dtypes. Values that do not fit are refused."""
+        return jax.tree.map_with_path(_cast_exactly, x, self.batch_spec(1))
 
     def with_all_dropout(self) -> Self:
         """Itself, unless some layers were built with their dropout off."""
         if self.is_built_in:
             return self
         module = nnx.eval_shape(lambda: self.build(jax.random.key(0)))
-        is_same = not modes.layers_with(module, "deterministic")
+        is_same = not layers_with(module, "deterministic")
         return self if is_same else dataclasses.replace(self, all_dropout=True)
 
     def build(self, key: jax.Array) -> nnx.Module:
         """A freshly initialised module."""
-        return _build(self.network, self.input_shape, self.outputs, self.is_eager, key)
+        return _build(self.network, self._flat_spec, self.outputs, self.is_eager, key)
 
     def init(self, key: jax.Array) -> Weights:
+        """Freshly initialised weights."""
         weights = self.weights_of(self.build(key))
         if self.same_constants:
             return weights._replace(state=self.weights_of(self.build(jax.random.key(0))).state)
@@ -122,19 +170,24 @@ class Architecture:
 
     def weights_of(self, module: nnx.Module) -> Weights:
         """The weights of a module that has this architecture. Shared values start at 0."""
-        likes, trained = self.template.likes, self.template.params.likes.keys() - self.survey.frozen
-        sown = *self.survey.recorded, *by_path(nnx.state(module, nnx.Intermediate))
+        specs, trained = (
+            self.template.specs,
+            self.template.params.specs.keys() - self.analysis.frozen,
+        )
+        sown = *self.analysis.recorded, *by_path(nnx.state(module, nnx.Intermediate))
         params: Arrays = {}
         state: Arrays = {}
         for path, array in arrays_of(module).items():
-            if path in likes:
-                (params if path in trained else state)[path] = held(array, likes[path])
+            if path in specs:
+                (params if path in trained else state)[path] = to_storage(array, specs[path])
             elif not any(is_within(path, name) for name in sown):
-                state[path] = jnp.asarray(array)  # for `check` to name
+                state[path] = jnp.asarray(array)  # for `check_shapes` to name
         shared = {SHARED: jnp.zeros(self.shared, jnp.float32)} if self.shared else {}
         return Weights(params | shared, state)
 
-    def modules(self, stacked: Weights, key: jax.Array, dropout: Any = None) -> list[nnx.Module]:
+    def modules(
+        self, stacked: Weights, key: jax.Array, dropout: float | jax.Array | None = None
+    ) -> list[nnx.Module]:
         """One module for each of some (members, ...) weights, ready to predict."""
         arrays = stacked.params | stacked.state
         if arrays.keys() != self.shapes.keys():
@@ -144,68 +197,75 @@ class Architecture:
             )
         modules = []
         for number, values in enumerate(zip(*arrays.values(), strict=True)):
-            own = self.template.declared(jax.device_put(dict(zip(arrays, values, strict=True))))
-            modules.append(self._module(own, jax.random.fold_in(key, number), "predict", dropout))
+            member = self.template.from_storage(
+                jax.device_put(dict(zip(arrays, values, strict=True)))
+            )
+            modules.append(
+                self._module(member, jax.random.fold_in(key, number), "predict", dropout)
+            )
         return modules
 
     def apply(
         self,
         weights: Weights,
-        x: jax.Array,
+        x: Inputs,
         key: jax.Array,
         mode: Mode,
-        dtype: Any = None,
-        dropout: Any = None,
+        dtype: DTypeLike | None = None,
+        dropout: float | jax.Array | None = None,
     ) -> tuple[jax.Array, Arrays]:
-        """(rows, *input_shape) -> (rows, outputs + shared), and the updated state.
+        """A batch of inputs -> (rows, outputs + shared) in float32, and the updated state.
 
-        With a `dtype`, the network computes in it as far as it can. What goes in and comes out
-        stays float32. `dropout`, which may be traced, replaces the rate of a built-in network.
+        With a `dtype`, the network computes in it as far as it can. `dropout`, which may be
+        traced, replaces the rate of a built-in network.
         """
-        x_dtype, dtype = _casts(self, dtype) if dtype and not self.is_built_in else (dtype, dtype)
-        x = x.astype(x_dtype) if x_dtype else x
-        given = self.template.declared(weights.params | weights.state, dtype)
+        if dtype:
+            rounded, dtype = _precision(self, dtype)
+            x = _with_dtype(x, rounded, dtype)
+        given = self.template.from_storage(weights.params | weights.state, dtype)
         outputs, module = self._call(given, x, key, mode, dtype, dropout)
         outputs = outputs.astype(jnp.float32)
         if self.shared:
-            shared = jnp.broadcast_to(weights.params[SHARED], (len(x), self.shared))
+            shared = jnp.broadcast_to(weights.params[SHARED], (num_rows(x), self.shared))
             outputs = jnp.concatenate([outputs, shared], axis=-1)
         state = dict(weights.state)
         for path, after in arrays_of(module).items():
             if path in state and after is not given[path]:
-                like, old = self.template.likes[path], state[path]
-                state[path] = jnp.asarray(held(after, like), old.dtype)
-                if given[path].dtype != like.dtype:  # Being rounded for this pass is no update.
+                spec, old = self.template.specs[path], state[path]
+                state[path] = jnp.asarray(to_storage(after, spec), old.dtype)
+                if given[path].dtype != spec.dtype:  # Being rounded for this pass is no update.
                     state[path] = jnp.where(after == given[path], old, state[path])
-        if mode == "train" and self.survey.losses:
-            state[OWN_LOSS] = total_loss(module, self.survey.losses)
+        if mode == "train" and self.analysis.losses:
+            state[AUXILIARY_LOSS] = total_loss(module, self.analysis.losses)
         return outputs, state
 
-    def _module(self, arrays: Arrays, key: jax.Array, mode: Mode, dropout: Any) -> nnx.Module:
+    def _module(
+        self, arrays: Arrays, key: jax.Array, mode: Mode, dropout: float | jax.Array | None
+    ) -> nnx.Module:
         module = self.template.module(arrays, key)
         if dropout is not None:
-            set_rate(module, dropout)
-        modes.set_mode(module, mode, self.all_dropout)
+            set_dropout_rate(module, dropout)
+        set_mode(module, mode, self.all_dropout)
         return module
 
     def _call(
         self,
         arrays: Arrays,
-        x: jax.Array,
+        x: Inputs,
         key: jax.Array,
         mode: Mode,
-        dtype: Any = None,
-        dropout: Any = None,
+        dtype: DTypeLike | None = None,
+        dropout: float | jax.Array | None = None,
     ) -> tuple[jax.Array, nnx.Module]:
         stored_key, call_key = jax.random.split(key)
         module = self._module(arrays, stored_key, mode, dropout)
         if dtype == jnp.float32:
-            modes.widen(module)
-        outputs = modes.call(module, x, call_key, mode)
-        if (shape := getattr(outputs, "shape", None)) != (len(x), self.outputs):
+            compute_in_float32(module)
+        outputs = call_module(module, x, call_key, mode)
+        if (shape := getattr(outputs, "shape", None)) != (num_rows(x), self.outputs):
             raise InputError(
                 f"The network must return shape (rows, {self.outputs}) for this likelihood, "
-                f"but gave {shape or type(outputs).__name__} for {len(x)} row(s)."
+                f"but gave {shape or type(outputs).__name__} for {num_rows(x)} row(s)."
             )
         if jnp.iscomplexobj(outputs):
             raise InputError("The network's outputs are complex. Return real parts or magnitudes.")
@@ -215,14 +275,16 @@ class Architecture:
     def shapes(self) -> dict[str, list[int]]:
         """Of `Weights`, which hold complex values and keys with one more axis."""
         shapes = {
-            path: list(like.shape if _is_real(like) else jax.eval_shape(held, like, like).shape)
-            for path, like in self.template.likes.items()
+            path: list(
+                spec.shape if _is_real(spec) else jax.eval_shape(to_storage, spec, spec).shape
+            )
+            for path, spec in self.template.specs.items()
         }
         return shapes | ({SHARED: [self.shared]} if self.shared else {})
 
-    def check(self, found: dict[str, list[int]], source: str) -> None:
+    def check_shapes(self, found: dict[str, list[int]], source: str) -> None:
         """Refuse the shapes of some weights unless they are exactly this architecture's."""
-        wanted, declared = self.shapes, Weights(self.template.likes, {}).shapes
+        wanted, declared = self.shapes, Weights(self.template.specs, {}).shapes
         for path in sorted(found.keys() | wanted.keys()):
             if found.get(path) not in (wanted.get(path), declared.get(path, "")):
                 raise InputError(
@@ -241,9 +303,12 @@ class Architecture:
 
 
 def _build(
-    network: Any, input_shape: tuple[int, ...], outputs: int, is_eager: bool, key: jax.Array
+    network: Network | Factory, flat_spec: FlatSpec, outputs: int, is_eager: bool, key: jax.Array
 ) -> nnx.Module:
-    inputs = input_shape if len(input_shape) > 1 else input_shape[0]
+    leaves, structure = flat_spec
+    inputs = structure.unflatten([leaf.shape for leaf in leaves])
+    if isinstance(inputs, tuple) and len(inputs) == 1:  # A table's factory gets a column count.
+        (inputs,) = inputs
     rngs = nnx.Rngs(key)
     evaluation = jax.ensure_compile_time_eval if is_eager else contextlib.nullcontext
     with tracers_as_arrays(), evaluation():
@@ -262,10 +327,12 @@ def _build(
     )
 
 
-def _template(network: Any, input_shape: tuple[int, ...], outputs: int, is_eager: bool) -> Template:
+def _template(
+    network: Network | Factory, flat_spec: FlatSpec, outputs: int, is_eager: bool
+) -> Template:
     try:
-        return Template.of(
-            lambda: _build(network, input_shape, outputs, is_eager, jax.random.key(0))
+        return Template.trace(
+            lambda: _build(network, flat_spec, outputs, is_eager, jax.random.key(0))
         )
     except NEEDS_VALUES as error:
         if not is_eager:
@@ -276,56 +343,88 @@ def _template(network: Any, input_shape: tuple[int, ...], outputs: int, is_eager
         ) from error
 
 
-_template_once = functools.lru_cache(maxsize=256)(_template)
+_cached_template = functools.lru_cache(maxsize=256)(_template)
 
 
-def _is_real(like: Any) -> bool:
-    return jnp.issubdtype(like.dtype, jnp.floating)
+def _is_real(spec: jax.ShapeDtypeStruct) -> bool:
+    return jnp.issubdtype(spec.dtype, jnp.floating)
 
 
-def _two_rows(architecture: Architecture, dtype: Any = jnp.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((2, *architecture.input_shape), dtype)
+def _cast_exactly(path: tuple, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> np.ndarray:
+    """A cast that may round a float, but neither wraps an integer around nor overflows."""
+    array = np.asarray(array)
+    if spec.dtype.kind in "iuf" and array.size and not np.can_cast(array.dtype, spec.dtype):
+        limits = np.finfo(spec.dtype) if spec.dtype.kind == "f" else np.iinfo(spec.dtype)
+        is_beyond = ((array < limits.min) | (array > limits.max)) & np.isfinite(array)
+        if is_beyond.any():
+            name = f"input {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
+            raise InputError(
+                f"The {name if path else 'input array'} holds {array[is_beyond][0]}, which does "
+                f"not fit the {spec.dtype} that the network gets. Renumber or rescale its values."
+            )
+    return array.astype(spec.dtype, copy=False)
+
+
+def _with_dtype(x: Inputs, chosen: frozenset[int], dtype: DTypeLike | None) -> Inputs:
+    """The inputs, with the leaves at these indices cast."""
+    leaves, structure = jax.tree.flatten(x)
+    return structure.unflatten(
+        [a.astype(dtype) if i in chosen else a for i, a in enumerate(leaves)]
+    )
 
 
 @functools.lru_cache(maxsize=256)
-def _survey(architecture: Architecture) -> Survey:
-    def forward(arrays: Arrays, x: jax.Array) -> tuple:
+def _analyse(architecture: Architecture) -> Analysis:
+    def forward(arrays: Arrays, x: Inputs) -> tuple:
         return architecture._call(arrays, x, jax.random.key(0), "train")
 
-    return survey(forward, architecture.template, _two_rows(architecture))
+    return analyse(forward, architecture.template, architecture.batch_spec(2))
 
 
 @functools.lru_cache(maxsize=256)
-def _casts(architecture: Architecture, dtype: Any) -> tuple[Any, Any]:
-    """The dtypes of the input and of the parameters, where None keeps their own.
+def _precision(
+    architecture: Architecture, dtype: DTypeLike
+) -> tuple[frozenset[int], DTypeLike | None]:
+    """Which input leaves to round to `dtype`, and the parameters' dtype, or None for their own.
 
-    An input is rounded only if it is just multiplied by weights, so token ids stay distinct.
+    A user's network has an input rounded only if it is a float that is just multiplied by weights,
+    so that token ids stay distinct even as floats.
     """
-    template = architecture.template
-    mode: Mode = "predict" if dtype == jnp.float32 else "train"
+    template, x = architecture.template, architecture.batch_spec(2)
+    is_widening = dtype == jnp.float32
+    if architecture.is_built_in:
+        return frozenset(() if is_widening else [0]), dtype
 
-    def forward(x: jax.Array, arrays: Arrays) -> jax.Array:
-        given = template.declared(arrays, dtype)
-        return architecture._call(given, x, jax.random.key(0), mode, dtype)[0]
+    def trace(rounded: frozenset[int]) -> Jaxpr | None:
+        def forward(x: Inputs, arrays: Arrays) -> jax.Array:
+            given, key = template.from_storage(arrays, dtype), jax.random.key(0)
+            return architecture._call(given, x, key, "predict" if is_widening else "train", dtype)[
+                0
+            ]
 
-    for x_dtype in dict.fromkeys((dtype, jnp.float32)):
-        # An FFT, or a scan whose carry changes its dtype, refuses some precisions.
-        with contextlib.suppress(TypeError, ValueError):
-            jaxpr = jax.make_jaxpr(forward)(_two_rows(architecture, x_dtype), template.likes).jaxpr
-            if x_dtype == jnp.float32 or only_multiplies(jaxpr, jaxpr.invars[:1]):
-                return x_dtype, dtype
-    return None, None
+        inputs = jax.eval_shape(lambda x: _with_dtype(x, rounded, dtype), x)
+        try:
+            return jax.make_jaxpr(forward)(inputs, template.specs).jaxpr
+        except (TypeError, ValueError):  # An FFT, or a scan's carry, refuses some precisions.
+            return None
+
+    floats = frozenset(i for i, leaf in enumerate(jax.tree.leaves(x)) if _is_real(leaf))
+    if floats and not is_widening and (jaxpr := trace(floats)):
+        rounded = frozenset(i for i in floats if only_multiplies(jaxpr, [jaxpr.invars[i]]))
+        if rounded == floats or (rounded and trace(rounded)):
+            return rounded, dtype
+    return frozenset(), dtype if trace(frozenset()) else None
 
 
 @functools.lru_cache(maxsize=256)
 def _profile(architecture: Architecture) -> Profile:
     shared = {SHARED: jax.ShapeDtypeStruct((architecture.shared,), jnp.float32)}
-    weights = Weights(architecture.template.likes | shared, {})
+    weights = Weights(architecture.template.specs | shared, {})
     program = jax.make_jaxpr(lambda w, x: architecture.apply(w, x, jax.random.key(0), "dropout"))
-    jaxpr = program(weights, _two_rows(architecture))
+    jaxpr = program(weights, architecture.batch_spec(2))
     return Profile(
         weights=sum(map(math.prod, architecture.shapes.values())),
-        activations=values_computed(jaxpr, nested=not architecture.is_built_in) // 2,
+        activations=count_activations(jaxpr, nested=not architecture.is_built_in) // 2,
         convolves="conv_general_dilated" in (text := str(jaxpr)),
         is_random="random_bits" in text,
     )

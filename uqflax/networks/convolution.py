@@ -1,14 +1,10 @@
 """A convolution that is fast inside the engine's scan, on every platform."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-
-from uqflax.errors import InputError
 
 
 class Convolution(nnx.Module):
@@ -51,21 +47,3 @@ def by_patches(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     patches = jnp.concatenate(shifted, axis=-1)
     product = patches.reshape(-1, size * size * inputs) @ kernel.reshape(-1, outputs)
     return product.reshape(*patches.shape[:3], outputs)
-
-
-def image_shape(inputs: Any, network: str, halvings: int) -> tuple[int, int, int]:
-    """`inputs` as (height, width, channels), for a network that halves the sides this often."""
-    if np.ndim(inputs) == 0:
-        raise InputError(f"The {network} needs images, but the data is a table. Use the mlp.")
-    if len(inputs) != 3:
-        raise InputError(
-            f"The {network} needs images of shape (height, width, channels), not {inputs}. "
-            "For grey images, add a last axis of length 1."
-        )
-    height, width, channels = inputs
-    if min(height, width) < (least := 2**halvings):
-        raise InputError(
-            f"This {network} needs images of {least} × {least} pixels or more, not {height} × "
-            f"{width}. Check that the channels are the last axis, or use a shallower network."
-        )
-    return height, width, channels

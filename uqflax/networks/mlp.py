@@ -1,15 +1,21 @@
 """A multilayer perceptron."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from uqflax.networks.base import Network
-from uqflax.networks.dropout import Dropout
+from uqflax.networks.network import (
+    Dense,
+    Head,
+    InputShape,
+    Network,
+    TracedDropout,
+    as_float,
+    one_array,
+)
 from uqflax.options import option
 
 
@@ -56,8 +62,8 @@ class MLP(Network):
         1.0, "The sd of the first frequencies, in radians per sd of the input.", above=0
     )
 
-    def build(self, inputs: Any, outputs: int, rngs: nnx.Rngs) -> nnx.Module:
-        return Perceptron(self, int(np.prod(inputs)), outputs, rngs)
+    def build(self, inputs: InputShape, outputs: int, rngs: nnx.Rngs) -> nnx.Module:
+        return Perceptron(self, int(np.prod(one_array(inputs, "mlp"))), outputs, rngs)
 
 
 class Perceptron(nnx.Module):
@@ -67,11 +73,11 @@ class Perceptron(nnx.Module):
         *fan_ins, last = [embedded] + [options.width] * options.depth
         self.hidden = nnx.List([Dense(size, options.width, rngs) for size in fan_ins])
         self.activation = options.activation
-        self.dropout = Dropout(options.dropout)
+        self.dropout = TracedDropout(options.dropout)
         self.head = Head(last, outputs, rngs)
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
-        x = x.reshape(len(x), -1)
+        x = as_float(x).reshape(len(x), -1)
         if self.embedding is not None:
             x = self.embedding(x)
         for layer in self.hidden:
@@ -92,45 +98,3 @@ class Periodic(nnx.Module):
         frequencies = self.scale * self.frequencies[...]
         phase = jnp.tile(x, len(frequencies)) * frequencies.ravel()
         return jnp.concatenate([x, jnp.sin(phase), jnp.cos(phase)], axis=-1)
-
-
-class Dense(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs):
-        self.kernel = nnx.Param(_uniform(rngs, (inputs, outputs), std=inputs**-0.5))
-        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return _matmul(x, self.kernel[...]) + self.bias[...]
-
-
-class Head(nnx.Module):
-    """A last layer. Its kernel is (outputs, inputs), since few outputs fill no vector register."""
-
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs):
-        self.kernel = nnx.Param(_uniform(rngs, (outputs, inputs), std=inputs**-0.5))
-        self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        by_output = self.kernel[...] @ x.T + self.bias[...][:, None]
-        return _kept_as_is(by_output).T
-
-
-def _uniform(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> jax.Array:
-    return jax.random.uniform(rngs.params(), shape, jnp.float32, -1, 1) * std * 3**0.5
-
-
-def _kept_as_is(array: jax.Array) -> jax.Array:
-    """Stop XLA from folding a transpose into a product, which its fast CPU kernels then decline."""
-    return jax.lax.optimization_barrier(array) if jax.default_backend() == "cpu" else array
-
-
-@jax.custom_jvp
-def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """`x @ kernel`, whose gradient `x.T @ g` uses a real copy of `x.T`."""
-    return x @ kernel
-
-
-@_matmul.defjvp
-def _matmul_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    (x, kernel), (x_dot, kernel_dot) = primals, tangents
-    return x @ kernel, x_dot @ kernel + jnp.einsum("io,ir->or", kernel_dot, _kept_as_is(x.T)).T

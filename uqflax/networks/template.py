@@ -1,73 +1,84 @@
-"""A module taken apart into its structure and plain arrays by path, and put together again.
+"""An NNX module split into its structure and plain arrays by path, and how it is called.
 
 Optimisers, priors, samplers and files see only real arrays of 32 bits or more, so that no small
 update is rounded away. The module gets each array back in the dtype that it declared.
 """
 
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.pytreelib import DATA_REGISTRY
 from jax.extend.core.primitives import convert_element_type_p
+from jax.typing import DTypeLike
 
+from uqflax.data.inputs import Inputs
 from uqflax.errors import InputError
 
-Arrays = dict[str, Any]
+Arrays = dict[str, Any]  # by their path in the module, such as "hidden.0.kernel"
+# "train" turns on dropout and updates batch statistics; "dropout" turns on dropout alone.
+Mode = Literal["train", "predict", "dropout"]
 
 
-class Part(NamedTuple):
+class Collection(NamedTuple):
+    """One kind of a module's variables, without their values."""
+
     structure: Any
-    likes: Arrays  # the shape and dtype at each path
+    specs: dict[str, jax.ShapeDtypeStruct]
 
-    def filled(self, arrays: Arrays) -> Any:
-        return jax.tree.unflatten(self.structure, [arrays[path] for path in self.likes])
+    def fill(self, arrays: Arrays) -> nnx.State:
+        return jax.tree.unflatten(self.structure, [arrays[path] for path in self.specs])
 
 
 class Template(NamedTuple):
     """All of a module but its values."""
 
-    graph: Any
-    params: Part
-    streams: Part
-    state: Part
+    graph: nnx.GraphDef
+    params: Collection
+    rngs: Collection
+    state: Collection
 
     @classmethod
-    def of(cls, build: Callable[[], nnx.Module]) -> Self:
+    def trace(cls, build: Callable[[], nnx.Module]) -> Self:
         graph, *parts = jax.eval_shape(lambda: _split(build()))
-        return cls(graph, *(Part(jax.tree.structure(part), by_path(part)) for part in parts))
+        return cls(graph, *(Collection(jax.tree.structure(part), by_path(part)) for part in parts))
 
     @property
-    def likes(self) -> Arrays:
-        return self.params.likes | self.state.likes
+    def specs(self) -> dict[str, jax.ShapeDtypeStruct]:
+        return self.params.specs | self.state.specs
 
-    def declared(self, arrays: Arrays, dtype: Any = None) -> Arrays:
-        """Held arrays as the module takes them. A `dtype` of float32 widens the parameters that
-        are narrower, and any other replaces that of all real ones."""
+    def from_storage(self, arrays: Arrays, dtype: DTypeLike | None = None) -> Arrays:
+        """Stored arrays in the dtypes that the module declared.
+
+        A `dtype` of float32 widens the parameters that are narrower, and any other replaces the
+        dtype of all real parameters.
+        """
         cast = {
-            path: jnp.promote_types(like.dtype, dtype) if dtype == jnp.float32 else dtype
-            for path, like in self.params.likes.items()
-            if dtype and jnp.issubdtype(like.dtype, jnp.floating)
+            path: jnp.promote_types(spec.dtype, dtype) if dtype == jnp.float32 else dtype
+            for path, spec in self.params.specs.items()
+            if dtype and jnp.issubdtype(spec.dtype, jnp.floating)
         }
         return {
-            path: _declared(arrays[path], cast.get(path, like.dtype), like.weak_type)
-            for path, like in self.likes.items()
+            path: _from_storage(arrays[path], cast.get(path, spec.dtype), spec.weak_type)
+            for path, spec in self.specs.items()
         }
 
     def module(self, arrays: Arrays, key: jax.Array) -> nnx.Module:
-        """The module with these declared arrays. `key` seeds the random streams that it stores."""
+        """The module with arrays from `from_storage`. `key` seeds the random streams it keeps."""
 
-        def fresh(number: int, like: Any) -> jax.Array:
-            if not _is_key(like.dtype):
-                return jnp.zeros(like.shape, like.dtype)
-            own = jax.random.fold_in(key, number)
-            return jax.random.split(own, like.shape) if like.shape else own  # stacked blocks
+        def fresh(number: int, spec: jax.ShapeDtypeStruct) -> jax.Array:
+            if not _is_key(spec.dtype):
+                return jnp.zeros(spec.shape, spec.dtype)
+            stream = jax.random.fold_in(key, number)
+            return jax.random.split(stream, spec.shape) if spec.shape else stream  # stacked blocks
 
-        streams = {p: fresh(i, like) for i, (p, like) in enumerate(self.streams.likes.items())}
-        parts = self.params.filled(arrays), self.streams.filled(streams), self.state.filled(arrays)
+        rngs = {p: fresh(i, spec) for i, (p, spec) in enumerate(self.rngs.specs.items())}
+        parts = self.params.fill(arrays), self.rngs.fill(rngs), self.state.fill(arrays)
         return nnx.merge(self.graph, *parts, copy=True)
 
 
@@ -77,18 +88,18 @@ def arrays_of(module: nnx.Module) -> Arrays:
     return by_path(params) | by_path(state)
 
 
-def held(array: Any, like: Any) -> jax.Array:
+def to_storage(array: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
     """A key as its bits, a complex array as (..., 2) real ones, and a narrow float as float32."""
-    if _is_key(like.dtype):
+    if _is_key(spec.dtype):
         return jax.random.key_data(array)
-    dtype = jax.dtypes.canonicalize_dtype(like.dtype)
+    dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         array = jnp.asarray(array, dtype)
         return jnp.stack([array.real, array.imag], axis=-1)
-    return jnp.asarray(array, jnp.float32 if is_narrow(dtype) else dtype)
+    return jnp.asarray(array, jnp.float32 if _is_narrow(dtype) else dtype)
 
 
-def is_narrow(dtype: Any) -> bool:
+def _is_narrow(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
 
 
@@ -114,10 +125,69 @@ def tracers_as_arrays() -> Iterator[None]:
         DATA_REGISTRY.difference_update(added)
 
 
-def _declared(array: Any, dtype: Any, is_weak: bool) -> Any:
-    """The inverse of `held`."""
+def call_module(module: nnx.Module, x: Inputs, key: jax.Array, mode: Mode) -> Any:
+    """Call the module with those of the usual arguments that it takes."""
+    offered: dict[str, Any] = dict.fromkeys(("train", "training", "is_training"), mode != "predict")
+    offered |= {"deterministic": mode == "predict", "use_running_average": mode != "train"}
+    offered["rngs"] = nnx.Rngs(key)
+    signature = inspect.signature(module)
+    given = {name: value for name, value in offered.items() if name in signature.parameters}
+    try:
+        signature.bind(x, **given)
+    except TypeError as error:
+        raise InputError(
+            f"The network cannot be called on a batch of inputs: {error}. Besides those, it can "
+            f"be given only {', '.join(offered)}."
+        ) from None
+    return module(x, **given)
+
+
+def set_mode(module: nnx.Module, mode: Mode, all_dropout: bool = False) -> None:
+    """Layers that were built with their dropout off, or their statistics fixed, stay so."""
+    kind = type(module)  # An attribute may hide its `train`.
+    if mode == "predict":
+        kind.eval(module)
+        return
+    flags = ["use_running_average"] + ([] if all_dropout else ["deterministic"])
+    kept = [(layer, flag) for flag in flags for layer in layers_with(module, flag)]
+    kind.train(module)
+    for layer, flag in kept:
+        setattr(layer, flag, True)
+    if mode == "dropout":
+        module.set_attributes(use_running_average=True, raise_if_not_found=False)
+        for _, layer in nnx.iter_modules(module):
+            if isinstance(layer, nnx.BatchNorm):
+                layer.__class__ = _with_stored_statistics(type(layer))
+
+
+def layers_with(module: nnx.Module, flag: str) -> list[nnx.Module]:
+    return [layer for _, layer in nnx.iter_modules(module) if getattr(layer, flag, None) is True]
+
+
+def compute_in_float32(module: nnx.Module) -> None:
+    """Have the layers that were built to compute in fewer bits compute in float32."""
+    for _, layer in nnx.iter_modules(module):
+        for name in ("dtype", "param_dtype"):
+            dtype = vars(layer).get(name)
+            if isinstance(dtype, type | jnp.dtype) and _is_narrow(dtype):
+                setattr(layer, name, jnp.float32)
+
+
+@functools.cache
+def _with_stored_statistics(kind: Any) -> type[nnx.BatchNorm]:
+    """A BatchNorm that ignores its caller, whose one `train` flag may also switch dropout."""
+
+    class Stored(kind):
+        def __call__(self, x: jax.Array, use_running_average: Any = None, **rest: Any) -> jax.Array:
+            return super().__call__(x, use_running_average=True, **rest)
+
+    return Stored
+
+
+def _from_storage(array: jax.Array, dtype: Any, is_weak: bool) -> jax.Array:
+    """The inverse of `to_storage`."""
     if is_weak:  # As `jnp.full(3, 0.5)` is, which leaves bfloat16 activations in bfloat16.
-        array = _declared(array, dtype, is_weak=False)
+        array = _from_storage(array, dtype, is_weak=False)
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         return convert_element_type_p.bind(array, new_dtype=dtype, weak_type=True, sharding=None)
     if array.dtype == dtype:

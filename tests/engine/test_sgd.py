@@ -10,20 +10,20 @@ from scipy import stats
 
 import uqflax as uq
 from tests import small
-from uqflax.engine import descent, devices
-from uqflax.engine.tasks import DeviceData
-from uqflax.model.preparation import prepare
+from tests.tasks import make_task
+from uqflax import methods
+from uqflax.engine.mesh import AXIS
 
-DATA = small.dataset(*small.curve())
+X, Y = small.curve()
 ROWS = np.arange(140)  # as many as the shared model trains on
 
 
 def task(rows=ROWS, seed=0, **training):
-    return prepare(DATA, small.config(seed, **training), rows).task
+    return make_task(X, Y, rows, seed=seed, **training)
 
 
 def train(*tasks, members=3):
-    return descent.train(DeviceData.of(DATA.x, tasks), tasks, members, None)
+    return methods.train(methods.DeviceData.from_tasks(X, tasks), tasks, members)
 
 
 def flat(trained):
@@ -42,9 +42,9 @@ def alone():
 
 @pytest.mark.parametrize(("members", "device_count", "chunk"), [(2, 1, 2), (7, 3, 1), (11, 2, 3)])
 def test_members_are_the_same_in_any_layout(monkeypatch, alone, members, device_count, chunk):
-    mesh = Mesh(np.array(jax.devices()[:device_count]), (devices.AXIS,))
-    monkeypatch.setattr("uqflax.engine.layout.mesh_for", lambda *_: mesh)
-    monkeypatch.setattr("uqflax.engine.layout.Cost.best_chunk", chunk)
+    mesh = Mesh(np.array(jax.devices()[:device_count]), (AXIS,))
+    monkeypatch.setattr("uqflax.engine.mesh.mesh_for", lambda *_: mesh)
+    monkeypatch.setattr("uqflax.engine.mesh.Cost.best_chunk", chunk)
     weights = flat(train(task(), members=members)[0])
     assert len(np.unique(weights, axis=0)) == members
     assert_same(weights[:3], flat(alone)[:members])
@@ -89,7 +89,7 @@ def test_each_member_stops_on_its_own_and_keeps_its_best_weights():
         assert history.step.max() == kept.step + 40
         window = slice(14 * member, 14 * member + 14)
         p = {path: array[member] for path, array in trained.weights.params.items()}
-        hidden = noise.x_scaler.apply(DATA.x[window]) @ p["hidden.0.kernel"] + p["hidden.0.bias"]
+        hidden = noise.x_scaler.apply(X[window]) @ p["hidden.0.kernel"] + p["hidden.0.bias"]
         mean, raw = (hidden / (1 + np.exp(-hidden)) @ p["head.kernel"].T + p["head.bias"]).T
         nll = -stats.norm.logpdf(noise.y[window, 0], mean, np.logaddexp(0, raw) + 1e-4).mean()
         assert kept.validation_nll == pytest.approx(nll, abs=1e-4)
@@ -105,7 +105,7 @@ def test_each_member_is_clipped_by_its_own_norm(alone):
     )
     start = jax.tree.map(lambda a: (a.T * np.float32([0.1, 1, 2])).T, alone.weights)
     (trained,) = train(dataclasses.replace(one_step, start=start))
-    moved = flat(trained) - flat(alone._replace(weights=start))
+    moved = flat(trained) - flat(methods.Draws(start._asdict(), {}))
     assert np.linalg.norm(moved, axis=1) == pytest.approx([0.01] * 3, rel=1e-3)
 
 

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import uqflax as uq
+from tests.tasks import architecture
 from uqflax.networks import CNN, ResNet, as_network
-from uqflax.networks.architecture import Architecture
 
 BOTH = pytest.mark.parametrize("kind", [CNN, ResNet])
 
@@ -15,7 +15,7 @@ def test_networks_are_chosen_by_name():
 
 
 def test_wrn_28_10_has_its_published_size():
-    shapes = Architecture(ResNet(layers=28, widen=10), (32, 32, 3), 10).shapes
+    shapes = architecture(ResNet(layers=28, widen=10), (32, 32, 3), 10).shapes
     learned = [shape for path, shape in shapes.items() if not path.endswith(("mean", "var"))]
     assert round(sum(map(np.prod, learned)) / 1e6, 1) == 36.5
     assert sum(len(shape) == 4 for shape in learned) == 28
@@ -24,7 +24,7 @@ def test_wrn_28_10_has_its_published_size():
 @BOTH
 def test_odd_sides_and_dropout(kind):
     # A profile traces a whole pass, which checks the shape of the outputs.
-    plain, dropping = (Architecture(kind(dropout=p), (9, 5, 3), 2).profile for p in (None, 0.2))
+    plain, dropping = (architecture(kind(dropout=p), (9, 5, 3), 2).profile for p in (None, 0.2))
     assert (plain.is_random, dropping.is_random) == (False, True)
     assert plain.convolves  # so that the engine takes members and draws one at a time on a CPU
 
@@ -40,7 +40,7 @@ def test_odd_sides_and_dropout(kind):
 )
 def test_other_inputs_are_refused(kind, shape, message):
     with pytest.raises(uq.InputError, match=message):
-        Architecture(kind(), shape, 2)
+        architecture(kind(), shape, 2)
 
 
 def test_layers_must_fill_the_three_stages():

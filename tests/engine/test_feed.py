@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from uqflax.engine.order import Order, permute
+from tests import small
+from tests.tasks import make_task
+from uqflax.engine.feed import DeviceData, Order, permute
 
 SIZE, STEPS = 8, 60
 
@@ -51,3 +53,17 @@ def test_a_bootstrap_sample_repeats_rows_as_draws_with_replacement_do():
     assert np.bincount(counts)[:4] / 20_000 == pytest.approx(
         stats.poisson(1).pmf(range(4)), abs=0.01
     )
+
+
+def test_each_task_sees_its_own_scale_whatever_the_others_hold():
+    x, y = small.curve()
+    x[0, 0], x[150, 1] = 1e12, np.nan
+    tasks = [make_task(x, y, range(100)), make_task(x, y, range(140, 200))]
+    on_device = jax.device_put(DeviceData.from_tasks(x, tasks))
+    taken = jax.jit(DeviceData.take)(on_device, 1, np.arange(60))
+    expected = np.nan_to_num((x[140:] - np.nanmean(x[140:], 0)) / np.nanstd(x[140:], 0))
+    assert np.asarray(taken.x[:, :2]) == pytest.approx(expected, abs=1e-5)
+    assert np.asarray(taken.y[:, 0]) == pytest.approx(
+        (y[140:] - y[140:].mean()) / y[140:].std(), abs=1e-5
+    )
+    assert on_device.x.shape == x.shape

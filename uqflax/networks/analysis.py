@@ -1,4 +1,4 @@
-"""What a user's module does with its arrays and its input, found by following its computation."""
+"""What a module does with its arrays and its inputs, found by reading its jaxpr."""
 
 import math
 import re
@@ -8,18 +8,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from uqflax.data.inputs import Inputs
 from uqflax.networks.template import Arrays, Template, arrays_of
 
 PENALTY = re.compile(r"penal|regulari|\baux\b|(\b|_)(kl|kld|reg|l1|l2)(\b|_)")
-MOVES = ("reshape", "transpose", "slice", "squeeze", "broadcast_in_dim", "concatenate", "pad")
+REARRANGEMENTS = (
+    "reshape",
+    "transpose",
+    "slice",
+    "squeeze",
+    "broadcast_in_dim",
+    "concatenate",
+    "pad",
+)
 PRODUCTS = ("dot_general", "conv_general_dilated")
 
 
-class Survey(NamedTuple):
-    """Of one training pass. The defaults hold for the built-in networks."""
+class Analysis(NamedTuple):
+    """What one training pass shows. The defaults hold for the built-in networks."""
 
     frozen: frozenset[str] = frozenset()  # parameters that no gradient reaches
     has_constants: bool = False  # arrays besides the trained ones
@@ -30,26 +39,28 @@ class Survey(NamedTuple):
     refusals: tuple[str, ...] = ()  # why the module cannot be trained
 
 
-def survey(forward: Callable, template: Template, x: Any) -> Survey:
+def analyse(forward: Callable, template: Template, x: Inputs) -> Analysis:
     """`forward(arrays, x)` gives the outputs, and the module as the call has left it."""
     params = {
-        p: a for p, a in template.params.likes.items() if jnp.issubdtype(a.dtype, jnp.inexact)
+        p: a for p, a in template.params.specs.items() if jnp.issubdtype(a.dtype, jnp.inexact)
     }
     kinds: dict[str, str] = {}
 
-    def with_slopes(arrays: Arrays, tangents: Arrays, x: jax.Array) -> dict:
+    def with_tangents(arrays: Arrays, tangents: Arrays, x: Inputs) -> dict:
         def run(chosen: Arrays) -> tuple:
             outputs, module = forward(arrays | chosen, x)
-            left = attributes(module)
-            kinds.update({name: type(value).__name__ for name, value in left.items()})
-            return {"": [outputs]} | {n: _floats(v) for n, v in left.items()}, arrays_of(module)
+            attributes = _attributes(module)
+            kinds.update({name: type(value).__name__ for name, value in attributes.items()})
+            return {"": [outputs]} | {n: _floats(v) for n, v in attributes.items()}, arrays_of(
+                module
+            )
 
-        values, slopes, after = jax.jvp(
+        values, derivatives, after = jax.jvp(
             run, ({p: arrays[p] for p in params},), (tangents,), has_aux=True
         )
-        return {"value": values, "slope": slopes, "after": after}
+        return {"value": values, "derivative": derivatives, "after": after}
 
-    traced, shapes = jax.make_jaxpr(with_slopes, return_shape=True)(template.likes, params, x)
+    traced, shapes = jax.make_jaxpr(with_tangents, return_shape=True)(template.specs, params, x)
 
     if any(isinstance(constant, jax.core.Tracer) for constant in traced.consts):
         raise jax.errors.UnexpectedTracerError("The module's structure holds an array.")
@@ -58,18 +69,18 @@ def survey(forward: Callable, template: Template, x: Any) -> Survey:
         """The arrays and the tangents that these results depend on, and whether they do on x."""
         chosen = {(group, name) for name in names}
         wanted = [(at[0].key, at[1].key) in chosen for at, _ in jax.tree.leaves_with_path(shapes)]
-        inputs = jax.tree.structure((template.likes, params, x))
+        inputs = jax.tree.structure((template.specs, params, x))
         *used, uses_x = jax.tree.unflatten(inputs, dce_jaxpr(traced.jaxpr, wanted)[1])
-        arrays, tangents = ({path for path in each if each[path]} for each in used)
-        return arrays, tangents, uses_x
+        arrays, tangents = ({path for path in flags if flags[path]} for flags in used)
+        return arrays, tangents, any(jax.tree.leaves(uses_x))
 
-    losses, refusals = [], []
+    rows, losses, refusals = jax.tree.leaves(x)[0].shape[0], [], []
     for name, kind in kinds.items():
         label = f"{name.rpartition('.')[2]} {kind}".lower()
         is_scalar = {value.size for value in shapes["value"][name]} == {1}
-        is_by_row = {value.shape for value in shapes["value"][name]} == {x.shape[:1]}
+        is_by_row = {value.shape for value in shapes["value"][name]} == {(rows,)}
         is_loss, is_penalty = "loss" in label, is_by_row and PENALTY.search(label)
-        if not (is_loss or is_penalty or is_scalar) or not sources("slope", [name])[1]:
+        if not (is_loss or is_penalty or is_scalar) or not sources("derivative", [name])[1]:
             continue
         if not is_loss:
             refusals.append(f"{name} looks like a loss. To train on it, put 'loss' in its name")
@@ -79,11 +90,11 @@ def survey(forward: Callable, template: Template, x: Any) -> Survey:
             refusals.append(f"{name} adds up over calls. To train on it, overwrite it in each")
         else:
             losses.append(name)
-    trained = sources("slope", ["", *losses])[1]
-    state = template.likes.keys() - trained
+    trained = sources("derivative", ["", *losses])[1]
+    state = template.specs.keys() - trained
     arrays, _, uses_x = sources("after", state)
-    return Survey(
-        frozen=frozenset(template.params.likes.keys() - trained),
+    return Analysis(
+        frozen=frozenset(template.params.specs.keys() - trained),
         has_constants=bool(state),
         state_is_fixed=not (uses_x or arrays & trained),
         has_custom_vjp="custom_lin" in str(traced),
@@ -93,7 +104,7 @@ def survey(forward: Callable, template: Template, x: Any) -> Survey:
     )
 
 
-def attributes(module: nnx.Module) -> dict[str, Any]:
+def _attributes(module: nnx.Module) -> dict[str, Any]:
     """By path, the arrays and variables in which a call can leave a loss."""
     return {
         ".".join(map(str, (*path, name))): value
@@ -104,38 +115,41 @@ def attributes(module: nnx.Module) -> dict[str, Any]:
 
 
 def total_loss(module: nnx.Module, names: Iterable[str]) -> jax.Array:
-    left = attributes(module)
-    return jnp.stack([a.sum(dtype=jnp.float32) for n in names for a in _floats(left[n])]).sum()
+    """The sum of the losses that a call has left in these attributes."""
+    attributes = _attributes(module)
+    return jnp.stack(
+        [a.sum(dtype=jnp.float32) for n in names for a in _floats(attributes[n])]
+    ).sum()
 
 
 def is_within(path: str, name: str) -> bool:
     return f"{path}.".startswith(f"{name}.")
 
 
-def only_multiplies(jaxpr: Any, inputs: Iterable[Var]) -> bool:
+def only_multiplies(jaxpr: Jaxpr, inputs: Iterable[Var]) -> bool:
     """Whether these inputs go nowhere but into matrix products, which would round them anyway."""
     raw = set(inputs)
-    for step in jaxpr.eqns:
-        if raw.isdisjoint(var for var in step.invars if isinstance(var, Var)):
+    for equation in jaxpr.eqns:
+        if raw.isdisjoint(var for var in equation.invars if isinstance(var, Var)):
             continue
-        name = step.primitive.name
-        is_cast = jnp.issubdtype(step.params.get("new_dtype", bool), jnp.floating)
-        if name in MOVES or is_cast:
-            raw.update(step.outvars)
+        name = equation.primitive.name
+        is_cast = jnp.issubdtype(equation.params.get("new_dtype", bool), jnp.floating)
+        if name in REARRANGEMENTS or is_cast:
+            raw.update(equation.outvars)
         elif name not in PRODUCTS:
             return False
     return True
 
 
-def values_computed(jaxpr: Any, nested: bool) -> int:
-    """With `nested`, also those inside `scan`, `jit` and `remat`."""
+def count_activations(jaxpr: Jaxpr | ClosedJaxpr, nested: bool) -> int:
+    """The values that a program computes; with `nested`, also inside `scan`, `jit` and `remat`."""
     total = 0
-    for step in jaxpr.eqns:
-        own = sum(math.prod(getattr(out.aval, "shape", ())) for out in step.outvars)
-        if nested and (inner := step.params.get("jaxpr")):
-            each = values_computed(getattr(inner, "jaxpr", inner), nested)
-            own = max(own, step.params.get("length", 1) * each)
-        total += own
+    for equation in jaxpr.eqns:
+        count = sum(math.prod(getattr(out.aval, "shape", ())) for out in equation.outvars)
+        if nested and (inner := equation.params.get("jaxpr")):
+            per_call = count_activations(getattr(inner, "jaxpr", inner), nested)
+            count = max(count, equation.params.get("length", 1) * per_call)
+        total += count
     return total
 
 

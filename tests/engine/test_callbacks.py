@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from etils import epath
 
-from uqflax.engine.listeners import Block, LocalLog
+from uqflax.engine.callbacks import Block, LocalLog
 
 
 def block(step):

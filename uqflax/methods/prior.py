@@ -1,13 +1,18 @@
 """What the Bayesian methods share: the prior, the likelihood of a task's rows, and flat weights."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
 
-from uqflax.engine.tasks import Batch, DeviceData, Recipe, Replica, Task
+from uqflax.data.inputs import Inputs
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.task import Batch, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.networks.architecture import Arrays, Weights
@@ -19,18 +24,18 @@ MAX_BYTES = 4e9  # of one fit's largest arrays
 CHUNK_VALUES = 1 << 21  # held at once by one replica as it goes through its rows
 
 
-def draw_weights(recipe: Recipe, key: jax.Array, prior_scale: Any) -> Weights:
+def draw_weights(recipe: Recipe, key: jax.Array, prior_scale: float | jax.Array) -> Weights:
     """Weights from the prior, under which all are independent and N(0, prior_scale²)."""
     architecture = recipe.architecture
-    like = jax.eval_shape(architecture.init, key)
-    if like.state and not architecture.survey.state_is_fixed:
+    shapes = jax.eval_shape(architecture.init, key)
+    if shapes.state and not architecture.analysis.state_is_fixed:
         raise NotAssessableError(
-            f"The network's state, such as {next(iter(like.state))}, follows the rows and has no "
+            f"The network's state, such as {next(iter(shapes.state))}, follows the rows and has no "
             "prior. Use a network without BatchNorm or other state that training changes."
         )
-    noise = jax.random.normal(key, (count(like.params),), jnp.float32)
-    constants = architecture.init(key).state if like.state else {}
-    return Weights(unflatten(prior_scale * noise, like.params), constants)
+    noise = jax.random.normal(key, (count(shapes.params),), jnp.float32)
+    constants = architecture.init(key).state if shapes.state else {}
+    return Weights(unravel_draws(prior_scale * noise, shapes.params), constants)
 
 
 def log_normal(values: Any, scale: Any, xp: Any = jnp) -> Any:
@@ -38,7 +43,7 @@ def log_normal(values: Any, scale: Any, xp: Any = jnp) -> Any:
     return -((values / scale) ** 2 / 2 + xp.log(scale) + math.log(2 * math.pi) / 2).sum(axis=-1)
 
 
-def predict(recipe: Recipe, weights: Weights, x: jax.Array) -> jax.Array:
+def predict(recipe: Recipe, weights: Weights, x: Inputs) -> jax.Array:
     """(rows, width) outputs, with no dropout and with stored batch statistics.
 
     They are computed in float32 at least, since rounding would stall a sampler's small steps.
@@ -46,28 +51,23 @@ def predict(recipe: Recipe, weights: Weights, x: jax.Array) -> jax.Array:
     return recipe.architecture.apply(weights, x, jax.random.key(0), "predict", jnp.float32)[0]
 
 
-def log_probs(recipe: Recipe, outputs: jax.Array, batch: Batch) -> jax.Array:
-    """(rows,) the log-likelihood of each row."""
-    return recipe.likelihood.joint_log_prob(recipe.distribution(outputs, batch.errors), batch.y)
-
-
 def log_likelihood(data: DeviceData, replica: Replica, weights: Weights) -> jax.Array:
     """The sum over all of a task's rows, a chunk at a time."""
     recipe, rows = replica.recipe, data.rows.shape[1]
 
-    def of_chunk(positions: jax.Array) -> jax.Array:
+    def chunk_total(positions: jax.Array) -> jax.Array:
         batch = data.take(replica.task, jnp.minimum(positions, rows - 1))
-        each = log_probs(recipe, predict(recipe, weights, batch.x), batch)
-        return each.sum(where=positions < replica.rows)
+        by_row = recipe.log_likelihood(predict(recipe, weights, batch.x), batch)
+        return by_row.sum(where=positions < replica.rows)
 
     chunks = row_chunks(rows, recipe.architecture.profile.activations)
     if len(chunks) == 1:
-        return of_chunk(chunks[0])
+        return chunk_total(chunks[0])
     # A gradient recomputes each chunk, or it would hold the activations of all of them.
-    return jax.lax.map(jax.checkpoint(of_chunk), chunks).sum()
+    return jax.lax.map(jax.checkpoint(chunk_total), chunks).sum()
 
 
-def row_chunks(rows: int, values: int) -> Any:
+def row_chunks(rows: int, values: int) -> np.ndarray:
     """(chunks, size) positions that cover the rows, if one row takes `values` of memory."""
     chunks = math.ceil(rows / max(1, CHUNK_VALUES // values))
     return np.arange(chunks * math.ceil(rows / chunks), dtype=np.int32).reshape(chunks, -1)
@@ -76,11 +76,14 @@ def row_chunks(rows: int, values: int) -> Any:
 def posterior_loss(
     replica: Replica, weights: Weights, batch: Batch, key: jax.Array
 ) -> tuple[jax.Array, Arrays]:
-    """A `Method.loss`: minus the log posterior for each row, as one batch estimates it."""
+    """A `Method.loss`: minus the log posterior for each row, as one batch estimates it.
+
+    The method needs a `prior_scale`, the sd of each weight's normal prior.
+    """
     recipe = replica.recipe
     outputs, state = recipe.method.apply(recipe, weights, batch.x, key, "train")
-    penalty = ((flatten(weights.params) / recipe.method.prior_scale) ** 2).sum() / 2
-    return penalty / replica.rows - log_probs(recipe, outputs, batch).mean(), state
+    penalty = ((ravel(weights.params)[0] / recipe.method.prior_scale) ** 2).sum() / 2
+    return penalty / replica.rows - recipe.log_likelihood(outputs, batch).mean(), state
 
 
 def without_decay(training: Training) -> Training:
@@ -94,19 +97,19 @@ def generator(task: Task) -> np.random.Generator:
 
 
 def independent_draws(
-    values: np.ndarray, log_q: np.ndarray, like: Weights, prior_scale: float
+    values: np.ndarray, log_q: np.ndarray, network: Weights, prior_scale: float
 ) -> dict[str, Any]:
-    """The `Draws.arrays` of (draws, weights) values. `like` is one network, and lends its state."""
+    """The `Draws.arrays` of (draws, weights) values. All draws take this network's state."""
     return {
-        "params": unflatten(values.astype(np.float32), like.params),
-        "state": {path: np.stack([array] * len(values)) for path, array in like.state.items()},
+        "params": unravel_draws(values.astype(np.float32), network.params),
+        "state": {path: np.stack([array] * len(values)) for path, array in network.state.items()},
         "log_q": log_q,
         "log_prior": log_normal(values, prior_scale, np),
     }
 
 
-def only(stacked: Weights) -> Weights:
-    """The one member of (1, ...) weights."""
+def first(stacked: Weights) -> Weights:
+    """The first member of (members, ...) weights."""
     return jax.tree.map(lambda array: array[0], stacked)
 
 
@@ -116,21 +119,22 @@ def param_shapes(recipe: Recipe) -> Arrays:
 
 
 def count(params: Arrays) -> int:
+    """The number of weights in arrays, or in their shapes."""
     return sum(array.size for array in params.values())
 
 
-def flatten(params: Arrays, xp: Any = jnp) -> Any:
-    """(weights,) in the order of their paths."""
-    return xp.concatenate([params[path].ravel() for path in sorted(params)]).astype(np.float32)
+def ravel(params: Arrays) -> tuple[jax.Array, Callable[[jax.Array], Arrays]]:
+    """(weights,) in float32 and in the order of their paths, and the function that undoes this."""
+    return ravel_pytree(optax.tree.cast(params, jnp.float32))
 
 
-def unflatten(flat: Any, like: Arrays) -> Arrays:
-    """The inverse of `flatten`, for JAX or NumPy arrays of shape (..., weights)."""
-    paths = sorted(like)
-    ends = np.cumsum([like[path].size for path in paths])
+def unravel_draws(values: Any, shapes: Arrays) -> Arrays:
+    """The inverse of `ravel` for (..., weights) values. Of a NumPy array it copies nothing."""
+    paths = sorted(shapes)
+    ends = np.cumsum([shapes[path].size for path in paths]).tolist()
     return {
-        path: flat[..., end - like[path].size : end].reshape(flat.shape[:-1] + like[path].shape)
-        for path, end in zip(paths, ends.tolist(), strict=True)
+        path: values[..., start:end].reshape(values.shape[:-1] + shapes[path].shape)
+        for path, start, end in zip(paths, [0, *ends], ends, strict=False)
     }
 
 

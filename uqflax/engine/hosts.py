@@ -1,0 +1,83 @@
+"""Several processes that act as one. All hosts must call each function here together."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from uqflax.engine.compile_cache import leave_compile_cache
+from uqflax.errors import InputError
+
+
+def join_hosts(
+    coordinator: str | None = None, processes: int | None = None, process: int | None = None
+) -> None:
+    """Make the devices of several processes one mesh. Call it before JAX makes its first array.
+
+    With no arguments, JAX finds the others on a TPU slice or in a Slurm job. Otherwise give all
+    three: the host:port of process 0, the number of processes, and this one's number.
+    """
+    jax.config.update("jax_enable_preemption_service", False)  # It would keep SIGTERM to itself.
+    leave_compile_cache()
+    if coordinator is processes is process is None:
+        try:
+            return jax.distributed.initialize()
+        except ValueError:
+            raise InputError(
+                "Found no TPU slice or Slurm job. Give coordinator, processes and process."
+            ) from None
+    if not (coordinator and processes and process is not None and 0 <= process < processes):
+        raise InputError("Give coordinator as host:port, processes, and a process below that.")
+    # Left to itself, the coordinator would listen on every interface.
+    explicit = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
+    return jax.distributed.initialize(coordinator, processes, process, **explicit)  # type: ignore[arg-type]
+
+
+def is_first_host() -> bool:
+    """Whether this is the process that writes files and logs. It asks no other host."""
+    return jax.process_index() == 0
+
+
+def max_over_hosts(value: int) -> int:
+    if jax.process_count() == 1:
+        return value
+    return int(_all_gather(np.array([value], np.int32)).max())
+
+
+def any_host(flag: bool) -> bool:
+    """Whether the flag is set on any host."""
+    return bool(max_over_hosts(flag))
+
+
+def barrier() -> None:
+    """Wait until every host has come this far."""
+    max_over_hosts(0)
+
+
+def write_once(write: Callable[[], object]) -> None:
+    """The first host writes. The others wait for it, and fail if it does."""
+    try:
+        if is_first_host():
+            write()
+    except Exception:
+        any_host(True)
+        raise
+    if any_host(False):
+        raise OSError("The first host could not write to the work directory. See its message.")
+
+
+def fetch(arrays: Any) -> Any:
+    """A pytree of sharded arrays as complete NumPy arrays, on every host."""
+    return jax.device_get(arrays) if jax.process_count() == 1 else _all_gather(arrays)
+
+
+def _all_gather(arrays: Any) -> Any:
+    try:
+        return multihost_utils.process_allgather(arrays, tiled=True)
+    except jax.errors.JaxRuntimeError as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ConnectionError(
+            f"A host or a device has failed. Start all hosts again to resume. JAX said: {cause}"
+        ) from error

@@ -1,0 +1,141 @@
+"""The base class of methods, and the function that runs any of them on a batch of tasks."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, Literal, Self
+
+import jax
+import jax.numpy as jnp
+
+from uqflax.data.inputs import Inputs, num_rows
+from uqflax.engine.callbacks import progress_bar
+from uqflax.engine.feed import DeviceData, data_for
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import on_cpu
+from uqflax.engine.sgd import train
+from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
+from uqflax.engine.training import Training
+from uqflax.errors import InputError, NotAssessableError
+from uqflax.factories import Factory
+from uqflax.networks.architecture import Arrays, Mode, Weights
+from uqflax.networks.network import Network
+from uqflax.options import Options
+
+MAX_REPLICAS = 100_000
+CPU_ROW_PASSES = 2048  # rows × draws evaluated at once; their activations stay in cache
+
+
+def fit_tasks(x: Inputs, tasks: Sequence[Task], runtime: Runtime | None = None) -> list[Draws]:
+    """Run each task's method on its rows of `x`. Tasks that can share a program do."""
+    batches: dict[Hashable, list[Task]] = {}
+    for task in tasks:
+        batches.setdefault(jax.tree.structure((task.recipe, task.start)), []).append(task)
+    fitted: dict[Task, Draws] = {}
+    runtime = runtime or Runtime()
+    with progress_bar(runtime.progress) as report:
+        runtime = dataclasses.replace(runtime, report_progress=report)
+        for batch in batches.values():
+            draws = batch[0].recipe.method.fit(data_for(x, batch, runtime.hardware), batch, runtime)
+            fitted.update(zip(batch, draws, strict=True))
+    return [fitted[task] for task in tasks]
+
+
+class Method(Options):
+    """A way to get from training rows to draws of a network's outputs.
+
+    A subclass declares its options with `option`, and overrides what it changes. `fit` runs on the
+    host; `init`, `apply`, `loss`, `outputs` and `draw_prior` are compiled, and must be pure JAX.
+
+    Attributes:
+        kind: What the draws are, which decides the diagnostics that apply to them.
+            "members" are no posterior draws. "chains" come chain by chain, with (chains, draws a
+            chain) `arrays["log_density"]`; `report` may give each chain's "step_size" and
+            "divergences", and the "steps" of one. An "approximation" gives independent draws, with
+            (draws,) `arrays["log_q"]` and `arrays["log_prior"]` if the outputs are exactly those
+            of weights with these densities.
+        default_network: For tables, if the user names none.
+        step_factor: Multiplies the default number of training steps.
+        streams: False if `fit` reads rows other than through `train` or `scan_batches`, and so
+            needs all of them on each device.
+        resample: Whether each member's batches come from its own bootstrap sample.
+    """
+
+    kind: ClassVar[Literal["members", "chains", "approximation"]] = "members"
+    default_network: ClassVar[Network | str] = "mlp"
+    step_factor: ClassVar[int] = 1
+    streams: ClassVar[bool] = True
+    resample: ClassVar[bool] = False
+
+    def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
+        """One member's first weights. `start` is what the user gave it to start from."""
+        return recipe.architecture.init(key) if start is None else start
+
+    def apply(
+        self, recipe: Recipe, weights: Weights, x: Inputs, key: jax.Array, mode: Mode
+    ) -> tuple[jax.Array, Arrays]:
+        """One member's (rows, width) outputs, and its updated state.
+
+        `mode` is "train", "predict", or "dropout" for prediction with dropout on.
+        """
+        is_bfloat16 = mode == "train" and recipe.training.precision == "bfloat16"
+        dtype = jnp.bfloat16 if is_bfloat16 else None
+        return recipe.architecture.apply(weights, x, key, mode, dtype, recipe.dropout)
+
+    def loss(
+        self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
+    ) -> tuple[jax.Array, Arrays]:
+        """The scalar that gradient descent lowers, a mean over the batch, and the updated state."""
+        recipe = replica.recipe
+        outputs, state = self.apply(recipe, weights, batch.x, key, "train")
+        return recipe.likelihood.loss(recipe.distribution(outputs, batch.errors), batch.y), state
+
+    def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
+        """The draws of each task: by default `members` trained networks, if that is an option.
+
+        The tasks' recipes differ in floats alone. `self` is the first one's method, so read a float
+        option from `task.recipe.method`.
+        """
+        return train(data, tasks, getattr(self, "members", 1), runtime)
+
+    def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
+        """`Draws.arrays` and a batch of inputs -> (draws, rows, width) outputs.
+
+        A row's outputs must not depend on the other rows.
+        """
+
+        def predict(weights: Weights) -> jax.Array:
+            return self.apply(recipe, weights, x, key, "predict")[0]
+
+        return map_draws(predict, Weights.from_arrays(arrays), recipe, num_rows(x))
+
+    def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
+        """Weights for `recipe.architecture`, drawn from this method's prior."""
+        raise NotAssessableError(f"{type(self).__name__} has no prior. Choose a Bayesian method.")
+
+    @property
+    def draw_axes(self) -> dict[str, int]:
+        """Options that count exchangeable draws, outermost first. Any subset is a smaller fit."""
+        return {}
+
+    def with_passes(self, passes: int) -> Self:
+        """This method with another number of random passes at prediction."""
+        raise InputError(f"{type(self).__name__} has no passes to set.")
+
+    def network_for(self, network: Network | Factory) -> Network | Factory:
+        """The network that this method makes of the one it is given."""
+        return network
+
+    def training_for(self, training: Training) -> Training:
+        """The training that this method makes of one whose defaults are resolved."""
+        return training
+
+    def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
+        """Refuse this many tasks of this many rows if they would be too large or too slow."""
+
+
+def map_draws(function: Callable, stacked: Any, recipe: Recipe, rows: int) -> jax.Array:
+    """`jax.vmap(function)(stacked)` over draws, in groups that suit the device and these rows."""
+    at_once = 1 if recipe.architecture.profile.convolves else CPU_ROW_PASSES // rows
+    if not on_cpu() or at_once >= len(jax.tree.leaves(stacked)[0]) > 1:
+        return jax.vmap(function)(stacked)
+    return jax.lax.map(function, stacked, batch_size=at_once if at_once > 1 else None)
