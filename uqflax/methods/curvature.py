@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.extend.core import Var
 
 from uqflax.data.inputs import Inputs, take_rows
@@ -14,7 +13,8 @@ from uqflax.engine.feed import DeviceData
 from uqflax.engine.task import Batch, Recipe
 from uqflax.likelihoods import Categorical
 from uqflax.likelihoods.normal import Normals
-from uqflax.methods.prior import count, (
+from uqflax.methods.prior import (
+    count,
     param_shapes,
     predict,
     ravel,
