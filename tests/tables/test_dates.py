@@ -54,3 +54,8 @@ def test_the_order_of_the_rows_may_tell_days_from_months():
     assert_allclose(read(["1/1/1970", "2/1/1970", "1/2/1970", "2/2/1970"]), expected)
     assert_allclose(read(["1/1/1970", "1/2/1970", "2/1/1970", "2/2/1970"]), expected)
     assert read(["2/1/1970", "1/1/1970", "1/2/1970"]) is None
+
+
+def test_hourly_readings_may_end_the_day_at_24():
+    cells = ["13/01/1970", "13/01/1970 9", "13/01/1970 24:00", "14 Jan 1970 1:00 AM"]
+    assert_allclose(read(cells), 12 * 86400 + 3600 * np.array([0, 9, 24, 25]), rtol=0)

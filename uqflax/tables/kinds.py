@@ -56,14 +56,16 @@ DATE = re.compile(
     rf"|\d\d?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ T].*)?",
     re.IGNORECASE,
 )
-DAY_AND_CLOCK = (
-    r"(?i)^(?P<day>\w+[-/. ]+\w+[-/., ]+\d+)[ T,]*"
-    r"(?P<clock>\d\d?(?:$|:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?[-+]\d\d:?(?:\d\d)?)?))?"
+# A cell is cut at its first colon. Each side has few distinct values, even where all cells differ.
+# The time of day is not left to pandas, which refuses the 24:00 that ends a day of readings.
+UP_TO_HOUR = r"^(?P<day>\w+[-/. ]+\w+[-/., ]+\d+)(?:[ Tt,]+(?P<hour>\d\d?)$)?"
+FROM_MINUTE = (
+    r"(?i)^(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))? ?(?P<half>[ap]m)?"
+    r" ?(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
 )
 # A year in front, or the name of a month, leaves only one way to read a day.
 CLEAR_FORMATS = ("%Y %m %d", "%Y %b %d", "%d %b %Y", "%d %b %y", "%b %d %Y", "%b %d %y")
 DAY_FIRST, MONTH_FIRST = ("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y")
-CLOCK_FORMATS = ("ISO8601", "%Y-%m-%d %I:%M:%S %p", "mixed")  # the last is the slowest by far
 SPREADSHEET_1970 = 25_569  # a spreadsheet's number for 1970-01-01
 
 
@@ -249,18 +251,40 @@ def _parse_dates(text: pa.Array) -> np.ndarray | None:
         with contextlib.suppress(pa.ArrowInvalid):
             filled[:100].cast(iso)  # Fail soon.
             return _seconds(filled.cast(iso))
-    # Days and times of day each have few distinct values, even where all cells differ.
-    parts = pc.extract_regex(text, DAY_AND_CLOCK).flatten()
-    (day_index, days), (clock_index, clocks) = (
-        pd.factorize(part.fill_null("").to_pandas()) for part in parts
+    colon, empty = pa.scalar(":", text.type), pa.scalar("", text.type)
+    sides = pc.split_pattern(pc.binary_join_element_wise(text, empty, colon), ":", max_splits=1)
+    date, date_index = _extract(pc.list_element(sides, 0), UP_TO_HOUR)
+    clock = _clock(
+        _number(date["hour"])[date_index], *_extract(pc.list_element(sides, 1), FROM_MINUTE)
     )
+    day_index, days = pd.factorize(date["day"])
+    # Single spaces between the parts, and three letters for a month.
     days = days.str.replace(r"([A-Za-z]{3})?[A-Za-z]*[-/., ]+", r"\1 ", regex=True)
-    clock = np.nan_to_num(_parse("1970-01-01 " + clocks, CLOCK_FORMATS))[clock_index]
-    day_first, month_first = (
-        _parse(days, CLEAR_FORMATS + formats)[day_index] + clock
-        for formats in (DAY_FIRST, MONTH_FIRST)
+    clear = _parse(days, CLEAR_FORMATS)
+    day_first, month_first = (np.fmax(clear, _parse(days, f)) for f in (DAY_FIRST, MONTH_FIRST))
+    index = day_index[date_index]
+    return _likelier(day_first[index] + clock, month_first[index] + clock)
+
+
+def _extract(text: pa.Array, pattern: str) -> tuple[pd.DataFrame, np.ndarray]:
+    """A pattern's groups in each distinct cell, and (rows,) each cell's place among those."""
+    index, distinct = pd.factorize(pd.arrays.ArrowExtensionArray(text))
+    return pd.Series(distinct).str.extract(pattern).fillna("").astype("string[pyarrow]"), index
+
+
+def _clock(hour: np.ndarray, time: pd.DataFrame, index: np.ndarray) -> np.ndarray:
+    """(rows,) seconds after midnight in UTC; 0 where there is no time of day."""
+    minute, second, zone_hour, zone_minute = (
+        _number(time[part]) for part in ("minute", "second", "zone_hour", "zone_minute")
     )
-    return _likelier(day_first, month_first)
+    zone = np.where(time["sign"] == "-", -60, 60) * (60 * zone_hour + zone_minute)
+    half = time["half"].str.lower().to_numpy()
+    hour = np.where((half != "")[index], hour % 12, hour)
+    return 3600 * hour + (60 * minute + second - zone + 43_200 * (half == "pm"))[index]
+
+
+def _number(digits: pd.Series) -> np.ndarray:
+    return np.asarray(pa.array("0" + digits).cast(pa.float64()))
 
 
 def _parse(text: pd.Index, formats: Sequence[str]) -> np.ndarray:
