@@ -4,20 +4,74 @@ Each is fitted on rows that no gradient has seen. `p` and `y` may be lists, with
 """
 
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.likelihoods import Likelihood
 from uqflax.predictive import ClassPredictive, Predictive, RegressionPredictive
-from uqflax.predictive.classes import ClassMixture
-from uqflax.predictive.mapped import bernstein
+from uqflax.predictive.mixture import bernstein
+from uqflax.predictive.regression import check_cdf_map
 
 BOUND = 1000.0  # A temperature lies between its inverse and itself.
 AT_BOUND = f"The temperature hit a bound (1/{BOUND:g} or {BOUND:g}), so do not rely on it."
-GOLDEN, PRECISION, MAX_STEPS = (3 - 5**0.5) / 2, 1e-6, 60  # of the search for its logarithm
+NO_TEMPERATURE = "No temperature was fitted"
+PRECISION = 1e-6  # of its logarithm
 MAX_MAP_WEIGHTS = 30
+
+# With fewer than these, a fitted temperature is more noise than signal.
+MIN_ROWS, MIN_MISTAKES = 20, 5
+# Mistakes are what bounds a temperature from below, and a few mild ones let it fall to nothing. So
+# the prior sd of its logarithm is this times the root of their number.
+PRIOR_SD_A_MISTAKE = 0.12
+# The most nats that one row may cost: a probability of one in a million, or an error of 10 sds.
+CLASSIFICATION_CAP, REGRESSION_CAP = 14.0, 50.0
+
+P = TypeVar("P", bound=Predictive)
+
+
+class Recalibration(NamedTuple):
+    """A temperature, and then any CDF map. The default changes nothing."""
+
+    temperature: np.ndarray | float = 1.0  # (targets,)
+    cdf_map: np.ndarray | None = None
+    note: str | None = None  # why none was fitted, or why not to rely on it
+
+    def apply(self, p: P) -> P:
+        tempered: Any = p.tempered(self.temperature)
+        return tempered if self.cdf_map is None else tempered.mapped(self.cdf_map)
+
+
+def fit_recalibration(kind: str, p: Sequence[Predictive], y: Sequence[Any]) -> Recalibration:
+    """A recalibration of this kind, "temperature", "cdf" or "none", if the folds allow one."""
+    p, y = list(p), list(y)
+    if kind == "none" or not p or (kind == "temperature" and not p[0].has_temperature):
+        return Recalibration()
+    if sum(map(len, p)) < MIN_ROWS:
+        return Recalibration(note=f"{NO_TEMPERATURE}: that takes {MIN_ROWS} rows.")
+    if (mistakes := _mistakes(p, y)) is not None and mistakes < MIN_MISTAKES:
+        why = f"that takes {MIN_MISTAKES} misclassified rows, and there are {mistakes}"
+        return Recalibration(note=f"{NO_TEMPERATURE}: {why}.")
+    temperature = robust_temperature(p, y)
+    cdf_map = fit_cdf_map([fold.tempered(temperature) for fold in p], y) if kind == "cdf" else None
+    return Recalibration(temperature, cdf_map, AT_BOUND if is_at_bound(temperature) else None)
+
+
+def check_recalibration(kind: str, likelihood: Likelihood, has_errors: bool) -> None:
+    """Refuse before training a kind of recalibration that could not follow it."""
+    if kind == "cdf":
+        if likelihood.is_classification or has_errors:
+            raise InputError("A CDF map suits neither classes nor known errors. Use temperature.")
+        check_cdf_map(likelihood.support, has_errors)
+
+
+def robust_temperature(p: Predictive | list, y: Any) -> np.ndarray:
+    """`fit_temperature`, such that neither one outlier nor a few mistakes can set it."""
+    if (mistakes := _mistakes(p, y)) is None:
+        return fit_temperature(p, y, REGRESSION_CAP)
+    return fit_temperature(p, y, CLASSIFICATION_CAP, PRIOR_SD_A_MISTAKE * max(mistakes, 1) ** 0.5)
 
 
 def fit_temperature(
@@ -25,24 +79,19 @@ def fit_temperature(
 ) -> np.ndarray:
     """(targets,) the temperatures that give `y` its highest likelihood, for `p.tempered`.
 
-    A row costs at most `cap` nats more than the median row, so that one wild row cannot set them.
-    `prior_sd` is that of a normal prior on their logarithms, which draws them towards 1.
+    A row costs at most `cap` nats more than the median row, so that one outlier cannot set them.
+    `prior_sd` is that of a normal prior on their logarithms, which draws them towards 1. They are
+    1 for a prediction that has no temperature.
     """
-    parts = [
-        (part, part.indices(truth)[:, None] if isinstance(part, ClassPredictive) else truth)
-        for part, truth in by_fold(p, y)
-    ]
+    folds = [(fold, fold.as_matrix(truth)) for fold, truth in by_fold(p, y)]
+    if not all(fold.has_temperature for fold, _ in folds):
+        return np.ones(folds[0][1].shape[1])
 
-    def log_probs(part: Predictive, truth: Any) -> np.ndarray:
-        if isinstance(part, ClassPredictive):
-            return part.evaluate(ClassMixture.joint_log_prob, truth)[:, None]
-        return part.log_prob(truth).reshape(len(part), -1)
-
-    def nll(log_temperature: Any) -> np.ndarray:
-        temperature = np.exp(log_temperature)
-        each = np.vstack([log_probs(part.tempered(temperature), y) for part, y in parts])
-        penalty = (log_temperature / prior_sd) ** 2 / (2 * len(each))
-        return penalty - np.maximum(each, np.median(each, axis=0) - cap).mean(axis=0)
+    def nll(log_temperature: np.ndarray | float) -> np.ndarray:
+        tempered = [(fold.tempered(np.exp(log_temperature)), truth) for fold, truth in folds]
+        log_probs = np.vstack([fold.evaluate("log_prob", truth) for fold, truth in tempered])
+        penalty = (log_temperature / prior_sd) ** 2 / (2 * len(log_probs))
+        return penalty - np.maximum(log_probs, np.median(log_probs, axis=0) - cap).mean(axis=0)
 
     if not np.isfinite(at_one := nll(0.0)).all():
         raise InputError("A value of y is missing or has probability 0, so no temperature fits.")
@@ -62,7 +111,10 @@ def fit_cdf_map(p: RegressionPredictive | list, y: Any) -> np.ndarray:
 
     A map corrects the shape. Its slope is bounded, so fit a temperature first to set the scale.
     """
-    pit = np.vstack([part.as_matrix(part.mapped(None).cdf(truth)) for part, truth in by_fold(p, y)])
+    folds = by_fold(p, y)
+    for fold, _ in folds:
+        check_cdf_map(fold.support, has_errors=False)
+    pit = np.vstack([fold.as_matrix(fold.mapped(None).cdf(truth)) for fold, truth in folds])
     if np.isnan(pit).any():
         raise InputError("A value of y is missing. Leave its row out.")
     size = int(np.clip(len(pit) ** 0.5, 2, MAX_MAP_WEIGHTS))
@@ -83,40 +135,38 @@ def by_fold(p: Any, y: Any) -> list[tuple[Any, Any]]:
     return list(zip(p, y, strict=True)) if isinstance(p, list) else [(p, y)]
 
 
+def _mistakes(p: Predictive | list, y: Any) -> int | None:
+    """How many rows are misclassified; None for regression."""
+    folds = by_fold(p, y)
+    if not isinstance(folds[0][0], ClassPredictive):
+        return None
+    return sum((fold.probs.argmax(axis=1) != fold.indices(truth)).sum() for fold, truth in folds)
+
+
 def _minimise(function: Callable[[Any], np.ndarray], at_zero: np.ndarray) -> np.ndarray:
     """Minimise each element of a function within ±log BOUND. The result is never worse than 0.
 
-    A mixture's likelihood can have several peaks, so a grid comes first. Then parabolas refine its
-    best point, as in Brent's method, with golden sections where they stray or are slow.
+    A mixture's likelihood can have several peaks, so a grid comes first, and SciPy refines its
+    best point. Points just inside the bounds tell whether the minimum lies at one.
     """
-    grid = np.log(BOUND) * np.arange(-7, 8) / 7
+    from scipy.optimize import elementwise  # slow to import
+
+    steps = np.r_[-7, -6.9999, np.arange(-6, 7), 6.9999, 7]
+    grid, columns = np.log(BOUND) * steps / 7, np.arange(len(at_zero))
     values = np.array([function(point) if point else at_zero for point in grid])
-    points, done = np.outer(grid, np.ones_like(at_zero)), np.zeros(len(at_zero), bool)
-    for step in range(MAX_STEPS):
-        best = np.take_along_axis(points, values.argmin(axis=0)[None], 0)[0]
-        offsets = points - best
-        below = offsets.max(axis=0, where=offsets < 0, initial=-np.inf)
-        above = offsets.min(axis=0, where=offsets > 0, initial=np.inf)
-        below, above = np.nan_to_num([below, above], neginf=0, posinf=0)  # at a bound
-        move = _to_vertex(offsets, values)
-        is_sound = (below < move) & (move < above) & (0 < step < 10 or step % 2 == 1)
-        move = np.where(is_sound, move, GOLDEN * np.where(above > -below, above, below))
-        if (done := done | (np.abs(move) < PRECISION)).all():
-            break
-        points, values = (
-            np.vstack([points, best + move]),
-            np.vstack([values, function(best + move)]),
-        )
-    return best
+    values[np.isnan(values)] = np.inf
+    best = values.argmin(axis=0)
 
+    def at(points: np.ndarray, unsettled: np.ndarray) -> np.ndarray:
+        if np.isin(points, grid).all():  # the bracket, which is known
+            return values[grid.searchsorted(points), unsettled]
+        everywhere = np.zeros(len(at_zero))
+        everywhere[unsettled] = points
+        return function(everywhere)[unsettled]
 
-def _to_vertex(offsets: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The lowest point of the parabola through the best point and the two nearest to it, or NaN."""
-    nearest = np.abs(offsets).argsort(axis=0)[:3]
-    (_, a, b), (at_best, at_a, at_b) = (
-        np.take_along_axis(v, nearest, 0) for v in (offsets, values)
-    )
-    with np.errstate(all="ignore"):
-        slope_a, slope_b = (at_a - at_best) / a, (at_b - at_best) / b
-        curvature = (slope_a - slope_b) / (a - b)
-        return np.where(curvature > 0, (a - slope_a / curvature) / 2, np.nan)
+    middle = best.clip(1, len(grid) - 2)
+    bracket = grid[middle - 1], grid[middle], grid[middle + 1]
+    tolerances = {"xatol": PRECISION, "xrtol": 0}
+    with np.errstate(invalid="ignore"):  # An end of the bracket may be infinite.
+        found = elementwise.find_minimum(at, bracket, args=(columns,), tolerances=tolerances)
+    return np.where(found.f_x < values[best, columns], found.x, grid[best])

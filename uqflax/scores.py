@@ -7,7 +7,7 @@ setting. Standard errors then count units and not rows.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,9 @@ import pandas as pd
 from uqflax.data.arrays import as_array, as_floats, column_names, require_same_rows, row_labels
 from uqflax.data.axes import aligned
 from uqflax.errors import InputError
-from uqflax.predictive import ClassPredictive, RegressionPredictive
+
+if TYPE_CHECKING:  # The diagnostics import this file, and must not import JAX.
+    from uqflax.predictive import ClassPredictive, RegressionPredictive
 
 CALIBRATION_LEVELS = np.arange(1, 100) / 100
 ECE_BINS = 15
@@ -24,18 +26,18 @@ Scores = dict[str, float]
 Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 
-def regression_scores(p: RegressionPredictive, y: Any, units: Any = None) -> list[Scores]:
+def regression_scores(p: "RegressionPredictive", y: Any, units: Any = None) -> list[Scores]:
     """RMSE, NLL, CRPS and the rest, as one dict for each target."""
     require_same_rows(predictions=p.index, y=y, units=row_labels(units))
     y = p.as_matrix(y)
     if not np.isfinite(y).all():
         raise InputError("A value of y is missing or infinite. Leave its row out of the scores.")
-    arrays = y, p.mean, p.std, p.log_prob(y), p.crps(y), p.cdf(y)
+    arrays = y, p.mean, p.std, p.log_prob(y), p.crps(y), p.pit(y)
     by_target = zip(*(array.reshape(y.shape).T for array in arrays), strict=True)
     return [of_numbers(*columns, units=units) for columns in by_target]
 
 
-def class_scores(p: ClassPredictive, y: Any, units: Any = None) -> Scores:
+def class_scores(p: "ClassPredictive", y: Any, units: Any = None) -> Scores:
     """Accuracy, NLL, the Brier score summed over classes, and top-label ECE in 15 even bins."""
     require_same_rows(predictions=p.index, y=y, units=row_labels(units))
     return of_classes(p.indices(y), p.probs, p.log_prob(y), units)
@@ -114,9 +116,9 @@ def worst_class(
     covered, rows = set_terms(sets, indices)["coverage"], np.bincount(indices)
     with np.errstate(invalid="ignore"):  # A class with no rows is NaN, which sorts last.
         worst = np.lexsort((-rows, np.bincount(indices, covered) / rows))[0]
-    own = indices == worst
-    units = None if units is None else as_array(units, "units")[own]
-    found = _estimates({"worst_class_coverage": covered[own]}, units)
+    is_worst = indices == worst
+    units = None if units is None else as_array(units, "units")[is_worst]
+    found = _estimates({"worst_class_coverage": covered[is_worst]}, units)
     return {"worst_class": classes[worst], **found, "worst_class_rows": int(rows[worst])}
 
 
@@ -179,8 +181,8 @@ def _numbered(units: Any, rows: int) -> np.ndarray | None:
 
 def _estimates(terms: Terms, units: Any) -> Scores:
     units = _numbered(units, len(next(iter(terms.values()))))
-    each = (_estimate(name, values, units=units) for name, values in terms.items())
-    return {key: value for pair in each for key, value in pair.items()}
+    pairs = (_estimate(name, values, units=units) for name, values in terms.items())
+    return {key: value for pair in pairs for key, value in pair.items()}
 
 
 def _estimate(

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 
 import numpy as np
@@ -11,8 +10,8 @@ from sklearn.model_selection import KFold
 
 import uqflax as uq
 from tests import small
+from tests.predictive.scaled import scaled
 from uqflax import conformal
-from uqflax.predictive.mixture import Units
 
 X, Y = small.curve(200)
 NEW = small.curve(50, seed=1)[0]
@@ -100,8 +99,7 @@ def test_a_predictive_stands_for_its_arrays():
 
 def test_a_log_target_is_scored_on_the_log_scale():
     (mean, std), y = wrong_model("scaled", np.random.default_rng(0), 19)
-    units = Units(np.zeros(1), np.ones(1), np.array([True]))
-    p = dataclasses.replace(normal(mean, std), units=units)
+    p = scaled(normal(mean, std), logged=True)
     for folds in 1, 2:
         of_logs = conformal.cv_plus(*[[(mean, std)] * folds] * 2, [y] * folds)
         found = conformal.cv_plus([p] * folds, [p] * folds, [np.exp(y)] * folds)

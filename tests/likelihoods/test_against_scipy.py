@@ -9,9 +9,9 @@ import pytest
 from scipy import special, stats
 
 import uqflax as uq
-from uqflax.likelihoods.student_t import Parameters
-from uqflax.predictive.chunks import Outputs
-from uqflax.predictive.mixture import Units
+from uqflax.data.scaling import Scaler
+from uqflax.likelihoods.student_t import StudentParameters
+from uqflax.predictive import from_outputs
 
 DRAWS, ROWS, TARGETS = 3, 2, 2
 SHIFT, SCALE, TEMPERATURE = np.array([[1.0, -2.0], [0.3, 0.4], [1.3, 0.7]])
@@ -98,10 +98,8 @@ def build(name, extra):
     likelihood, logged = LIKELIHOODS[name], extra == "log"
     width = likelihood.outputs(TARGETS) + likelihood.shared(TARGETS)
     raw = np.random.default_rng(0).normal(0, 0.7, (DRAWS, ROWS, width))
-    units = Units(SHIFT, SCALE, np.array([True, False]) if logged else None)
-    p = uq.RegressionPredictive(
-        outputs=Outputs.of(raw), likelihood=likelihood, units=units, is_flat=False
-    ).tempered(TEMPERATURE)
+    scaler = Scaler(SHIFT, SCALE, logged=np.array([True, False]) if logged else None)
+    p = from_outputs(likelihood, raw, scaler).tempered(TEMPERATURE)
     references = []
     for row in range(ROWS):
         weights, means, shapes, degrees = standard_parts(name, raw[:, row])
@@ -174,5 +172,5 @@ def test_the_student_t_cdf_is_exact_far_into_the_tails():
         np.r_[-np.inf, -np.geomspace(1e3, 1e-3, 60), 0, -3, 3, np.inf], np.geomspace(2.1, 100, 9)
     )
     with jax.enable_x64(True):
-        found = jax.jit(uq.StudentT().cdf)(Parameters(0.0, 1.0, degrees), z)
+        found = jax.jit(uq.StudentT().cdf)(StudentParameters(0.0, 1.0, degrees), z)
     np.testing.assert_allclose(found, stats.t.cdf(z, degrees), rtol=1e-9)

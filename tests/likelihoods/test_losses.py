@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import uqflax as uq
 from uqflax.likelihoods import LIKELIHOODS
-from uqflax.likelihoods.normal import Normals
+from uqflax.likelihoods.gaussian import Normals
 
 OBJECTIVES = [uq.Gaussian(objective=name) for name in ("nll", "mse", "mse_z")]
 ALL = [*(kind() for kind in LIKELIHOODS.values()), *OBJECTIVES, uq.Gaussian(noise="constant")]

@@ -8,8 +8,9 @@ import scoringrules
 from scipy import stats
 
 import uqflax as uq
-from uqflax.predictive import base, chunks, crps
-from uqflax.predictive.mixture import Units
+from tests.predictive.scaled import scaled
+from uqflax.data.scaling import Scaler
+from uqflax.predictive import distribution, from_outputs, integrals
 
 
 def near(value):
@@ -60,13 +61,13 @@ def test_scores_and_quantiles_are_the_mixtures_own():
 
 
 def test_results_are_in_the_targets_units():
-    p = dataclasses.replace(members([0], [1]), units=Units(np.zeros(1), np.full(1, 10.0)))
+    p = scaled(members([0], [1]), scale=10.0)
     assert p.std**2 == near(100)
     assert -p.log_prob(0) == near(3.2215)
 
 
 def test_a_log_target_is_reported_in_its_own_units():
-    p = dataclasses.replace(members([0], [1]), units=Units(np.zeros(1), np.ones(1), np.ones(1) > 0))
+    p = scaled(members([0], [1]), logged=True)
     assert p.mean == near(1.6487)
     assert p.quantile([0.025, 0.5, 0.975]).ravel() == near([0.1409, 1, 7.0991])
     assert (p.log_prob(-1), p.cdf(-1)) == (-np.inf, 0)
@@ -87,7 +88,7 @@ def test_a_temperature_replaces_the_last_and_reaches_every_result():
             p.tempered(bad)
 
 
-@pytest.mark.parametrize("draws", [4, crps.MAX_PAIRED + 1])
+@pytest.mark.parametrize("draws", [4, integrals.MAX_PAIRED + 1])
 def test_crps_matches_scoringrules(draws):
     p, means, stds, y = random(draws, 6)
     y[0] = 500
@@ -128,7 +129,7 @@ def test_quantiles_invert_the_cdf_across_gaps_and_spikes():
 
 def test_chunks_change_no_result_and_repeat_no_noise(monkeypatch):
     p, means, stds, y = random(4, 21)
-    monkeypatch.setattr(base, "CHUNK_VALUES", 1)
+    monkeypatch.setattr(distribution, "CHUNK_VALUES", 1)
     assert np.exp(p.log_prob(y)) == pytest.approx(stats.norm.pdf(y, means, stds).mean(axis=0))
     samples = members([-100, 100], [1, 1], rows=21).sample(jax.random.key(0), 30)
     assert len(np.unique(samples)) == samples.size == 30 * 21
@@ -138,7 +139,7 @@ def test_chunks_change_no_result_and_repeat_no_noise(monkeypatch):
 def test_draws_that_are_not_included_count_for_nothing():
     p, means, stds, y = random(4, 2)
     included = np.array([[1, 1, 0, 0], [0, 1, 1, 1]], bool).T
-    p = dataclasses.replace(p, included=included)
+    p = p.including(included)
     for row, mask in enumerate(included.T):
         mean, std = means[mask, row], stds[mask, row]
         assert p.epistemic_std[row] == near(mean.std())
@@ -148,14 +149,16 @@ def test_draws_that_are_not_included_count_for_nothing():
 
 @pytest.mark.parametrize(("rows", "size"), [(9, 32), (2049, 2048), (10_000, 2048), (40_000, 8192)])
 def test_many_rows_get_little_padding(rows, size):
-    assert set(chunks.in_chunks(lambda _, size: np.full(size, size), rows, most=10**6)) == {size}
+    assert set(distribution.in_chunks(lambda _, size: np.full(size, size), rows, most=10**6)) == {
+        size
+    }
 
 
 def test_a_member_that_is_not_finite_is_named(monkeypatch):
     with pytest.raises(uq.FitError, match="member 1 for row 0"):
         members([1, np.nan, 3], [1, 1, 1])
-    monkeypatch.setattr(chunks, "HELD_VALUES", 0)
-    lazy = chunks.Outputs.computed((1, 9, 2), lambda _: np.array([[[0, 1], [np.inf, 1]]]))
+    monkeypatch.setattr(distribution, "HELD_VALUES", 0)
+    lazy = distribution.Outputs.computed((1, 9, 2), lambda _: np.array([[[0, 1], [np.inf, 1]]]))
     with pytest.raises(uq.FitError, match="member 0 for row 8"):
         lazy.read(slice(7, 9))
 
@@ -186,8 +189,7 @@ def test_bad_sds_are_refused():
 
 
 def test_a_log_target_that_overflows_has_infinite_sds():
-    logged = Units(np.zeros(1), np.ones(1), np.ones(1) > 0)
-    p = dataclasses.replace(members([0, 0], [1, 100]), units=logged)
+    p = scaled(members([0, 0], [1, 100]), logged=True)
     assert np.isposinf([p.mean, p.std, p.epistemic_std, p.aleatoric_std]).all()
 
 
@@ -202,13 +204,11 @@ def test_a_floor_widens_only_the_draws_below_it_after_the_temperature():
 
 
 def test_a_floor_keeps_the_covariance_between_targets_and_the_tails_of_student_t():
-    p, *_ = random(1, 1, 2)
-    outputs = chunks.Outputs.of(np.array([[[0, 0, -5, 1, 0.7, 0]]]))
-    heavy = dataclasses.replace(p, likelihood=uq.StudentT(), outputs=outputs).floored(0.5)
+    outputs = np.array([[[0, 0, -5, 1, 0.7, 0]]])
+    heavy = from_outputs(uq.StudentT(), outputs, Scaler.identity(2)).floored(0.5)
     nu = 2.1 + 97.9 / (1 + np.exp(3 - 3 * 0.7))
     assert heavy.log_prob(1.0)[0, 0] == near(stats.t.logpdf(1, nu, 0, 0.5))
-    outputs = chunks.Outputs.of(np.array([[[0, 0, -5, 1, 0.7]]]))
-    joint = dataclasses.replace(p, likelihood=uq.FullCovariance(), outputs=outputs)
+    joint = from_outputs(uq.FullCovariance(), outputs[..., :5], Scaler.identity(2))
     wanted = joint.covariance.copy()
     wanted[0, 0, 0] = 0.25
     assert joint.floored(0.5).covariance == near(wanted)

@@ -3,11 +3,10 @@
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from uqflax.conformal.bands import Band, Bounds, target_names
 from uqflax.conformal.thresholds import (
     by_group,
     check_folds,
@@ -21,7 +20,14 @@ from uqflax.data.arrays import column_names, require_same_rows
 from uqflax.data.axes import DRAWS, aligned, column_labels, labelled, predictions
 from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.likelihoods import Support
+from uqflax.predictive import RegressionPredictive
 
+Bounds = tuple[np.ndarray, np.ndarray]
+
+# What stands for a prediction, where it is no Predictive.
+SCORES = {"scaled": "(means, sds)", "absolute": "means", "quantile": "(lower, upper) quantiles"}
+REAL_LINE = Support()
 CACHED = 64  # CV+ passes over a chunk many times, so its chunks are this much smaller.
 
 
@@ -47,7 +53,8 @@ def interval(
         groups: Labels of the calibration rows and of the new rows; each group is then covered.
         weights: For covariate shift, as in `weighted_threshold`; in the same order as `groups`.
 
-    An interval that is empty has NaN for both bounds, and a warning says so.
+    An interval that is empty has NaN for both bounds, and a warning says so. Those of a
+    `Predictive` lie within its support, and are whole numbers for counts.
     """
     options: dict[str, Any] = {"joint": joint, "groups": groups, "weights": weights}
     return cv_plus([new], [calibration], [y], coverage, score=score, **options)
@@ -70,18 +77,18 @@ def cv_plus(
     The other arguments are those of `interval`, with the folds' rows one after another.
     """
     check_folds(new, held_out, y, groups=groups, weights=weights)
-    names = target_names([*new, *held_out]) or column_names(y[0], "y")
+    names = _target_names([*new, *held_out]) or column_names(y[0], "y")
     truths = [
-        p.as_matrix(truth) if hasattr(p, "as_matrix") else aligned(names, y=truth)[0]
+        p.as_matrix(truth) if isinstance(p, RegressionPredictive) else aligned(names, y=truth)[0]
         for p, truth in zip(held_out, y, strict=True)
     ]
     if joint:
         coverage = each_target(coverage, math.prod(truths[0].shape[1:]))
     scores = [
-        Band.of(p, score, coverage, names).scores(truth)
+        Band.from_prediction(p, score, coverage, names).scores(truth)
         for p, truth in zip(held_out, truths, strict=True)
     ]
-    bands = [Band.of(p, score, coverage, names) for p in new]
+    bands = [Band.from_prediction(p, score, coverage, names) for p in new]
     return widen(bands, scores, coverage, groups, weights)
 
 
@@ -101,8 +108,8 @@ def jackknife_plus_after_bootstrap(
     if not np.isfinite(new).all():
         raise InputError("A prediction is missing or infinite. Remove its row.")
     shares, counted = unseen / np.maximum(unseen.sum(axis=0), 1), unseen.any(axis=0)
-    own = Band.of(np.einsum("mr,mrt->rt", shares, training), "absolute")
-    residuals, shares = own.scores(y)[counted].T, shares[:, counted]
+    band = Band.from_prediction(np.einsum("mr,mrt->rt", shares, training), "absolute")
+    residuals, shares = band.scores(y)[counted].T, shares[:, counted]
     count = shares.shape[1]
     k = rank(count, coverage)
     lower, upper = np.full(new.shape[1:], -np.inf), np.full(new.shape[1:], np.inf)
@@ -126,6 +133,83 @@ def _by_member(new: Any, training: Any, y: Any, out_of_bag: Any) -> tuple[np.nda
     return new.values, means, aligned(column_labels(targets), y=y)[0], unseen.values.astype(bool)
 
 
+class Band(NamedTuple):
+    """Arrays are (rows, targets). A value's score is how many `unit`s it lies outside the band."""
+
+    low: np.ndarray
+    high: np.ndarray
+    unit: np.ndarray | float
+    is_flat: bool  # results are to be (rows,)
+    logged: np.ndarray | None = None  # (targets,) True where the band is on a log scale
+    support: Support = REAL_LINE
+
+    @classmethod
+    def from_prediction(
+        cls, prediction: Any, score: str, coverage: float = 0.9, names: Sequence[str] = ()
+    ) -> Self:
+        """Only the quantile score depends on the coverage. `names` orders any named columns."""
+        if score not in SCORES:
+            raise InputError(f"score must be one of {', '.join(SCORES)}, not {score!r}.")
+        if isinstance(prediction, RegressionPredictive):
+            return cls._from_predictive(prediction, score, coverage)
+        parts = (prediction,) if score == "absolute" else prediction
+        if not (isinstance(parts, tuple) and (len(parts) == 2 or score == "absolute")):
+            raise InputError(f"The {score} score takes a Predictive, or {SCORES[score]}.")
+        arrays = [aligned(names, prediction=part)[0] for part in parts]
+        if arrays[0].shape != arrays[-1].shape or arrays[0].ndim not in (1, 2):
+            raise InputError(f"{SCORES[score]} must have one shape, (rows,) or (rows, targets).")
+        if not all(np.isfinite(a).all() for a in arrays):
+            raise InputError("A prediction is missing or infinite. Remove its row.")
+        is_flat, arrays = arrays[0].ndim == 1, [_as_matrix(array) for array in arrays]
+        first, second = arrays[0], arrays[-1]
+        if score != "scaled":
+            return cls(first, second, 1.0, is_flat)
+        if (second <= 0).any():
+            raise InputError("Every sd must be above 0.")
+        return cls(first, first, second, is_flat)
+
+    @classmethod
+    def _from_predictive(cls, p: RegressionPredictive, score: str, coverage: float) -> Self:
+        if score == "scaled":
+            centre, spread = p.centre_and_spread
+            return cls(centre, centre, spread, p.is_flat, p.logged, p.support)
+        tail = (1 - coverage) / 2
+        low, high = (p.mean, p.mean) if score == "absolute" else p.quantile([tail, 1 - tail])
+        return cls(_as_matrix(low), _as_matrix(high), 1.0, p.is_flat, None, p.support)
+
+    def scores(self, y: Any) -> np.ndarray:
+        y = _as_matrix(np.asarray(y, float))
+        if y.shape != self.low.shape or not np.isfinite(y).all():
+            raise InputError(f"y must be finite, with one value for each of {self.low.shape}.")
+        if self.logged is not None and (y[:, self.logged] <= 0).any():
+            raise InputError("A log target must be above 0. Remove the rows where it is not.")
+        y = self._where_logged(np.log, y)
+        outside = y - self.high  # New arrays would cost more than the arithmetic.
+        if self.low is self.high:
+            np.abs(outside, out=outside)
+        else:
+            np.maximum(outside, self.low - y, out=outside)
+        return np.divide(outside, self.unit, out=outside) if np.ndim(self.unit) else outside
+
+    of = from_prediction  # SHIM
+
+    def at(self, rows: Any) -> Self:
+        unit = self.unit[rows] if np.ndim(self.unit) else self.unit
+        return self._replace(low=self.low[rows], high=self.high[rows], unit=unit)
+
+    def widened(self, scores: Any) -> Bounds:
+        """The bounds at these scores, which broadcast against (rows, targets)."""
+        reach = scores * self.unit
+        return self.in_units(self.low - reach, self.high + reach)
+
+    def in_units(self, low: np.ndarray, high: np.ndarray) -> Bounds:
+        """From the band's own scale to the target's."""
+        return self._where_logged(np.exp, low), self._where_logged(np.exp, high)
+
+    def _where_logged(self, function: np.ufunc, values: np.ndarray) -> np.ndarray:
+        return values if self.logged is None else function(values, values.copy(), where=self.logged)
+
+
 def widen(
     bands: Sequence[Band],
     scores: Sequence[np.ndarray],
@@ -140,20 +224,20 @@ def widen(
     if weights is not None and (len(bands) > 1 or groups is not None):
         raise InputError("Weights need one calibration split: fit with folds=0, and no groups.")
     if weights is not None:
-        own, new = paired(weights, "weight", len(pooled), len(bands[0].low))
-        bounds = bands[0].widened(weighted_threshold(pooled, own, new, coverage))
-        return _finished(*bounds, bands[0].is_flat)
+        calibration, new = paired(weights, "weight", len(pooled), len(bands[0].low))
+        bounds = bands[0].widened(weighted_threshold(pooled, calibration, new, coverage))
+        return _finished(*bounds, bands[0].is_flat, bands[0].support)
     if groups is None:
-        bounds = _of_group(bands, pooled, fold_of, rank(len(pooled), coverage))
-        return _finished(*bounds, bands[0].is_flat)
+        bounds = _group_bounds(bands, pooled, fold_of, rank(len(pooled), coverage))
+        return _finished(*bounds, bands[0].is_flat, bands[0].support)
     lower, upper = np.empty((2, *bands[0].low.shape))
-    for words, own, new in by_group(groups, len(pooled), len(lower)):
-        k, of_new = rank(len(pooled[own]), coverage, words), [band.at(new) for band in bands]
-        lower[new], upper[new] = _of_group(of_new, pooled[own], fold_of[own], k)
-    return _finished(lower, upper, bands[0].is_flat)
+    for words, peers, new in by_group(groups, len(pooled), len(lower)):
+        k, new_bands = rank(len(pooled[peers]), coverage, words), [band.at(new) for band in bands]
+        lower[new], upper[new] = _group_bounds(new_bands, pooled[peers], fold_of[peers], k)
+    return _finished(lower, upper, bands[0].is_flat, bands[0].support)
 
 
-def _of_group(bands: Sequence[Band], scores: np.ndarray, fold_of: np.ndarray, k: int) -> Bounds:
+def _group_bounds(bands: Sequence[Band], scores: np.ndarray, fold_of: np.ndarray, k: int) -> Bounds:
     """Each score widens its fold's band. Of those bounds, the k-th from the inside on each side."""
     if k > len(scores):
         return bands[0].widened(np.inf)
@@ -193,9 +277,27 @@ def _largest(edge: np.ndarray, unit: np.ndarray, descending: np.ndarray, place: 
     return ahead(0).max(axis=0)
 
 
-def _finished(lower: np.ndarray, upper: np.ndarray, is_flat: bool) -> Bounds:
+def _finished(
+    lower: np.ndarray, upper: np.ndarray, is_flat: bool, support: Support = REAL_LINE
+) -> Bounds:
     if (is_empty := lower > upper).any():
         message = f"{is_empty.sum():,} interval(s) are empty, and have NaN for their bounds."
         warnings.warn(message, UqflaxWarning, stacklevel=4)
         lower[is_empty] = upper[is_empty] = np.nan
+    lower, upper = support.tighten(lower, upper)
     return (lower[:, 0], upper[:, 0]) if is_flat else (lower, upper)
+
+
+def _target_names(predictions: Sequence[Any]) -> tuple[str, ...]:
+    """The targets in the order of the results: a `Predictive`'s, or else the first table's."""
+    known = {p.names_among(()) for p in predictions if isinstance(p, RegressionPredictive)}
+    named = [names for names in known if names]
+    if len(named) > 1 and len(named[0]) > 1:
+        raise InputError("The predictions must all have the same targets, in the same order.")
+    parts = [part for p in predictions for part in (p[:2] if isinstance(p, tuple) else [p])]
+    tables = (column_names(part) for part in parts if not isinstance(part, RegressionPredictive))
+    return next(filter(None, (*named, *tables)), ())
+
+
+def _as_matrix(values: np.ndarray) -> np.ndarray:
+    return values[:, None] if values.ndim == 1 else values

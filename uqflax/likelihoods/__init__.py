@@ -1,11 +1,21 @@
 """Likelihoods turn a network's outputs into a distribution."""
 
-from uqflax.likelihoods.base import Likelihood
 from uqflax.likelihoods.categorical import Categorical
-from uqflax.likelihoods.full_covariance import FullCovariance
-from uqflax.likelihoods.gaussian import Gaussian
-from uqflax.likelihoods.mixture import GaussianMixture
+from uqflax.likelihoods.gaussian import FullCovariance, Gaussian, GaussianMixture
+from uqflax.likelihoods.likelihood import Likelihood
 from uqflax.likelihoods.student_t import StudentT
+from uqflax.likelihoods.support import Support
+
+__all__ = [
+    "LIKELIHOODS",
+    "Categorical",
+    "FullCovariance",
+    "Gaussian",
+    "GaussianMixture",
+    "Likelihood",
+    "StudentT",
+    "Support",
+]
 
 LIKELIHOODS: dict[str, type[Likelihood]] = {
     "gaussian": Gaussian,

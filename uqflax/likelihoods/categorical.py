@@ -1,15 +1,25 @@
-"""Classes."""
+"""The likelihood for classification."""
+
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from uqflax.likelihoods.base import Likelihood, check_shape
+from uqflax.data.scaling import Scaler
+from uqflax.errors import InputError
+from uqflax.likelihoods.likelihood import Likelihood, check_shape
+from uqflax.likelihoods.support import Support
 
 LOG_ZERO = -1e30  # finite, so that a temperature can divide it
+NO_ERRORS = "Classes have no measurement errors. Leave out errors."
 
 
 class Categorical(Likelihood):
     """A softmax over the outputs. `targets` counts the classes; `y` is (..., 1) class indices."""
+
+    support = Support(0, discrete=True)
+    is_classification = True
 
     def outputs(self, targets: int) -> int:
         return targets
@@ -17,12 +27,6 @@ class Categorical(Likelihood):
     def parameters(self, outputs: jax.Array, targets: int) -> jax.Array:
         """(..., classes) log probabilities."""
         return jax.nn.log_softmax(outputs)
-
-    def logits(self, outputs: jax.Array, targets: int) -> jax.Array:
-        """(..., classes) finite values whose softmax is the distribution of `parameters`."""
-        if type(self).parameters is Categorical.parameters:
-            return outputs  # Normalising them in float32 would only lose digits.
-        return jnp.maximum(self.parameters(outputs, targets), LOG_ZERO)
 
     def log_prob(self, p: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(y == jnp.arange(p.shape[-1]), p, 0).sum(axis=-1, keepdims=True)
@@ -33,3 +37,44 @@ class Categorical(Likelihood):
 
     def sample(self, p: jax.Array, key: jax.Array) -> jax.Array:
         return jax.random.categorical(key, p)[..., None]
+
+    def with_temperature(self, p: jax.Array, temperature: jax.Array) -> jax.Array:
+        return jax.nn.log_softmax(p / temperature)
+
+    def for_training(
+        self, y: np.ndarray, y_scaler: Scaler, standardise: bool = True, has_errors: bool = False
+    ) -> Self:
+        if has_errors:
+            raise InputError(NO_ERRORS)
+        return self.adapted(y, y_scaler.scale)
+
+    def for_prediction(self, outputs: jax.Array, targets: int) -> jax.Array:
+        """(..., classes) finite logits, whose softmax is the distribution of `parameters`."""
+        if self._is_softmax:
+            return outputs  # Normalising them in float32 would only lose digits.
+        return jnp.maximum(self.parameters(outputs, targets), LOG_ZERO)
+
+    def fisher(
+        self, outputs: jax.Array, targets: int, errors: jax.Array | None, key: jax.Array
+    ) -> jax.Array:
+        if self._is_softmax:  # The Hessian is the same for every y.
+            y = jnp.zeros(1)
+            return jax.hessian(lambda o: -self.joint_log_prob(self.parameters(o, targets), y))(
+                outputs
+            )
+        scores = jax.jacfwd(self.parameters)(outputs, targets)  # (classes, width)
+        return scores.T @ (jnp.exp(self.parameters(outputs, targets))[:, None] * scores)
+
+    def summaries(self, p: jax.Array) -> dict[str, jax.Array]:
+        """Centred logits. Probabilities would round to 1, and then look constant."""
+        return {"logit": p - p.mean(axis=-1, keepdims=True)}
+
+    def squared_noise(self, p: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
+        return {}
+
+    def logits(self, outputs: jax.Array, targets: int) -> jax.Array:  # SHIM
+        return self.for_prediction(outputs, targets)
+
+    @property
+    def _is_softmax(self) -> bool:
+        return type(self).parameters is Categorical.parameters

@@ -1,19 +1,126 @@
-"""Independent Gaussian noise on each target, and the losses that train it."""
+"""Likelihoods made of normal distributions: one a target, a mixture, or a correlated one."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
+from jax.scipy.special import erfc, logsumexp
+from jax.scipy.stats import norm
 
-from uqflax.likelihoods.base import check_shape, positive
-from uqflax.likelihoods.floors import Floored
-from uqflax.likelihoods.normal import NormalFamily, Normals
+from uqflax.errors import InputError
+from uqflax.likelihoods.likelihood import (
+    Floored,
+    Likelihood,
+    check_shape,
+    diagonal,
+    half_spacing,
+    outer,
+    positive,
+)
 from uqflax.options import option, traced
 
 # One weight sets a constant noise level. Unscaled, it would lag far behind the network's fit.
 LEVEL_GAIN = 5.0
+ATOM_FLOOR = 0.05  # a mixture's least sd where one value stands out, in units of the target's sd
+MAX_TARGETS = 64  # The outputs of a full covariance grow with the square of this.
+
+
+class Normals(NamedTuple):
+    """A weighted mixture of normal distributions, often of just one."""
+
+    log_weight: jax.Array  # (..., components)
+    mean: jax.Array  # (..., components, targets)
+    scale: jax.Array  # (..., components, targets) marginal sds
+    factor: jax.Array | None = None  # (..., components, targets, targets) Cholesky, if correlated
+
+    @classmethod
+    def single(cls, mean: jax.Array, scale: jax.Array) -> "Normals":
+        """From (..., targets) means and sds."""
+        return cls(jnp.zeros_like(mean[..., :1]), mean[..., None, :], scale[..., None, :])
+
+    @property
+    def covariances(self) -> jax.Array:
+        return diagonal(self.scale**2) if self.factor is None else self.factor @ self.factor.mT
+
+    def widened(self, added: jax.Array) -> "Normals":
+        """With independent noise of (..., components, targets) variances added."""
+        scale, covariances = jnp.sqrt(self.scale**2 + added), self.covariances + diagonal(added)
+        factor = None if self.factor is None else jnp.linalg.cholesky(covariances)
+        return self._replace(scale=scale, factor=factor)
+
+    def average(self, values: jax.Array) -> jax.Array:
+        """The weighted mean over the components of (..., components, *more)."""
+        axis = self.log_weight.ndim - 1
+        weight = jnp.exp(jnp.expand_dims(self.log_weight, range(axis + 1, values.ndim)))
+        return (weight * values).sum(axis)
+
+
+class NormalFamily(Likelihood):
+    """A likelihood whose `parameters` are `Normals`."""
+
+    def log_prob(self, p: Normals, y: jax.Array) -> jax.Array:
+        by_component = norm.logpdf(y[..., None, :], p.mean, p.scale)
+        return _log_total(by_component + p.log_weight[..., None], axis=-2)
+
+    def joint_log_prob(self, p: Normals, y: jax.Array) -> jax.Array:
+        residual = y[..., None, :] - p.mean
+        if p.factor is None:
+            z, scale = residual / p.scale, p.scale
+        else:
+            z, scale = _solve_lower(p.factor, residual), jnp.diagonal(p.factor, 0, -2, -1)
+        by_component = (norm.logpdf(z) - jnp.log(scale)).sum(axis=-1)
+        return _log_total(by_component + p.log_weight, axis=-1)
+
+    def cdf(self, p: Normals, y: jax.Array) -> jax.Array:
+        # `ndtr` is five times as slow on a CPU.
+        return p.average(erfc((p.mean - y[..., None, :]) / (p.scale * 2**0.5)) / 2)
+
+    def mean(self, p: Normals) -> jax.Array:
+        return p.average(p.mean)
+
+    def variance(self, p: Normals) -> jax.Array:
+        return p.average(p.scale**2 + (p.mean - self.mean(p)[..., None, :]) ** 2)
+
+    def covariance(self, p: Normals) -> jax.Array:
+        return _pooled(p, p.mean, p.covariances)[1]
+
+    def sample(self, p: Normals, key: jax.Array) -> jax.Array:
+        component_key, noise_key = jax.random.split(key)
+        noise = jax.random.normal(noise_key, p.mean.shape, p.mean.dtype)
+        draws = p.mean + (p.scale * noise if p.factor is None else jnp.matvec(p.factor, noise))
+        component = jax.random.categorical(component_key, p.log_weight)
+        return jnp.take_along_axis(draws, component[..., None, None], axis=-2)[..., 0, :]
+
+    def with_errors(self, p: Normals, errors: jax.Array) -> Normals:
+        return p.widened(errors[..., None, :] ** 2)
+
+    def with_floor(self, p: Normals, least: jax.Array) -> Normals:
+        return p.widened(jnp.maximum(least**2 - p.scale**2, 0))
+
+    def exp_moments(self, p: Normals, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        logged = rate != 0
+        means = jnp.where(logged, jnp.exp(rate * p.mean + (rate * p.scale) ** 2 / 2), p.mean)
+        # Stein's lemma gives the covariance where at most one of a pair is exponentiated.
+        linear = outer(jnp.where(logged, rate * means, 1)) * p.covariances
+        log_normal = outer(means) * jnp.expm1(outer(rate) * p.covariances)
+        return _pooled(p, means, jnp.where(outer(logged), log_normal, linear))
+
+    def fisher(
+        self, outputs: jax.Array, targets: int, errors: jax.Array | None, key: jax.Array
+    ) -> jax.Array:
+        p = self.distribution(outputs, targets, errors)
+        if len(p.mean) > 1:
+            return super().fisher(outputs, targets, errors, key)
+        # The Hessian is quadratic in y, so points with the right mean and covariance are enough.
+        root = jnp.diag(p.scale[0]) if p.factor is None else p.factor[0]
+        points = p.mean + targets**0.5 * jnp.concatenate([root.T, -root.T])
+
+        def nll(outputs: jax.Array, y: jax.Array) -> jax.Array:
+            return -self.joint_log_prob(self.distribution(outputs, targets, errors), y)
+
+        return jax.hessian(lambda o: jax.vmap(nll, (None, 0))(o, points).mean())(outputs)
 
 
 class Gaussian(NormalFamily, Floored):
@@ -59,14 +166,83 @@ class Gaussian(NormalFamily, Floored):
         squared_error = (y - mean) ** 2
         match self.objective:
             case "nll":
-                each = -self.log_prob(p, y)
+                losses = -self.log_prob(p, y)
             case "beta_nll":  # Seitzer et al. 2022: poorly fitted rows keep their pull on the mean.
-                each = -self.log_prob(p, y) * stop_gradient(jnp.exp(2 * self.beta * jnp.log(scale)))
+                losses = -self.log_prob(p, y) * stop_gradient(
+                    jnp.exp(2 * self.beta * jnp.log(scale))
+                )
             case "mse":  # The sd follows the residuals, but never weights them.
                 fixed_mean = p._replace(mean=stop_gradient(p.mean))
                 sd_loss = -self.log_prob(fixed_mean, y) * stop_gradient(scale)
-                each = squared_error + sd_loss - stop_gradient(sd_loss)
+                losses = squared_error + sd_loss - stop_gradient(sd_loss)
             case _:
                 mean_z_squared = (squared_error / scale**2).mean(axis=0)
-                each = squared_error + self.penalty * (mean_z_squared - 1) ** 2
-        return each.sum(axis=-1).mean()
+                losses = squared_error + self.penalty * (mean_z_squared - 1) ** 2
+        return losses.sum(axis=-1).mean()
+
+
+class GaussianMixture(NormalFamily, Floored):
+    """Weights, means and sds of a few components (Bishop 1994)."""
+
+    components: int = option(3, "Gaussians in the mixture.", at_least=2, at_most=100)
+
+    def outputs(self, targets: int) -> int:
+        return self.components * (2 * targets + 1)
+
+    def locations(self, targets: int) -> int:
+        return self.components * targets
+
+    def floor_for(self, values: np.ndarray) -> float:
+        """A component can settle on any one value that repeats, however many others there are."""
+        distinct, counts = np.unique(values, return_counts=True)
+        if len(distinct) < 2 or counts.max() == 1:
+            return 0.0
+        has_atom = counts.max() >= max(5, 10 * np.median(counts), len(values) / 500)
+        return max(half_spacing(distinct), ATOM_FLOOR if has_atom else 0.0)
+
+    def parameters(self, outputs: jax.Array, targets: int) -> Normals:
+        size = self.locations(targets)
+        mean, scale, logits = jnp.split(outputs, [size, 2 * size], axis=-1)
+        shape = (*outputs.shape[:-1], self.components, targets)
+        # Components that start apart find different modes.
+        offsets = jnp.linspace(-1, 1, self.components, dtype=outputs.dtype)[:, None]
+        floored = self.scale_from(scale.reshape(shape))
+        return Normals(jax.nn.log_softmax(logits), mean.reshape(shape) + offsets, floored)
+
+
+class FullCovariance(NormalFamily, Floored):
+    """A mean vector and the Cholesky factor of a covariance matrix, for each row."""
+
+    def outputs(self, targets: int) -> int:
+        if targets > MAX_TARGETS:
+            raise InputError(
+                f"full_covariance takes at most {MAX_TARGETS} targets, not {targets}. Use gaussian."
+            )
+        return targets * (targets + 3) // 2
+
+    def parameters(self, outputs: jax.Array, targets: int) -> Normals:
+        mean, raw_scale, below = jnp.split(outputs, [targets, 2 * targets], axis=-1)
+        unit = jnp.zeros((*mean.shape, targets), mean.dtype) + jnp.eye(targets, dtype=mean.dtype)
+        unit = unit.at[(..., *np.tril_indices(targets, -1))].set(below / np.sqrt(targets).item())
+        factor = self.scale_from(raw_scale)[..., None] * unit
+        normal = Normals.single(mean, jnp.linalg.norm(factor, axis=-1))
+        return normal._replace(factor=factor[..., None, :, :])
+
+
+def _pooled(p: Normals, means: jax.Array, covariances: jax.Array) -> tuple[jax.Array, jax.Array]:
+    mean = p.average(means)
+    return mean, p.average(covariances + outer(means - mean[..., None, :]))
+
+
+def _log_total(log_values: jax.Array, axis: int) -> jax.Array:
+    is_single = log_values.shape[axis] == 1
+    return log_values.squeeze(axis) if is_single else logsumexp(log_values, axis)
+
+
+def _solve_lower(factor: jax.Array, vector: jax.Array) -> jax.Array:
+    """Forward substitution. For a few targets it is far faster than one LAPACK call a row."""
+    solution = jnp.zeros_like(vector)
+    for i in range(vector.shape[-1]):
+        known = (factor[..., i, :] * solution).sum(axis=-1)
+        solution = solution.at[..., i].set((vector[..., i] - known) / factor[..., i, i])
+    return solution

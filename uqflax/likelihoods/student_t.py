@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy import stats
 
-from uqflax.likelihoods.floors import Floored
+from uqflax.likelihoods.likelihood import Floored
 
 MIN_DEGREES = 2.1  # The variance exists only above 2.
 MAX_DEGREES = 100.0  # as good as Gaussian, and float32 still resolves the density
@@ -16,7 +16,7 @@ TAIL_START = 3.0
 LEGENDRE, LAGUERRE = np.polynomial.legendre.leggauss(18), np.polynomial.laguerre.laggauss(24)
 
 
-class Parameters(NamedTuple):
+class StudentParameters(NamedTuple):
     mean: jax.Array
     scale: jax.Array
     degrees: jax.Array
@@ -31,30 +31,30 @@ class StudentT(Floored):
     def shared(self, targets: int) -> int:
         return targets
 
-    def parameters(self, outputs: jax.Array, targets: int) -> Parameters:
+    def parameters(self, outputs: jax.Array, targets: int) -> StudentParameters:
         mean, scale, degrees = jnp.split(outputs, 3, axis=-1)
         share = jax.nn.sigmoid(3 * degrees - 3)  # ν starts near 7
         degrees = MIN_DEGREES + (MAX_DEGREES - MIN_DEGREES) * share
-        return Parameters(mean, self.scale_from(scale), degrees)
+        return StudentParameters(mean, self.scale_from(scale), degrees)
 
-    def log_prob(self, p: Parameters, y: jax.Array) -> jax.Array:
+    def log_prob(self, p: StudentParameters, y: jax.Array) -> jax.Array:
         return stats.t.logpdf(y, p.degrees, p.mean, p.scale)
 
-    def cdf(self, p: Parameters, y: jax.Array) -> jax.Array:
+    def cdf(self, p: StudentParameters, y: jax.Array) -> jax.Array:
         z = (y - p.mean) / p.scale
         tail = _beyond(jnp.abs(z), p.degrees)
         return jnp.where(z < 0, tail, 1 - tail)
 
-    def mean(self, p: Parameters) -> jax.Array:
+    def mean(self, p: StudentParameters) -> jax.Array:
         return p.mean
 
-    def variance(self, p: Parameters) -> jax.Array:
+    def variance(self, p: StudentParameters) -> jax.Array:
         return p.scale**2 * p.degrees / (p.degrees - 2)
 
-    def sample(self, p: Parameters, key: jax.Array) -> jax.Array:
+    def sample(self, p: StudentParameters, key: jax.Array) -> jax.Array:
         return p.mean + p.scale * jax.random.t(key, p.degrees, p.mean.shape, p.mean.dtype)
 
-    def with_floor(self, p: Parameters, least: jax.Array) -> Parameters:
+    def with_floor(self, p: StudentParameters, least: jax.Array) -> StudentParameters:
         return p._replace(scale=jnp.maximum(p.scale, least))
 
 

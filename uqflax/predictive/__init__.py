@@ -1,7 +1,77 @@
-"""Draws of a network's outputs as one distribution for each row."""
+"""Draws of a network's outputs as one distribution for each row: a weighted mixture."""
 
-from uqflax.predictive.base import Predictive
-from uqflax.predictive.classes import ClassPredictive
-from uqflax.predictive.regression import RegressionPredictive
+from collections.abc import Sequence
 
-__all__ = ["ClassPredictive", "Predictive", "RegressionPredictive"]
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uqflax.data.scaling import Scaler
+from uqflax.errors import InputError
+from uqflax.likelihoods import Likelihood
+from uqflax.likelihoods.categorical import NO_ERRORS
+from uqflax.predictive.classification import ClassMixture, ClassPredictive, ClassSummary
+from uqflax.predictive.distribution import Outputs, Predictive, in_chunks, padded
+from uqflax.predictive.mixture import Mixture
+from uqflax.predictive.part import Part
+from uqflax.predictive.regression import Prediction, RegressionPredictive
+
+__all__ = [
+    "ClassPredictive",
+    "ClassSummary",
+    "Outputs",
+    "Prediction",
+    "Predictive",
+    "RegressionPredictive",
+    "from_outputs",
+    "in_chunks",
+    "padded",
+    "summarise",
+]
+
+
+def from_outputs(
+    likelihood: Likelihood,
+    outputs: Outputs | np.ndarray,
+    y_scaler: Scaler,
+    *,
+    names: Sequence[str] | None = None,
+    is_flat: bool = False,
+    classes: Sequence | None = None,
+    numbered: bool = False,
+    errors: ArrayLike | None = None,
+) -> Predictive:
+    """The uncalibrated prediction from (draws, rows, width) results of `likelihood.for_prediction`.
+
+    The keywords are the fields of `RegressionPredictive` and `ClassPredictive`, and known errors.
+    """
+    outputs = outputs if isinstance(outputs, Outputs) else Outputs.held(outputs)
+    if likelihood.is_classification:
+        if errors is not None:
+            raise InputError(NO_ERRORS)
+        labels = tuple(range(outputs.shape[-1]) if classes is None else classes)
+        parts = (Part.from_logits(outputs),)
+        return ClassPredictive(parts=parts, classes=labels, numbered=numbered)
+    parts, names = (Part(likelihood, outputs, y_scaler),), names and tuple(names)
+    p = RegressionPredictive(parts=parts, is_flat=is_flat, names=names)
+    return p if errors is None else p.with_errors(errors)
+
+
+def summarise(
+    likelihood: Likelihood,
+    outputs: jax.Array,
+    y_scaler: Scaler,
+    temperature: ArrayLike,
+    is_flat: bool,
+) -> Prediction | ClassSummary:
+    """The moments or class probabilities of such outputs, in pure JAX.
+
+    A single draw has None for what only the draws' disagreement can say.
+    """
+    is_single, weights = len(outputs) == 1, np.ones(1)
+    if likelihood.is_classification:
+        summary = ClassMixture.tempered([Part.from_logits(outputs)], weights, temperature).summary()
+        return summary._replace(mutual_information=None) if is_single else summary
+    mixture = Mixture.tempered([Part(likelihood, outputs, y_scaler)], weights, temperature)
+    mean, std, epistemic, aleatoric = (m[:, 0] if is_flat else m for m in mixture.moments())
+    return Prediction(mean, std, None if is_single else epistemic, aleatoric, mixture.covariance())

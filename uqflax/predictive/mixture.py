@@ -1,214 +1,294 @@
-"""The arithmetic of a regression mixture, in pure JAX.
+"""The arithmetic of a weighted mixture of parts, in pure JAX, for one chunk of rows."""
 
-Three scales appear. `y` is in the target's units. `w` is standardised, after taking any logs.
-`u` is the likelihood's own: `w` before the temperature stretched it about the mixture's mean.
-"""
-
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.special import ndtri
+import numpy as np
+from scipy.special import comb
 
-from uqflax.likelihoods.base import Likelihood, diagonal, outer
-from uqflax.predictive.pooling import average, log_average, pick_draw
+from uqflax.data.scaling import (
+    Array,
+    Scaler,  # SHIM
+)
+from uqflax.errors import NotAssessableError
+from uqflax.likelihoods import Support
+from uqflax.likelihoods.likelihood import outer
+from uqflax.predictive import integrals
+from uqflax.predictive.part import Moments, Part, invert_cdf
 
-
-class Units(NamedTuple):
-    """From y to w. Each array is (targets,)."""
-
-    shift: Any
-    scale: Any
-    logged: Any = None  # None if no target is
-
-    def to_standard(self, y: Any, xp: Any = jnp) -> Any:
-        if self.logged is not None:
-            y = xp.where(self.logged, xp.log(xp.where(self.logged, xp.maximum(y, 0), 1)), y)
-        return (y - self.shift) / self.scale
-
-    def from_standard(self, w: jax.Array) -> jax.Array:
-        y = w * self.scale + self.shift
-        return y if self.logged is None else jnp.where(self.logged, jnp.exp(y), y)
-
-    def log_slope(self, w: jax.Array) -> jax.Array:
-        """log dy/dw"""
-        bend = 0 if self.logged is None else jnp.where(self.logged, w * self.scale + self.shift, 0)
-        return jnp.log(self.scale) + bend
+EDGE = 1e-14  # float64 resolves a CDF no closer to 1
 
 
-class Moments(NamedTuple):
-    """(rows, targets) each, in the target's units."""
+@dataclasses.dataclass(frozen=True)
+class WeightedParts:
+    """What regression and classification share. Every result has a leading axis of rows."""
 
-    mean: jax.Array
-    std: jax.Array
-    epistemic_std: Any
-    aleatoric_std: jax.Array
+    parts: Sequence[Part]
+    weights: Array  # (parts,), which add up to 1
+
+    @classmethod
+    def tempered(cls, parts: Sequence[Part], weights: Array, temperature: Array) -> Self:
+        """The mixture at a temperature, which multiplies those that the parts already have."""
+        return cls([p._replace(temperature=p.temperature * temperature) for p in parts], weights)
+
+    def average(self, by_part: Sequence[jax.Array]) -> jax.Array:
+        if len(self.parts) == 1:
+            return by_part[0]
+        return jnp.tensordot(self.weights, jnp.stack(by_part), 1)
+
+    def log_average(self, by_part: Sequence[jax.Array]) -> jax.Array:
+        """The log of the `average` of values that are given as logs."""
+        if len(self.parts) == 1:
+            return by_part[0]
+        terms = [jnp.log(self.weights[k]) + values for k, values in enumerate(by_part)]
+        return functools.reduce(jnp.logaddexp, terms)
+
+    def by_draw(self, function: Callable[[Part], Array]) -> Array:
+        """(rows, draws, ...) from a function that gives each part's (draws, rows, ...)."""
+        by_part = map(function, self.parts)
+        return jax.tree.map(lambda *arrays: jnp.concatenate(arrays).swapaxes(0, 1), *by_part)
+
+    def draw_weights(self) -> jax.Array:
+        """(rows, draws)"""
+        by_part = [self.weights[k] * part.draw_weights() for k, part in enumerate(self.parts)]
+        return jnp.concatenate(by_part).T
+
+    def draw_log_probs(self, y: jax.Array) -> jax.Array:
+        """(rows, draws) that of all of a row's targets together."""
+        return self.by_draw(lambda part: self._draw_log_probs(part, y))
+
+    def joint_log_prob(self, y: jax.Array) -> jax.Array:
+        return self.log_average([p.log_average(self._draw_log_probs(p, y)) for p in self.parts])
+
+    def sample(self, rows: jax.Array, keys: jax.Array) -> jax.Array:
+        """(rows, samples, targets), for one key a sample. The rows' numbers tell chunks apart."""
+        by_part = jnp.stack([self._sample(part, rows[0], keys) for part in self.parts])
+
+        def pick_part(key: jax.Array) -> jax.Array:  # The parts use the key's first two children.
+            return jax.random.categorical(jax.random.split(key, 3)[2], jnp.log(self.weights))
+
+        picked = jax.vmap(pick_part)(keys) if len(self.parts) > 1 else 0
+        return by_part[picked, jnp.arange(len(keys))].swapaxes(0, 1)
+
+    def deviations(self) -> jax.Array:
+        """(rows, draws × targets), whose products are epistemic covariances between rows."""
+        values, weights = self._draw_locations(), self.draw_weights()[..., None]
+        centred = values - (weights * values).sum(axis=1, keepdims=True)
+        return (jnp.sqrt(weights) * centred).reshape(len(values), -1)
+
+    def epistemic_variance(self) -> jax.Array:
+        return jnp.square(self.deviations()).sum(axis=1)
+
+    def _draw_log_probs(self, part: Part, y: jax.Array) -> jax.Array:
+        return part.draw_log_probs(y)
+
+    def _sample(self, part: Part, first_row: jax.Array, keys: jax.Array) -> jax.Array:
+        return part.sample(first_row, keys)
+
+    def _draw_locations(self) -> jax.Array:
+        """(rows, draws, targets) what each draw predicts, on a scale that all targets share."""
+        raise NotImplementedError
 
 
-class Mixture(NamedTuple):
-    """Methods take and give (rows, targets) arrays unless they say otherwise."""
+class Mixture(WeightedParts):
+    """For regression. Methods take and give (rows, targets) arrays unless they say otherwise."""
 
-    likelihood: Likelihood
-    outputs: jax.Array  # (draws, rows, width)
-    units: Units
-    temperature: Any  # (targets,)
-    errors: Any = None  # (rows, targets) known sds of y, which no temperature scales
-    included: Any = None  # (draws, rows)
-    floor: Any = None  # (targets,) the least scale of any draw's noise, in the target's units
+    @classmethod
+    def tempered(cls, parts: Sequence[Part], weights: Array, temperature: Array) -> Self:
+        """Parts that share a scale, linear or log, are stretched together about their mean."""
+        stretched = [k for k, part in enumerate(parts) if part.likelihood.is_stretched]
+        parts = list(parts)
+        if len(stretched) > 1:
+            centres = jnp.stack([parts[k].centre_and_spread()[0] for k in stretched])
+            is_logged = jnp.stack([parts[k].is_logged for k in stretched])
+            for k, centre in zip(stretched, centres, strict=True):
+                shares = weights[np.array(stretched), None] * (is_logged == parts[k].is_logged)
+                gap = (shares[:, None] * (centre - centres)).sum(axis=0) / shares.sum(axis=0)
+                offset = (temperature - 1) * gap / parts[k].y_scaler.scale
+                before = 0 if parts[k].offset is None else parts[k].offset
+                parts[k] = parts[k]._replace(offset=before + offset)
+        return super().tempered(parts, weights, temperature)
+
+    @property
+    def support(self) -> Support:
+        return Support.union([part.likelihood.support for part in self.parts])
+
+    def log_prob(self, y: jax.Array) -> jax.Array:
+        return self.log_average([part.log_prob(y) for part in self.parts])
+
+    def cdf(self, y: jax.Array) -> jax.Array:
+        cdf = self.average([part.cdf(y) for part in self.parts])
+        return cdf if len(self.parts) == 1 else jnp.minimum(cdf, 1)
+
+    def pit(self, y: jax.Array, uniform: jax.Array) -> jax.Array:
+        return self.average([part.average(part.draw_pits(y, uniform)) for part in self.parts])
+
+    def quantile(self, q: jax.Array) -> jax.Array:
+        """It lies between the parts' own."""
+        by_part = jnp.stack([part.quantile(q) for part in self.parts])
+        if len(self.parts) == 1:
+            return by_part[0]
+        pairs = zip(self.parts, by_part, strict=True)
+        spreads = jnp.stack([part.spread * part.slope(part.to_own(y)) for part, y in pairs])
+        bracket, start = (by_part.min(axis=0), by_part.max(axis=0)), jnp.median(by_part, axis=0)
+        return invert_cdf(self.cdf, self.log_prob, self.support, q, bracket, start, spreads.min(0))
+
+    def crps(self, y: jax.Array) -> jax.Array:
+        return integrals.crps(self, y)
 
     def moments(self) -> Moments:
-        offset, factor, means, covariances = self._draw_moments(full=False)
-        mean = self.average(means)
-        epistemic = factor * jnp.sqrt(self.average((means - mean) ** 2))
-        aleatoric = factor * jnp.sqrt(self.average(covariances))
-        if self.units.logged is not None:  # Far from the data exp overflows, and inf - inf is NaN.
-            epistemic, aleatoric = (
-                jnp.where(jnp.isinf(mean), jnp.inf, sd) for sd in (epistemic, aleatoric)
-            )
-        std = jnp.hypot(epistemic, aleatoric)
-        std = std if self.errors is None else jnp.hypot(std, self.errors)
-        return Moments(offset + factor * mean, std, epistemic, aleatoric)
+        """The parts' disagreement is epistemic, as that of the draws within one part is."""
+        by_part = [part.moments() for part in self.parts]
+        if len(by_part) == 1:
+            return by_part[0]
+        mean = self.average([m.mean for m in by_part])
+        between = self.average([(m.mean - mean) ** 2 for m in by_part])
+        between = jnp.where(jnp.isinf(mean), jnp.inf, between)
+        return Moments(
+            mean,
+            jnp.sqrt(self.average([m.std**2 for m in by_part]) + between),
+            jnp.sqrt(self.average([m.epistemic_std**2 for m in by_part]) + between),
+            jnp.sqrt(self.average([m.aleatoric_std**2 for m in by_part])),
+        )
 
     def covariance(self) -> jax.Array:
         """(rows, targets, targets)"""
-        _, factor, means, covariances = self._draw_moments(full=True)
-        learned = outer(factor) * self.average(covariances + outer(means - self.average(means)))
-        return learned if self.errors is None else learned + diagonal(self.errors**2)
-
-    def draw_log_probs(self, y: jax.Array) -> jax.Array:
-        """(draws, rows) joint log density under each draw."""
-        u, log_slope = self._to_own(y)
-        each = self.likelihood.joint_log_prob(self.observed, self.for_each_draw(u))
-        return _minus_slope(each, log_slope.sum(axis=-1))
-
-    def joint_log_prob(self, y: jax.Array) -> jax.Array:
-        """(rows,)"""
-        return log_average(self.draw_log_probs(y), self.included)
-
-    def log_prob(self, y: jax.Array) -> jax.Array:
-        u, log_slope = self._to_own(y)
-        return _minus_slope(self._own_log_prob(u), log_slope)
-
-    def cdf(self, y: jax.Array) -> jax.Array:
-        return self.own_cdf(self._to_own(y)[0])
-
-    def quantile(self, q: jax.Array) -> jax.Array:
-        """Newton's method within a bracket, which bisection shrinks where Newton's is slow."""
-        centre, spread = self.centre, self.spread
-
-        def refine(search: tuple) -> tuple:
-            count, low, high, u, done = search
-            excess = self.own_cdf(u) - q
-            low, high = jnp.where(excess < 0, u, low), jnp.where(excess < 0, high, u)
-            newton = u - excess * jnp.exp(-self._own_log_prob(u))
-            is_good = (low <= newton) & (newton <= high) & ((count < 12) | (count % 2 == 0))
-            moved = jnp.where(done | (excess == 0), u, jnp.where(is_good, newton, (low + high) / 2))
-            return count + 1, low, high, moved, jnp.abs(moved - u) <= 1e-12 * spread
-
-        # Cantelli's inequality brackets the quantile of any distribution that has a variance.
-        low, high = centre - spread * jnp.sqrt((1 - q) / q), centre + spread * jnp.sqrt(q / (1 - q))
-        first = 0, low, high, centre + spread * ndtri(q), jnp.zeros(centre.shape, bool)
-        u = jax.lax.while_loop(lambda s: (s[0] < 200) & ~s[4].all(), refine, first)[3]
-        return self.from_own(u)
-
-    def sample(self, first_row: jax.Array, keys: jax.Array) -> jax.Array:
-        """(rows, samples, targets), for one key a sample; `first_row` tells chunks apart."""
-
-        def one(key: jax.Array) -> jax.Array:
-            draw_key, noise_key = jax.random.split(key)
-            drawn = self._replace(outputs=pick_draw(self.outputs, self.included, draw_key))
-            return self.likelihood.sample(
-                drawn.observed, jax.random.fold_in(noise_key, first_row[0])
-            )
-
-        return self.from_own(jax.vmap(one)(keys)).swapaxes(0, 1)
-
-    def z(self, y: jax.Array) -> jax.Array:
-        """Residuals in sds; for a log target, on the log scale."""
-        return (self._to_own(y)[0] - self.centre) / self.spread
+        within = self.average([part.covariance() for part in self.parts])
+        if len(self.parts) == 1:
+            return within
+        means = [part.moments().mean for part in self.parts]
+        return within + self.average([outer(mean - self.average(means)) for mean in means])
 
     def centre_and_spread(self) -> tuple[jax.Array, jax.Array]:
-        """The mean and sd of y, or of its logarithm for a log target."""
-        shift, scale, _ = self.units
-        return shift + scale * self.centre, scale * self.temperature * self.spread
+        """The mean and sd of y, or of its logarithm where every part takes that."""
+        by_part = [part.centre_and_spread() for part in self.parts]
+        if len(by_part) == 1:
+            return by_part[0]
+        centre = self.average([mean for mean, _ in by_part])
+        spread = jnp.sqrt(self.average([sd**2 + (mean - centre) ** 2 for mean, sd in by_part]))
+        mean, std, *_ = self.moments()
+        return jnp.where(self._is_logged, centre, mean), jnp.where(self._is_logged, spread, std)
+
+    def offsets(self) -> list[Array | None]:
+        return [part.offset for part in self.parts]
 
     def draw_means(self) -> jax.Array:
-        """(rows, draws, targets)"""
-        offset, factor, means, _ = self._draw_moments(full=False)
-        return (offset + factor * means).swapaxes(0, 1)
+        return self.by_draw(Part.draw_means)
+
+    def draw_pits(self, y: jax.Array, uniform: jax.Array) -> jax.Array:
+        return self.by_draw(lambda part: part.draw_pits(y, uniform))
+
+    def draw_summaries(self) -> dict[str, jax.Array]:
+        return self.by_draw(Part.draw_summaries)
 
     @property
-    def learned(self) -> Any:
-        """The likelihood's parameters."""
-        p = self.likelihood.parameters(self.outputs, len(self.units.shift))
-        if self.floor is None:
-            return p
-        return self.likelihood.with_floor(p, self.floor / (self.units.scale * self.temperature))
+    def _is_logged(self) -> jax.Array:
+        return jnp.stack([part.is_logged for part in self.parts]).all(axis=0)
 
-    @property
-    def observed(self) -> Any:
-        """The likelihood's parameters, with the known errors added."""
-        if self.errors is None:
-            return self.learned
-        errors = self.errors / (self.units.scale * self.temperature)
-        return self.likelihood.with_errors(self.learned, errors)
+    def _draw_locations(self) -> jax.Array:
+        def undo_log(part: Part, values: jax.Array) -> jax.Array:
+            return jnp.where(part.is_logged & ~self._is_logged, jnp.exp(values), values)
 
-    @property
-    def centre(self) -> jax.Array:
-        """The mean of u, and of w."""
-        return self.average(self.likelihood.mean(self.learned))
-
-    @property
-    def spread(self) -> jax.Array:
-        """The sd of u."""
-        p, likelihood = self.observed, self.likelihood
-        return jnp.sqrt(
-            self.average(likelihood.variance(p) + (likelihood.mean(p) - self.centre) ** 2)
-        )
-
-    def average(self, values: jax.Array) -> jax.Array:
-        return average(values, self.included)
-
-    def for_each_draw(self, values: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(values, (len(self.outputs), *values.shape))
-
-    def own_cdf(self, u: jax.Array) -> jax.Array:
-        return self.average(self.likelihood.cdf(self.observed, self.for_each_draw(u)))
-
-    def stretch(self, u: jax.Array) -> jax.Array:
-        """From u to w."""
-        return self.centre + self.temperature * (u - self.centre)
-
-    def from_own(self, u: jax.Array) -> jax.Array:
-        return self.units.from_standard(self.stretch(u))
-
-    def _to_own(self, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """u, and log dy/du."""
-        w = self.units.to_standard(y)
-        u = self.centre + (w - self.centre) / self.temperature
-        return u, self.units.log_slope(w) + jnp.log(self.temperature)
-
-    def _own_log_prob(self, u: jax.Array) -> jax.Array:
-        each = self.likelihood.log_prob(self.observed, self.for_each_draw(u))
-        return log_average(each, self.included)
-
-    def _draw_moments(self, full: bool) -> tuple[jax.Array, ...]:
-        """`offset`, `factor`, and each draw's mean and (co)variance of `(y - offset) / factor`."""
-        shift, scale, logged = self.units
-        p, likelihood = self.learned, self.likelihood
-        offset, rate = (
-            shift + scale * self.centre * (1 - self.temperature),
-            scale * self.temperature,
-        )
-        if logged is None:
-            second = likelihood.covariance(p) if full else likelihood.variance(p)
-            return offset, rate, likelihood.mean(p), second
-        means, second = likelihood.exp_moments(p, jnp.where(logged, rate, 0))
-        second = second if full else jnp.diagonal(second, 0, -2, -1)
-        factor = jnp.where(logged, jnp.exp(jnp.where(logged, offset, 0)), rate)
-        return jnp.where(logged, 0, offset), factor, means, second
+        ends = [(p, p.y_scaler.shift, p.y_scaler.scale) for p in self.parts]
+        unit = self.average([undo_log(p, at + sd) - undo_log(p, at) for p, at, sd in ends])
+        return self.by_draw(lambda part: undo_log(part, part.draw_summaries()["mean"])) / unit
 
 
-def _minus_slope(log_density: jax.Array, log_slope: jax.Array) -> jax.Array:
-    """A log target has no density at or below 0, where the slope is -inf."""
-    return jnp.where(jnp.isneginf(log_slope), -jnp.inf, log_density - log_slope)
+class Mapped(NamedTuple):
+    """A continuous `Mixture` whose CDF F has been recalibrated to G(F), for each target on its own.
+
+    G is a Bernstein polynomial: the CDF of a mixture of Beta(j + 1, K - j) densities. With positive
+    weights it is smooth and strictly increasing, and its slope is bounded in the tails.
+    """
+
+    base: Mixture
+    weights: Array  # (targets, K), positive, and adding up to 1
+
+    def map(self, u: jax.Array) -> jax.Array:
+        """G"""
+        basis = bernstein(jnp.clip(u, 0, 1), self.weights.shape[-1])
+        return (basis[..., 1:] * self.weights.cumsum(axis=-1)).sum(axis=-1)
+
+    def slope(self, u: jax.Array) -> jax.Array:
+        size = self.weights.shape[-1]
+        return size * (bernstein(jnp.clip(u, 0, 1), size - 1) * self.weights).sum(axis=-1)
+
+    def unmap(self, q: jax.Array) -> jax.Array:
+        """The inverse of G, by bisection."""
+
+        def halve(i: jax.Array, u: jax.Array) -> jax.Array:
+            return u + jnp.where(self.map(u) < q, 0.25, -0.25) * 0.5**i
+
+        return jnp.clip(jax.lax.fori_loop(0, 52, halve, jnp.full_like(q, 0.5)), EDGE, 1 - EDGE)
+
+    def cdf(self, y: jax.Array) -> jax.Array:
+        return jnp.minimum(self.map(self.base.cdf(y)), 1)
+
+    def log_prob(self, y: jax.Array) -> jax.Array:
+        return self.base.log_prob(y) + jnp.log(self.slope(self.base.cdf(y)))
+
+    def joint_log_prob(self, y: jax.Array) -> jax.Array:
+        """The map changes the margins, and keeps the copula that joins them."""
+        margins = self.log_prob(y).sum(axis=-1)
+        if y.shape[-1] == 1:
+            return margins
+        before = self.base.quantile(jnp.clip(self.cdf(y), EDGE, 1 - EDGE))
+        return margins + self.base.joint_log_prob(before) - self.base.log_prob(before).sum(axis=-1)
+
+    def quantile(self, q: jax.Array) -> jax.Array:
+        return self.base.quantile(self.unmap(jnp.full(len(self.weights), q)))
+
+    def sample(self, rows: jax.Array, keys: jax.Array) -> jax.Array:
+        def move(y: jax.Array) -> jax.Array:
+            return self.base.quantile(self.unmap(self.base.cdf(y)))
+
+        return jax.lax.map(move, self.base.sample(rows, keys).swapaxes(0, 1)).swapaxes(0, 1)
+
+    def crps(self, y: jax.Array) -> jax.Array:
+        return integrals.integrate(self.base, lambda _, u, end: (self.map(u) - end) ** 2, y)
+
+    def moments(self) -> Moments:
+        """The map stretches the epistemic and the aleatoric part alike."""
+        old, integrate = self.base.moments(), functools.partial(integrals.integrate, self.base)
+        pivot = self.base.average([part.from_own(part.centre) for part in self.base.parts])
+        # Far out, the new tails are these multiples of the old. Integrating only the difference
+        # leaves nothing beyond the integral's reach, however heavy they are.
+        ratio = (self.slope(jnp.zeros_like(pivot)) + self.slope(jnp.ones_like(pivot))) / 2
+
+        def second(y: jax.Array, u: jax.Array, end: jax.Array) -> jax.Array:
+            return 2 * jnp.abs(y - pivot) * (jnp.abs(self.map(u) - end) - ratio * jnp.abs(u - end))
+
+        mean = old.mean + integrate(lambda _, u, __: u - self.map(u), pivot)
+        about_pivot = ratio * (old.std**2 + (old.mean - pivot) ** 2)
+        std = jnp.sqrt(about_pivot + integrate(second, pivot) - (mean - pivot) ** 2)
+        return Moments(mean, std, *(part * std / old.std for part in old[2:]))
+
+    def covariance(self) -> jax.Array:
+        if len(self.weights) > 1:
+            raise NotAssessableError("After a CDF map, take the covariance from `sample`.")
+        return self.moments().std[..., None] ** 2
+
+    def __getattr__(self, name: str) -> Callable:
+        """What concerns single draws, and the centre and spread, is as it was before the map."""
+        return getattr(self.base, name)
+
+
+def bernstein(u: Array, degree: int) -> Array:
+    """(...) -> (..., degree + 1) the basis polynomials, which add up to 1."""
+    j = np.arange(degree + 1)
+    return comb(degree, j) * u[..., None] ** j * (1 - u[..., None]) ** (degree - j)
+
+
+class Units(NamedTuple):  # SHIM (this whole class)
+    shift: Array
+    scale: Array
+    logged: Array = None
+    limits = None  # type: ignore[misc]
+    apply, undo, log_slope, _namespace = Scaler.apply, Scaler.undo, Scaler.log_slope, Scaler._namespace  # type: ignore[misc]  # fmt: skip  # noqa: E501
+
+    def to_standard(self, y: Array, xp: Array = None) -> Array:
+        return self.apply(y)

@@ -1,40 +1,50 @@
-"""Predictions of numbers."""
+"""Predictions for regression."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property
-from typing import Any, Self
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from uqflax.data.arrays import as_floats, as_pandas, column_names, require_same_rows
 from uqflax.data.axes import aligned, column_labels, predictions
+from uqflax.data.scaling import Array, Scaler
 from uqflax.errors import InputError
-from uqflax.likelihoods import Likelihood
-from uqflax.likelihoods.normal import NormalFamily, Normals
-from uqflax.predictive.base import Predictive
-from uqflax.predictive.chunks import Outputs
-from uqflax.predictive.crps import crps
-from uqflax.predictive.mapped import Mapped
-from uqflax.predictive.mixture import Mixture, Moments, Units
+from uqflax.likelihoods import Support
+from uqflax.likelihoods.gaussian import NormalFamily, Normals
+from uqflax.likelihoods.likelihood import require_real_line
+from uqflax.predictive.distribution import Outputs, Predictive
+from uqflax.predictive.mixture import Mapped, Mixture
+from uqflax.predictive.part import Moments, Part
+
+Seed = int | Sequence[int]
+
+
+class Prediction(NamedTuple):
+    """As the `RegressionPredictive`'s properties of the same names."""
+
+    mean: jax.Array
+    std: jax.Array
+    epistemic_std: jax.Array | None  # None for a single member
+    aleatoric_std: jax.Array
+    covariance: jax.Array  # (..., targets, targets)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class RegressionPredictive(Predictive):
     """A `Predictive` of numbers, in the target's units. Arrays are (rows,) or (rows, targets)."""
 
-    likelihood: Likelihood
-    units: Units
     is_flat: bool  # y is (rows,)
     names: tuple[str, ...] | None = None  # of the targets, by which a frame's columns are matched
-    errors: np.ndarray | None = None  # (rows, targets) known measurement sds
     cdf_map: np.ndarray | None = None  # the weights of `Mapped`; it follows the temperature
-    floor: np.ndarray | None = None  # (targets,) see `floored`
 
     @classmethod
-    def from_normals(cls, means: Any, stds: Any) -> Self:
+    def from_normals(cls, means: ArrayLike, stds: ArrayLike) -> Self:
         """Anyone's predictions: (draws, rows) or (draws, rows, targets) means and sds."""
         (_, means, axes), given = predictions(means, "means"), predictions(stds, "stds")
         given.require_axes("means", axes)
@@ -49,9 +59,7 @@ class RegressionPredictive(Predictive):
         outputs = np.dstack([means, stds])
         targets, names = outputs.shape[-1] // 2, column_labels((*axes, None)[2])
         return cls(
-            outputs=Outputs.of(outputs),
-            likelihood=_GivenNormals(),
-            units=Units(np.zeros(targets), np.ones(targets)),
+            parts=(Part(_GivenNormals(), Outputs.held(outputs), Scaler.identity(targets)),),
             is_flat=means.ndim == 2,
             names=names and tuple(map(str, names)),
             index=axes[1],
@@ -60,7 +68,7 @@ class RegressionPredictive(Predictive):
     @property
     def targets(self) -> int:
         """How many there are."""
-        return len(self.units.shift)
+        return len(self.parts[0].y_scaler.shift)
 
     @property
     def mean(self) -> np.ndarray:
@@ -86,37 +94,40 @@ class RegressionPredictive(Predictive):
     @property
     def measurement_std(self) -> np.ndarray:
         """The known measurement errors, or zeros."""
-        return np.zeros_like(self.mean) if self.errors is None else self._shaped(self.errors)
+        return np.zeros_like(self.mean) if self.errors is None else self._from_matrix(self.errors)
 
     @cached_property
     def covariance(self) -> np.ndarray:
         """(rows, targets, targets) total covariance between the targets."""
-        return self.evaluate(_method("covariance"), cost=self.targets)
+        return self.evaluate("covariance", cost=self.targets)
 
     @cached_property
     def draw_means(self) -> np.ndarray:
         """(draws, rows, ...) each draw's own mean, before any recalibration."""
-        return self._shaped(self.uncalibrated().evaluate(Mixture.draw_means).swapaxes(0, 1))
+        return self._from_matrix(self.uncalibrated().evaluate("draw_means").swapaxes(0, 1))
 
-    @cached_property
-    def centre_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
-        """(rows, targets) the mean and sd before any CDF map; of the logarithm for a log target."""
-        return self.mapped(None).evaluate(Mixture.centre_and_spread)
+    def log_prob(self, y: ArrayLike) -> np.ndarray:
+        """The log density, or mass, of each target on its own; see also `joint_log_prob`."""
+        return self._at("log_prob", y)
 
-    def log_prob(self, y: Any) -> np.ndarray:
-        """The log density of each target on its own; `joint_log_prob` takes them together."""
-        return self._at(_method("log_prob"), y)
+    def cdf(self, y: ArrayLike) -> np.ndarray:
+        """The probability of a value at or below `y`."""
+        return self._at("cdf", y)
 
-    def joint_log_prob(self, y: Any) -> np.ndarray:
-        return self.evaluate(_method("joint_log_prob"), self.as_matrix(y))
+    def pit(self, y: ArrayLike, seed: Seed = 0) -> np.ndarray:
+        """The probability integral transform of `y`, which is uniform if the prediction is right.
 
-    def cdf(self, y: Any) -> np.ndarray:
-        """The probability of a value at or below `y`: its PIT."""
-        return self._at(_method("cdf"), y)
+        It is the `cdf`. Where that has a step at `y`, as for counts, it is a random point of the
+        step, which is the same for the same `y` and `seed`.
+        """
+        if not self.support.has_mass:
+            return self.cdf(y)
+        y = self.as_matrix(y)
+        return self._from_matrix(self.evaluate("pit", y, _pit_noise(y, seed)))
 
-    def crps(self, y: Any) -> np.ndarray:
+    def crps(self, y: ArrayLike) -> np.ndarray:
         """The continuous ranked probability score; lower is better."""
-        return self._at(crps, y)
+        return self._at("crps", y)
 
     def quantile(self, q: Any) -> np.ndarray:
         """The mixture's own quantile. A list of levels adds a leading axis."""
@@ -124,17 +135,12 @@ class RegressionPredictive(Predictive):
             return np.stack([self.quantile(level) for level in q])
         if not 0 < q < 1:
             raise InputError(f"A quantile's level must lie between 0 and 1, not {q}.")
-        return self._shaped(self.evaluate(_method("quantile"), q=np.float64(q)))
-
-    def sample(self, key: jax.Array, count: int) -> np.ndarray:
-        keys, cost = jax.random.split(key, count), 1 + count // self.draws
-        samples = self.evaluate(_method("sample"), np.arange(len(self)), keys=keys, cost=cost)
-        return self._shaped(samples.swapaxes(0, 1))
+        return self._from_matrix(self.evaluate("quantile", q=np.float64(q)))
 
     def mapped(self, weights: np.ndarray | None) -> Self:
         """This prediction with the CDF map from `calibration.fit_cdf_map`, or with none."""
-        if weights is not None and self.errors is not None:
-            raise InputError("A CDF map would distort known errors. Use a temperature alone.")
+        if weights is not None:
+            check_cdf_map(self.support, self.errors is not None)
         weights = None if weights is None else as_floats(weights, "weights")
         if weights is not None and (
             weights.ndim != 2 or len(weights) != self.targets or np.isnan(weights).any()
@@ -145,36 +151,58 @@ class RegressionPredictive(Predictive):
         return dataclasses.replace(self, cdf_map=weights)
 
     def uncalibrated(self) -> Self:
-        return self.tempered(1.0).mapped(None)
+        return super().uncalibrated().mapped(None)
 
-    def with_errors(self, errors: Any) -> Self:
+    def with_errors(self, errors: ArrayLike) -> Self:
         """The prediction for measurements that have these known sds."""
         index = require_same_rows(predictions=self.index, errors=errors)
         errors = self.as_matrix(errors, "errors")
         if not (np.isfinite(errors) & (errors >= 0)).all():
             raise InputError("Measurement errors must be finite, and 0 or more.")
-        if self.units.logged is not None:
-            raise InputError(
-                "Known errors cannot be added to a log target. Take the logs yourself."
-            )
-        return dataclasses.replace(self, errors=errors, index=index).mapped(self.cdf_map)
+        self._require_plain_scale("Known errors")
+        p = dataclasses.replace(self._with_parts(errors=errors), index=index)
+        return p.mapped(self.cdf_map)
 
-    def floored(self, sd: Any) -> Self:
+    def floored(self, sd: ArrayLike) -> Self:
         """This prediction with no draw's noise below one sd, or one for each target.
 
         On rounded targets, a floor of half their spacing stops narrow peaks from winning the NLL.
         """
-        floor = self.by_target(sd, "sd")
+        floor = self._by_target(sd, "sd")
         if (
             floor.shape not in ((), (self.targets,))
             or not (np.isfinite(floor) & (floor >= 0)).all()
         ):
             raise InputError(f"A floor is one sd of 0 or more, or one for each target, not {sd}.")
-        if self.units.logged is not None:
-            raise InputError("A log target's sd can have no floor. Take the logs yourself.")
-        return dataclasses.replace(self, floor=np.full(self.targets, floor))
+        self._require_plain_scale("Floors")
+        return self._with_parts(floor=np.full(self.targets, floor))
 
-    def as_matrix(self, y: Any, what: str = "y") -> np.ndarray:
+    # The rest of the package calls these.
+
+    @property
+    def errors(self) -> np.ndarray | None:
+        """(rows, targets) known measurement sds."""
+        return self.parts[0].errors
+
+    @property
+    def logged(self) -> np.ndarray | None:
+        """(targets,) True where every part models the logarithm; None if that is so of none."""
+        by_part = [part.y_scaler.logged for part in self.parts]
+        if any(logged is None for logged in by_part):
+            return None
+        return logged if (logged := np.logical_and.reduce(by_part)).any() else None
+
+    @cached_property
+    def centre_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
+        """(rows, targets) the mean and sd before any CDF map; of the logarithm where `logged`."""
+        return self.mapped(None).evaluate("centre_and_spread")
+
+    def draw_pit(self, y: ArrayLike, seed: Seed = 0) -> np.ndarray:
+        """(draws, rows, targets) each draw's `pit`, with one random point for all draws."""
+        y = self.as_matrix(y)
+        return self.evaluate("draw_pits", y, _pit_noise(y, seed)).swapaxes(0, 1)
+
+    def as_matrix(self, y: ArrayLike, what: str = "y") -> np.ndarray:
         """(rows, targets) float64 from one number, or from one value for each row and target."""
         require_same_rows(predictions=self.index, **{what: y})
         names, shape = self.names_among(column_names(y, what)), (len(self), self.targets)
@@ -188,39 +216,79 @@ class RegressionPredictive(Predictive):
             f"{what} has shape {values.shape}, but predictions have {self.mean.shape}."
         )
 
-    def by_target(self, values: Any, what: str) -> Any:
-        named = as_pandas(values, what)
-        row = named.to_frame().T if isinstance(named, pd.Series) else named
-        if row is None or len(row) != 1:
-            return super().by_target(values, what)
-        return as_floats(row, what, self.names_among(column_names(row, what)))[0]
-
     def names_among(self, columns: Sequence[str]) -> tuple[str, ...] | None:
         """The names to pick the targets by. None if they are made up, and not among these."""
         are_made_up = self.names in (("y",), tuple(f"y{i}" for i in range(self.targets)))
         return None if are_made_up and set(columns).isdisjoint(self.names or ()) else self.names
 
-    def mixture(self, outputs: Any, included: Any, chunk: Callable) -> Mixture | Mapped:
-        temperature = np.full(self.targets, self.temperature, float)
-        rest = chunk(self.errors), included, self.floor
-        base = Mixture(self.likelihood, outputs, self.units, temperature, *rest)
-        return base if self.cdf_map is None else Mapped(base, self.cdf_map)
+    @staticmethod
+    def _mixture(
+        parts: list[Part], weights: Array, temperature: Array, cdf_map: Array | None
+    ) -> Mixture | Mapped:
+        mixture = Mixture.tempered(parts, weights, temperature)
+        return mixture if cdf_map is None else Mapped(mixture, cdf_map)
+
+    def _settings(self) -> tuple:
+        return *super()._settings(), self.cdf_map
 
     @cached_property
-    def _moments(self) -> Any:
-        return Moments(*map(self._shaped, self.evaluate(_method("moments"))))
+    def _moments(self) -> Moments:
+        return Moments(*map(self._from_matrix, self.evaluate("moments")))
 
-    def _at(self, function: Callable, y: Any) -> np.ndarray:
-        return self._shaped(self.evaluate(function, self.as_matrix(y)))
+    def _at(self, method: str, y: ArrayLike) -> np.ndarray:
+        return self._from_matrix(self.evaluate(method, self.as_matrix(y)))
 
-    def _shaped(self, values: np.ndarray) -> Any:
+    def _from_matrix(self, values: np.ndarray) -> np.ndarray:
         return values[..., 0] if self.is_flat else values
 
+    def _by_target(self, values: ArrayLike, what: str) -> Any:
+        named = as_pandas(values, what)
+        row = named.to_frame().T if isinstance(named, pd.Series) else named
+        if row is None or len(row) != 1:
+            return super()._by_target(values, what)
+        return as_floats(row, what, self.names_among(column_names(row, what)))[0]
 
-@cache
-def _method(name: str) -> Callable:
-    """A method of either `Mixture` or `Mapped`; one object for each name, so it compiles once."""
-    return lambda mixture, *by_row, **shared: getattr(mixture, name)(*by_row, **shared)
+    def _require_plain_scale(self, what: str) -> None:
+        for part in self.parts:
+            if part.y_scaler.logged is not None:
+                raise InputError(f"{what} do not apply to a log target. Take the logs yourself.")
+            require_real_line(part.likelihood, what)
+
+    def _shared_fields(self, predictions: Sequence[Self]) -> dict[str, Any]:
+        named = {names for p in predictions if (names := p.names_among(()))}
+        if len(named) > 1 or any(p.targets != self.targets for p in predictions):
+            raise InputError("The predictions must all have the same targets, in the same order.")
+        if not all(np.array_equal(p.errors, self.errors) for p in predictions):  # type: ignore[arg-type]
+            raise InputError("The predictions differ in their known errors. Add them after mixing.")
+        Support.union([p.support for p in predictions])
+        return {"is_flat": self.is_flat, "names": named.pop() if named else self.names}
+
+    def _calibrated_parts(self) -> list[Part]:
+        if self.cdf_map is not None:
+            raise InputError(
+                "A prediction with a CDF map cannot be mixed. Mix p.mapped(None), and then fit a "
+                "map to the mixture."
+            )
+        parts = super()._calibrated_parts()
+        if len(parts) == 1 or np.all(self.temperature == 1):
+            return parts
+        offsets = self.evaluate("offsets")
+        return [part._replace(offset=offset) for part, offset in zip(parts, offsets, strict=True)]
+
+
+def check_cdf_map(support: Support, has_errors: bool) -> None:
+    """Refuse a CDF map where it does not apply."""
+    if has_errors:
+        raise InputError("A CDF map would distort known errors. Use a temperature alone.")
+    if support.has_mass:
+        raise InputError(f"A CDF map needs a CDF with no steps, and that of {support} has them.")
+
+
+def _pit_noise(y: np.ndarray, seed: Seed) -> np.ndarray:
+    """Uniform values like `y`. Its checksum parts them from other folds' and from the user's own,
+    which the same seed may well have made."""
+    checksum = zlib.crc32(np.ascontiguousarray(y))
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[checksum])).random(y.shape)
 
 
 class _GivenNormals(NormalFamily):

@@ -1,12 +1,10 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 from scipy import integrate, stats
 
 import uqflax as uq
-from uqflax.predictive.mixture import Units
+from tests.predictive.scaled import scaled
 
 WEIGHTS = np.array([0.05, 0.45, 0.2, 0.05, 0.25])
 MEANS, STDS, TEMPERATURE = np.array([-0.5, 0.5]), np.array([0.2, 0.4]), 1.3
@@ -14,9 +12,8 @@ MEANS, STDS, TEMPERATURE = np.array([-0.5, 0.5]), np.array([0.2, 0.4]), 1.3
 
 def mapped(rows, logged):
     means, stds = (values[:, None].repeat(rows, 1) for values in (MEANS, STDS))
-    p = uq.RegressionPredictive.from_normals(means, stds).tempered(TEMPERATURE)
-    units = Units(np.zeros(1), np.ones(1), np.array([logged]))
-    return dataclasses.replace(p, units=units).mapped(WEIGHTS[None])
+    p = scaled(uq.RegressionPredictive.from_normals(means, stds), logged=logged)
+    return p.tempered(TEMPERATURE).mapped(WEIGHTS[None])
 
 
 def true_cdf(y, logged):

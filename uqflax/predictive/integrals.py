@@ -1,0 +1,195 @@
+"""The continuous ranked probability score, and other integrals of a mixture's CDF over y."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import erf
+from numpy.polynomial.legendre import leggauss
+
+from uqflax.likelihoods.gaussian import Normals
+
+if TYPE_CHECKING:
+    from uqflax.predictive.mixture import Mixture
+
+MAX_PAIRED = 32  # normal components; beyond this, a quadrature is cheaper than the sum over pairs
+NODES_PER_PAIR = 8  # that cost as much as one term of that sum
+NORMAL_REACH = 7.0  # in sds of each component
+
+MAX_TERMS, TAIL = 1 << 16, 1e-9  # of a sum over whole numbers, and the probability beyond each end
+
+MAX_PANELS, TOLERANCE = 64, 1e-4
+REACH = 5.0  # An integral covers its split point, and sinh(REACH) = 74 sds around each part's mean.
+LARGEST = 1e300  # A log target's reach may overflow.
+
+# Takes y, the CDF there, and the CDF's limit on that side: 0 below the split, 1 above it.
+Integrand = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
+
+
+def crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
+    """(rows, targets) the integral of F² below y, and of (1 - F)² above it, in y's units."""
+    if mixture.support.discrete:
+        return _discrete_crps(mixture, y)
+    if all(isinstance(p.observed, Normals) and p.y_scaler.logged is None for p in mixture.parts):
+        return _normal_crps(mixture, y)
+    return integrate(mixture, _squared_gap, y)
+
+
+def integrate(mixture: "Mixture", integrand: Integrand, split: jax.Array) -> jax.Array:
+    """(rows, targets) the integral of a function of one sign that vanishes in both tails.
+
+    It may jump at y = `split`. Gauss's rule runs over equal panels of each segment of a grid.
+    """
+    is_smooth = len(mixture.parts) == 1 and mixture.support.is_real_line
+    grid = _sinh_grid(mixture, split) if is_smooth else _joined_grid(mixture, split)
+    nodes, weights = leggauss(grid.nodes)
+
+    def with_panels(panels: jax.Array) -> jax.Array:
+        def add(i: jax.Array, total: jax.Array) -> jax.Array:
+            segment, place = jnp.divmod(i, panels * grid.nodes)
+            panel, node = jnp.divmod(place, grid.nodes)
+            start = grid.edges[segment]
+            half = (grid.edges[segment + 1] - start) / (2 * panels)
+            y, slope, cdf = grid.at(start + half * (2 * panel + jnp.take(nodes, node) + 1))
+            limit = (start >= grid.split).astype(cdf.dtype)
+            term = jnp.take(weights, node) * integrand(y, cdf, limit) * slope * half
+            # Rounding leaves the CDF just off 1, and a log target's slope would magnify that.
+            return total + jnp.where(jnp.abs(cdf - limit) <= 1e-14, 0, term)
+
+        count = (len(grid.edges) - 1) * panels * grid.nodes
+        return jax.lax.fori_loop(0, count, add, jnp.zeros_like(split))
+
+    def refine(search: tuple) -> tuple:
+        """Narrow modes are steps in the CDF, so the panels double until the integral settles."""
+        panels, old, done = search
+        new = jnp.where(done, old, with_panels(panels))
+        return 2 * panels, new, ~(jnp.abs(new - old) > TOLERANCE * jnp.abs(new))
+
+    first = grid.panels, jnp.zeros_like(split), jnp.zeros(split.shape, bool)
+    return jax.lax.while_loop(lambda s: (s[0] <= MAX_PANELS) & ~s[2].all(), refine, first)[1]
+
+
+class _Grid(NamedTuple):
+    """Segments of a variable t, of which y is a rising function."""
+
+    edges: jax.Array  # (segments + 1, rows, targets), among which is the split
+    split: jax.Array
+    at: Callable[[jax.Array], tuple]  # from t to y, dy/dt and the CDF
+    nodes: int  # in each panel
+    panels: int  # in each segment, at first
+
+
+def _sinh_grid(mixture: "Mixture", split: jax.Array) -> _Grid:
+    """For one part on the real line: either side of the split, in t where z = sinh t."""
+    (part,) = mixture.parts
+    centre, spread = part.centre, part.spread
+    split = jnp.arcsinh((part.to_own(split) - centre) / spread)
+
+    def at(t: jax.Array) -> tuple:
+        u = centre + spread * jnp.sinh(t)
+        return part.from_own(u), part.slope(u) * spread * jnp.cosh(t), part.own_cdf(u)
+
+    edges = jnp.stack([jnp.minimum(split, -REACH), split, jnp.maximum(split, REACH)])
+    return _Grid(edges, split, at, nodes=16, panels=2)
+
+
+def _joined_grid(mixture: "Mixture", split: jax.Array) -> _Grid:
+    """Edges in y from every part, so that each is resolved on its own scale, up to its bounds."""
+    z = np.sinh(np.linspace(-REACH, REACH, 21))[:, None, None]
+    edges = [split[None]]
+    for part in mixture.parts:
+        support, y = part.likelihood.support, part.from_own(part.centre + part.spread * z)
+        edges.append(y.clip(max(support.low, -LARGEST), min(support.high, LARGEST)))
+    ordered = jnp.sort(jnp.concatenate(edges), axis=0)
+    return _Grid(ordered, split, lambda y: (y, 1.0, mixture.cdf(y)), nodes=4, panels=1)
+
+
+def _squared_gap(y: jax.Array, cdf: jax.Array, limit: jax.Array) -> jax.Array:
+    return (cdf - limit) ** 2
+
+
+def _discrete_crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
+    """The CDF is flat between whole numbers, so the integral is a sum.
+
+    It adds up masses, which cost far less than CDFs. Where it would need too many terms, the steps
+    are so small that a quadrature does not notice them.
+    """
+    first, last = jax.lax.map(mixture.quantile, jnp.array([TAIL, 1 - TAIL]))
+    is_summed = last - first <= MAX_TERMS
+
+    def add(step: jax.Array, state: tuple) -> tuple:
+        cdf, total = state
+        below = jnp.clip(y - (k := first + step), 0, 1)  # the share of [k, k + 1) that is below y
+        term = jnp.where(k < last, below * cdf**2 + (1 - below) * (1 - cdf) ** 2, 0)
+        return cdf + jnp.exp(mixture.log_prob(k + 1)), total + term
+
+    terms = jnp.where(is_summed, last - first, 0).max().astype(int)
+    beyond = jnp.maximum(first - y, 0) + jnp.maximum(y - last, 0)
+    total = jax.lax.fori_loop(0, terms, add, (mixture.cdf(first), beyond))[1]
+    return jax.lax.cond(
+        is_summed.all(),
+        lambda: total,
+        lambda: jnp.where(is_summed, total, integrate(mixture, _squared_gap, y)),
+    )
+
+
+def _normal_crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
+    """E|X - y| - E|X - X'| / 2"""
+    centre, spread = mixture.centre_and_spread()
+    by_part = []
+    for k, part in enumerate(mixture.parts):
+        p, gap = part.observed, (part.centre_and_spread()[0] - centre) / spread
+        weight = mixture.weights[k] * part.draw_weights()[..., None] * jnp.exp(p.log_weight)
+        unit = (part.unit / spread)[:, None]
+        mean = gap[:, None] + unit * (p.mean - part.centre[:, None])
+        # (draws, rows, components, targets) -> (components × draws, rows, targets)
+        arrays = weight[..., None], mean, unit * p.scale
+        by_part.append([jnp.concatenate(jnp.moveaxis(array, 2, 0)) for array in arrays])
+    normals = _Components(*map(jnp.concatenate, zip(*by_part, strict=True)))
+    within = normals.by_pairs() if len(normals.sd) <= MAX_PAIRED else normals.by_quadrature()
+    return (normals.distance((y - centre) / spread, 0.0) - within / 2) * spread
+
+
+class _Components(NamedTuple):
+    """(components, rows, targets) normals, in sds of their mixture from its mean."""
+
+    weight: jax.Array
+    mean: jax.Array
+    sd: jax.Array
+
+    def distance(self, centre: jax.Array, centre_sd: jax.Array | float) -> jax.Array:
+        """E|X - C| for a normal C (Grimit et al. 2006)."""
+        gap, sd = self.mean - centre, jnp.sqrt(self.sd**2 + centre_sd**2)
+        z = gap / sd
+        distances = gap * erf(z / 2**0.5) + sd * (2 / jnp.pi) ** 0.5 * jnp.exp(-(z**2) / 2)
+        return (self.weight * distances).sum(axis=0)
+
+    def by_pairs(self) -> jax.Array:
+        """E|X - X'|"""
+        distances = jax.lax.map(lambda one: self.distance(*one), (self.mean, self.sd))
+        return (self.weight * distances).sum(axis=0)
+
+    def by_quadrature(self) -> jax.Array:
+        """The same as the integral of 2 F (1 - F), by the trapezoid rule in t, where z = 2 sinh t.
+
+        The integrand is smooth, so the error vanishes once the nodes resolve every component. Where
+        one is so narrow that this would cost more, the pairs are summed after all.
+        """
+        first = jnp.arcsinh((self.mean - NORMAL_REACH * self.sd).min(axis=0) / 2)
+        last = jnp.arcsinh((self.mean + NORMAL_REACH * self.sd).max(axis=0) / 2)
+        step = (self.sd / (2 + jnp.abs(self.mean) + 3 * self.sd)).min(axis=0)
+        nodes, rate = ((last - first) / step).max(), 1 / (self.sd * 2**0.5)
+
+        def add(node: jax.Array, total: jax.Array) -> jax.Array:
+            t = first + step * node
+            # Only `erf` is in float32, where it is far faster, and exactly ±1 in the tails.
+            signs = erf(((2 * jnp.sinh(t) - self.mean) * rate).astype(jnp.float32))
+            height = 1 - (self.weight * signs).sum(axis=0) ** 2
+            return total + jnp.where(t < last, height * jnp.cosh(t), 0)
+
+        def integral() -> jax.Array:
+            return step * jax.lax.fori_loop(0, nodes.astype(int) + 1, add, jnp.zeros_like(step))
+
+        return jax.lax.cond(nodes < NODES_PER_PAIR * len(self.sd), integral, self.by_pairs)
