@@ -12,9 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array, as_floats, column_names, require_same_rows, row_labels
 from uqflax.data.axes import aligned
 from uqflax.errors import InputError
+from uqflax.tables.containers import (
+    as_array,
+    as_floats,
+    column_names,
+    require_same_rows,
+    row_labels,
+)
 
 if TYPE_CHECKING:  # The diagnostics import this file, and must not import JAX.
     from uqflax.predictive import ClassPredictive, RegressionPredictive

@@ -16,12 +16,12 @@ from uqflax.conformal.thresholds import (
     rank,
     weighted_threshold,
 )
-from uqflax.data.arrays import column_names, require_same_rows
 from uqflax.data.axes import DRAWS, aligned, column_labels, labelled, predictions
 from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.likelihoods import Support
 from uqflax.predictive import RegressionPredictive
+from uqflax.tables.containers import column_names, require_same_rows
 
 Bounds = tuple[np.ndarray, np.ndarray]
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from uqflax.conformal.thresholds import by_group, check_folds, needed_rank, pool, rank
-from uqflax.data.arrays import as_array, as_floats, column_names
 from uqflax.data.axes import class_indices
 from uqflax.data.rare_classes import least_misses, least_rows, thin_note
 from uqflax.errors import InputError, warn
 from uqflax.predictive import ClassPredictive
+from uqflax.tables.containers import as_array, as_floats, column_names
 
 SCORES = ("lac", "aps", "raps")
 CHUNK_VALUES = 1 << 14  # scored at once, which keeps the temporaries in cache

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array, as_floats, require_same_rows, row_labels
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.predictive import Predictive
+from uqflax.tables.containers import as_array, as_floats, require_same_rows, row_labels
 
 ROUNDING = 1e-7  # A coverage may be off by this much, as 1 - 0.1 or a float32 is.
 

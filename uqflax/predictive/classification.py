@@ -12,7 +12,6 @@ import pandas as pd
 from jax.scipy.special import entr
 from numpy.typing import ArrayLike
 
-from uqflax.data.arrays import as_array, require_same_rows
 from uqflax.data.axes import Labelled, class_indices, column_labels, predictions
 from uqflax.data.scaling import Array
 from uqflax.errors import InputError
@@ -20,6 +19,7 @@ from uqflax.likelihoods.categorical import LOG_ZERO
 from uqflax.predictive.distribution import Outputs, Predictive
 from uqflax.predictive.mixture import WeightedParts
 from uqflax.predictive.part import Part
+from uqflax.tables.containers import as_array, require_same_rows
 
 
 class ClassSummary(NamedTuple):

@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from uqflax.data.arrays import as_floats, require_same_rows
 from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
 from uqflax.likelihoods.likelihood import float64_on_cpu
 from uqflax.predictive.part import Part
+from uqflax.tables.containers import as_floats, require_same_rows
 
 CHUNK_VALUES = 1 << 20
 HELD_VALUES = 1 << 26  # Larger outputs are computed again for each use.

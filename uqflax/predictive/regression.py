@@ -11,7 +11,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from uqflax.data.arrays import as_floats, as_pandas, column_names, require_same_rows
 from uqflax.data.axes import aligned, column_labels, predictions
 from uqflax.data.scaling import Array, Scaler
 from uqflax.errors import InputError
@@ -21,6 +20,7 @@ from uqflax.likelihoods.likelihood import require_real_line
 from uqflax.predictive.distribution import Outputs, Predictive
 from uqflax.predictive.mixture import Mapped, Mixture
 from uqflax.predictive.part import Moments, Part
+from uqflax.tables.containers import as_floats, as_pandas, column_names, require_same_rows
 
 Seed = int | Sequence[int]
 
