@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from uqflax import tracking
-from uqflax.engine.listeners import Block
+from uqflax.engine.callbacks import Block
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.report import gallery, report_html
 from uqflax.tracking import Tracking, WandB

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from uqflax.diagnostics.evaluation import Evaluation, Scores
-from uqflax.engine.listeners import Block, Listener
+from uqflax.engine.callbacks import Block, Listener
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.files import is_local, resolve
 from uqflax.options import Options, option

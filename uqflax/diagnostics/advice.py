@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
-from uqflax.data.names import few, listing
 from uqflax.diagnostics.evidence import (
     ClassEvidence,
     Evidence,
@@ -13,6 +12,7 @@ from uqflax.diagnostics.evidence import (
     hat_values,
     z_scores,
 )
+from uqflax.tables.names import few, listing
 
 CHANCE = 0.01  # of each kind of advice, where nothing is amiss
 LEAST_SKILL = 0.02  # the share of a constant prediction's squared error that must go

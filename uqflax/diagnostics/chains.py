@@ -73,7 +73,7 @@ def check_chains(draws: ArrayLike, divergences: int = 0, steps: int | None = Non
         return Convergence("not assessable", why)
     # A rare indicator can rest in a healthy chain; a quantity that moves freely elsewhere cannot.
     moves_freely = (x[:, 1:] != x[:, :-1]).mean(axis=1).max(axis=0) > 0.1
-    stuck = is_still.all(axis=1) | is_still[:, moves_freely].any(axis=1)
+    stuck = np.logical_or(is_still.all(axis=1), is_still[:, moves_freely].any(axis=1))
     varies = x.min(axis=(0, 1)) < x.max(axis=(0, 1))
     rhats, bulk, tail = rhat(x), ess_bulk(x), ess_tail(x)
     limit = rhat_limit(chains, length, max(varies.sum(), 1))

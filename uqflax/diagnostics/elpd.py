@@ -19,10 +19,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from uqflax.data.arrays import as_array, as_floats, require_same_rows, row_labels
 from uqflax.data.axes import CHAINS, DRAWS, Labelled, labelled
 from uqflax.diagnostics.chains import Convergence, map_columns, relative_efficiency
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.tables.containers import as_array, as_floats, require_same_rows, row_labels
 
 MAX_WAIC_PENALTY = 0.4
 MAX_HIGH_K = 0.01  # k-hat is noisy, so this share of points may lie from its threshold to 1

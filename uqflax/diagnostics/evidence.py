@@ -9,16 +9,16 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from uqflax.data.arrays import (
+from uqflax.data.axes import aligned, class_indices
+from uqflax.errors import InputError
+from uqflax.tables.containers import (
     as_array,
     as_floats,
     as_pandas,
     column_names,
-    decoded,
+    decode_bytes,
     require_same_rows,
 )
-from uqflax.data.axes import aligned, class_indices
-from uqflax.errors import InputError
 
 Columns = dict[str, np.ndarray]
 ROUNDING = 0.021  # how far from 1 a row of probabilities that were printed short may sum
@@ -250,7 +250,7 @@ def _with_defaults(
 
 def _as_text(labels: np.ndarray, name: str) -> np.ndarray:
     if labels.dtype.kind in "OS" and labels.ndim == 1:
-        labels = decoded(pd.Series(labels, dtype=object, name=name)).to_numpy()
+        labels = decode_bytes(pd.Series(labels, dtype=object, name=name)).to_numpy()
     return np.where(pd.isna(labels), "missing", labels.astype(str))
 
 

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import pandas as pd
 from scipy import special
 
-from uqflax.data.repeats import find_repeats, numbered
+from uqflax.data.repeats import Features, numbered
 from uqflax.data.serial import (
     FALSE_ALARMS,
     MIN_ROWS,
+    SearchData,
     chance_of_order,
-    examine,
     few_outcomes,
-    stretches,
+    search_rows,
 )
 from uqflax.diagnostics.evidence import (
     ClassEvidence,
@@ -81,27 +80,19 @@ class Independent:  # SHIM
 
 def detect_dependence(evidence: AnyEvidence) -> AnyEvidence:
     """Anyone's evidence, with the `units` and `times` that its rows show, unless it has them."""
-    if len(evidence) < MIN_ROWS or len(evidence.lines_not_finite()):
+    is_known = evidence.units is not None and evidence.times is not None
+    if is_known or len(evidence) < MIN_ROWS or len(evidence.lines_not_finite()):
         return evidence
-    predicted, truth = _sort_keys(evidence)
-    rows, units, times = np.arange(len(evidence)), evidence.units, evidence.times
+    rows, (predicted, truth) = np.arange(len(evidence)), _sort_keys(evidence)
     outcomes = few_outcomes(_error_series(evidence, rows)[1], are_classes=False)
-    columns = [
-        *(numbered(labels)[0] for labels in evidence.groups.values()),
-        *evidence.inputs.values(),
-    ]
-    x = np.column_stack([*columns, predicted]).astype(float, copy=False)
-    if units is None and evidence.inputs:
-        is_label = np.arange(len(columns)) < len(evidence.groups)
-        features = (lambda chosen: x[chosen, : len(columns)]), is_label
-        hashes = pd.util.hash_pandas_object(pd.DataFrame(x), index=False).to_numpy()
-        units = find_repeats(x, rows, hashes, outcomes, features)[0]
-    if times is None:
-        counted = rows if units is None else numbered(units)[1]
-        read = counted[stretches(len(counted), x.shape[1])]
-        keys = np.hstack([x[read], truth[read]])
-        times = rows if examine(x[read], outcomes[read], keys, len(columns)).is_telling else None
-    return dataclasses.replace(evidence, units=units, times=times)
+    codes = [numbered(labels)[0] for labels in evidence.groups.values()]
+    x = np.column_stack([*codes, *evidence.inputs.values(), predicted]).astype(float, copy=False)
+    inputs = x[:, : -predicted.shape[1]]
+    features = Features(inputs.__getitem__, np.arange(inputs.shape[1]) < len(codes))
+    search = SearchData(x, outcomes.__getitem__, inputs, (predicted, truth), features)
+    found = search_rows(search, rows, evidence.units, find_groups=bool(evidence.inputs))
+    times = rows if evidence.times is None and found.order.is_telling else evidence.times
+    return dataclasses.replace(evidence, units=found.groups, times=times)
 
 
 with_dependence = detect_dependence  # SHIM

@@ -15,10 +15,10 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import special
 
-from uqflax.data.arrays import column_names
 from uqflax.data.axes import CHAINS, DRAWS, aligned, labelled
 from uqflax.diagnostics.chains import ess_bulk, ess_tail
 from uqflax.errors import InputError
+from uqflax.tables.containers import column_names
 
 REPLICATES = ("replicate",)
 MIN_REPLICATES = 50  # Fewer can show that a fit is wrong, but would pass many wrong ones.

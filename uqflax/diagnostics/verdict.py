@@ -59,8 +59,9 @@ class Check:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        p_value = math.nan if saved["p_value"] is None else saved["p_value"]  # JSON has no NaN.
-        return cls(**saved | {"p_value": p_value})
+        check = cls(**saved)
+        # JSON has no NaN.
+        return dataclasses.replace(check, p_value=math.nan) if saved["p_value"] is None else check
 
 
 @dataclasses.dataclass(frozen=True)

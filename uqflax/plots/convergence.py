@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from uqflax.data.arrays import as_array, as_pandas
 from uqflax.data.axes import CHAINS, labelled
-from uqflax.data.names import suggest
 from uqflax.diagnostics.chains import ess_bulk
 from uqflax.diagnostics.elpd import Elpd, Loo, require_same_points
 from uqflax.diagnostics.ranks import RankCheck, rank_histogram
 from uqflax.errors import InputError
 from uqflax.plots import chance, style
 from uqflax.plots.chance import MAX_DOTS, sample
+from uqflax.tables.containers import as_array, as_pandas
+from uqflax.tables.names import suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy import special
 
-from uqflax.data.names import suggest
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence, z_scores
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.plots import chance, style
 from uqflax.plots.chance import CUTS, MAX_DOTS, Bins, sample, sample_note
+from uqflax.tables.names import suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

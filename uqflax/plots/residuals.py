@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy import special
 
-from uqflax.data.names import suggest
 from uqflax.diagnostics.evidence import RegressionEvidence, autocorrelations, hat_values
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.plots import chance, style
 from uqflax.plots.chance import MAX_DOTS, Bins, sample, sample_note
 from uqflax.plots.error_bars import Target, is_finite, target_index, target_z
+from uqflax.tables.names import suggest
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from uqflax import plots
-from uqflax.data.names import few
 from uqflax.diagnostics.chains import rhat, stuck_chains
 from uqflax.diagnostics.elpd import Elpd, Loo, compare
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
@@ -19,6 +18,7 @@ from uqflax.diagnostics.verdict import Check
 from uqflax.plots.convergence import LOSSES
 from uqflax.plots.error_bars import has_sigma, is_finite
 from uqflax.plots.residuals import MAX_NAMES, input_departures, target_departure
+from uqflax.tables.names import few
 
 MAX_TARGETS = 3
 MAX_INPUTS, MAX_INPUTS_OF_SEVERAL_TARGETS = 8, 4
