@@ -15,7 +15,7 @@ import uqflax as uq
 from tests.model.host import MCMC, Signal, outcome
 from tests.small import FLAGS, SETTINGS, curve, fit, table
 from uqflax.cli.main import main
-from uqflax.engine.layout import Layout
+from uqflax.engine.mesh import Layout
 from uqflax.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
@@ -93,7 +93,7 @@ def test_fewer_devices_resume_it(stopped, model, monkeypatch, count):
 
 def test_stages_of_several_waves_resume_where_each_was(tmp_path, monkeypatch):
     width = jax.device_count()
-    layouts = [Layout.of(2 * width + 1, max_chunk=1), Layout.of(width + 1, max_chunk=1)]
+    layouts = [Layout.balanced(2 * width + 1, max_chunk=1), Layout.balanced(width + 1, max_chunk=1)]
     monkeypatch.setattr("uqflax.engine.loop.plan", lambda *_: layouts)
     monkeypatch.setattr("uqflax.engine.checkpoints.QUICK_START", 0)
     many = {"method": uq.Ensemble(members=3 * width + 2)}

@@ -16,7 +16,7 @@ from etils import epath
 from flax import traverse_util
 
 from uqflax.engine.checkpoints import ORBAX_LOCK
-from uqflax.engine.devices import greatest, write_once
+from uqflax.engine.hosts import max_over_hosts, write_once
 from uqflax.errors import InputError
 from uqflax.files import (
     ARRAYS,
@@ -245,7 +245,7 @@ def _unused_checkpoint(directory: RunDirectory) -> str:
     """The earlier run's arrays must stay until the new run is whole, so each save has a number."""
     taken = (re.fullmatch(r"model-(\d{1,9})", n) for n in _names_in(directory.path / CHECKPOINT))
     last = max((int(match[1]) for match in taken if match), default=0)
-    return f"model-{greatest(last + 1)}"
+    return f"model-{max_over_hosts(last + 1)}"
 
 
 def _write_arrays(path: epath.Path, arrays: dict[str, np.ndarray]) -> None:

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from uqflax.engine.callbacks import Listener, LocalLog
 from uqflax.engine.checkpoints import Checkpoints
-from uqflax.engine.devices import greatest, write_once
-from uqflax.engine.listeners import Listener, LocalLog
+from uqflax.engine.hosts import any_host, barrier, write_once
 from uqflax.errors import FitError, InputError
 from uqflax.files import CELL, Content, StrPath, is_local, write
 from uqflax.model.migration import ADDED, began_in_format_1
@@ -118,7 +118,7 @@ class Store:
         """Whether this very run has finished here, so that `read` can stand in for training."""
         is_finished = self.finished_provenance() == provenance
         was_repeated = self._directory.unfinished().get("origin") == provenance
-        greatest(0)  # Every host has looked before anything changes.
+        barrier()  # Every host has looked before anything changes.
         if is_finished and was_repeated:
             write_once(lambda: self._directory.remove(*FIT_ENTRIES))
         return is_finished
@@ -192,7 +192,7 @@ class Store:
         """Whether it resumes the unfinished fit of `record`. Refuses to replace another unasked."""
         finished = self.finished_provenance()
         stopped = None if self.overwrite else self.stopped_provenance()
-        greatest(0)  # Every host has looked before anything changes.
+        barrier()  # Every host has looked before anything changes.
         if record.get("origin") == identity.provenance:
             if identity.starts_as_before(record.get("outputs")):
                 return True
@@ -298,7 +298,7 @@ class Store:
         """A larger study may have the same winner, which was then not saved again."""
         if (table := self._table) is not None:
             file = self._directory.path / TABLE
-            if greatest(not file.exists() or file.read_bytes() != table.encode()):
+            if any_host(not file.exists() or file.read_bytes() != table.encode()):
                 write_once(lambda: self._directory.save({TABLE: table}))
 
     def _different(self, what: str, how: str) -> InputError:
