@@ -15,7 +15,7 @@ import uqflax as uq
 from tests import small
 from uqflax import conformal, diagnostics, scores
 from uqflax.calibration import fit_cdf_map, fit_temperature
-from uqflax.predictive import chunks
+from uqflax.predictive import distribution
 
 ROWS, NAMES = 30, ["a", "b", "c"]
 RNG = np.random.default_rng(0)
@@ -245,9 +245,9 @@ def test_a_masked_draw_is_not_assessable():
     assert np.isnan(diagnostics.rhat(masked(DRAWS))).tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("held", [chunks.HELD_VALUES, 0])
+@pytest.mark.parametrize("held", [distribution.HELD_VALUES, 0])
 def test_predictions_and_models_survive_pickle(model, held, monkeypatch):
-    monkeypatch.setattr(chunks, "HELD_VALUES", held)
+    monkeypatch.setattr(distribution, "HELD_VALUES", held)
     x = MEAN[:20, :2] / 10
     p, again = model.predict(x), pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(p)).std, p.std)

@@ -166,7 +166,7 @@ def _table_features(data: Dataset) -> Features | None:
 def _raw_matrix(data: Dataset) -> tuple[np.ndarray, Features | None]:
     """(rows, few) evenly spaced values of each raw array, which are features if they are all.
 
-    Ids make a poor model for the test of order, but that raises no false alarm: see `examine`.
+    Ids make a poor model for the test of order, but even a poor one raises no false alarm.
     """
     arrays = [array.reshape(len(array), -1) for array in jax.tree.leaves(data.x)]
     width = sum(array.shape[1] for array in arrays)

@@ -41,7 +41,9 @@ class Outliers(NamedTuple):
     def find(values: np.ndarray) -> "Outliers | None":  # SHIM
         return find_outliers(values)
 
-    has_wild = property(lambda self: self.has_outliers)  # SHIM
+    @property
+    def has_wild(self) -> np.ndarray:  # SHIM
+        return self.has_outliers
 
     def only(self, cells: np.ndarray) -> Self:  # SHIM
         return self.select(cells)
@@ -230,9 +232,7 @@ def _suspects(
     bottoms, tops = _greatest(lows, columns, -1, count), _greatest(highs, columns, 1, count)
 
     def end(column: int, top: np.ndarray, samples: np.ndarray) -> _End:
-        return _End(
-            top, samples[column, : known[column]], rows * known[column] / above.shape[1]
-        )
+        return _End(top, samples[column, : known[column]], rows * known[column] / above.shape[1])
 
     ends = zip(columns.tolist(), bottoms, tops, strict=True)
     return {c: (end(c, bottom, below), end(c, top, above)) for c, bottom, top in ends}

@@ -112,8 +112,9 @@ class Scaler(NamedTuple):
         return Scaler(first.apply(self.shift), scale, self.limits)
 
     def _namespace(self, values: Array) -> ModuleType:
-        arrays = (array for array in (values, *self) if hasattr(array, "__array_namespace__"))
-        return next((xp for a in arrays if (xp := a.__array_namespace__()) is not np), np)
+        parts: tuple[Array, ...] = values, *self
+        found = (a.__array_namespace__() for a in parts if hasattr(a, "__array_namespace__"))
+        return next((xp for xp in found if xp is not np), np)
 
 
 def nan_outside(values: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:

@@ -68,57 +68,17 @@ def search_rows(
     rows = rows if groups is None else rows[numbered(groups)[1]]  # A group's first stands for it.
     if data.labels is not None and _come_by_class(labels := data.labels[rows].astype(int)):
         rows = rows[np.argsort(labels, kind="stable")]
-    rows = rows[stretches(len(rows), data.x[0].size)]
+    rows = rows[_stretches(len(rows), data.x[0].size)]
     keys = np.hstack([columns[rows] for columns in (data.input_keys, *data.other_keys)])
-    order = examine(data.x[rows], data.outcomes(rows), keys, data.input_keys.shape[1])
+    order = _examine(data.x[rows], data.outcomes(rows), keys, data.input_keys.shape[1])
     return Findings(groups, are_near, order)
 
 
 def examine_by_time(data: SearchData, rows: np.ndarray, times: np.ndarray) -> Serial:
     """Examine row indices in the order of their (rows,) dates, which is no sort by any input."""
     shuffle = np.random.default_rng(0).permutation(len(rows))  # The file must break no tie.
-    rows = rows[shuffle[np.argsort(times[shuffle])]][stretches(len(rows), data.x[0].size)]
-    return examine(data.x[rows], data.outcomes(rows), np.empty((len(rows), 0)), 0)
-
-
-def examine(x: np.ndarray, outcomes: np.ndarray, keys: np.ndarray, inputs: int) -> Serial:
-    """Fit a cheap model, and test its errors. All arrays have their rows in the order to examine.
-
-    In a random order, the errors of even a poor model are exchangeable, so the test keeps its size.
-
-    Args:
-        x: (rows, ...) the inputs.
-        outcomes: (rows, few) the targets, as numbers.
-        keys: (rows, columns) all that the table may have been sorted by, the `inputs` first.
-    """
-    if len(x) < MIN_ROWS:
-        return Serial(False, False)
-    sorting, sketch = _find_sorting(keys), Sketch.fit(x, PILOT_INPUTS).apply(x)
-    errors = _pilot_errors(sketch, normal_scores(outcomes))
-    series = np.hstack([errors, np.abs(errors)])
-    is_by_inputs = max(sorting.keys, default=-1) < inputs
-    if not sorting.keys:
-        return Serial(chance_of_order(series) < FALSE_ALARMS, True)
-    # Sorted parts, such as years by their day, must be alike, whatever the order within each.
-    mixed = np.lexsort((np.random.default_rng(0).random(len(x)), sorting.part))
-    is_dependent = sorting.part[-1] > 0 and chance_of_order(series[mixed]) < FALSE_ALARMS / 2
-    if not sorting.is_complete:
-        is_dependent |= chance_of_order(series, sorting.run) < FALSE_ALARMS / 2
-    elif is_by_inputs:
-        # Where time is an input, the other inputs move together too. After a mere sort they do not.
-        others = np.delete(keys[:, :inputs], sorting.keys, axis=1)[:, :PILOT_INPUTS]
-        if _wander(others, keys[:, sorting.keys]):
-            is_dependent |= chance_of_order(series) < FALSE_ALARMS / 2
-    return Serial(bool(is_dependent), bool(is_dependent and is_by_inputs))
-
-
-def stretches(rows: int, values_per_row: int) -> np.ndarray:
-    """The places of the rows that stand for a table of this size."""
-    count = int(np.clip(MOST_VALUES // (values_per_row * STRETCH_ROWS), 8, STRETCHES))
-    if rows <= count * STRETCH_ROWS:
-        return np.arange(rows)
-    starts = np.linspace(0, rows - STRETCH_ROWS, count).astype(int)
-    return (starts[:, None] + np.arange(STRETCH_ROWS)).ravel()
+    rows = rows[shuffle[np.argsort(times[shuffle])]][_stretches(len(rows), data.x[0].size)]
+    return _examine(data.x[rows], data.outcomes(rows), np.empty((len(rows), 0)), 0)
 
 
 def few_outcomes(y: np.ndarray, are_classes: bool) -> np.ndarray:
@@ -159,6 +119,46 @@ def chance_of_order(series: np.ndarray, run: np.ndarray | None = None) -> float:
 def normal_scores(values: np.ndarray) -> np.ndarray:
     """(rows, columns) with each column's ranks mapped to a standard normal. Ties share theirs."""
     return special.ndtri(pd.DataFrame(values).rank().to_numpy() / (len(values) + 1))
+
+
+def _examine(x: np.ndarray, outcomes: np.ndarray, keys: np.ndarray, inputs: int) -> Serial:
+    """Fit a cheap model, and test its errors. All arrays have their rows in the order to examine.
+
+    In a random order, the errors of even a poor model are exchangeable, so the test keeps its size.
+
+    Args:
+        x: (rows, ...) the inputs.
+        outcomes: (rows, few) the targets, as numbers.
+        keys: (rows, columns) all that the table may have been sorted by, the `inputs` first.
+    """
+    if len(x) < MIN_ROWS:
+        return Serial(False, False)
+    sorting, sketch = _find_sorting(keys), Sketch.fit(x, PILOT_INPUTS).apply(x)
+    errors = _pilot_errors(sketch, normal_scores(outcomes))
+    series = np.hstack([errors, np.abs(errors)])
+    is_by_inputs = max(sorting.keys, default=-1) < inputs
+    if not sorting.keys:
+        return Serial(chance_of_order(series) < FALSE_ALARMS, True)
+    # Sorted parts, such as years by their day, must be alike, whatever the order within each.
+    mixed = np.lexsort((np.random.default_rng(0).random(len(x)), sorting.part))
+    is_dependent = sorting.part[-1] > 0 and chance_of_order(series[mixed]) < FALSE_ALARMS / 2
+    if not sorting.is_complete:
+        is_dependent |= chance_of_order(series, sorting.run) < FALSE_ALARMS / 2
+    elif is_by_inputs:
+        # Where time is an input, the other inputs move together too. After a mere sort they do not.
+        others = np.delete(keys[:, :inputs], sorting.keys, axis=1)[:, :PILOT_INPUTS]
+        if _wander(others, keys[:, sorting.keys]):
+            is_dependent |= chance_of_order(series) < FALSE_ALARMS / 2
+    return Serial(bool(is_dependent), bool(is_dependent and is_by_inputs))
+
+
+def _stretches(rows: int, values_per_row: int) -> np.ndarray:
+    """The places of the rows that stand for a table of this size."""
+    count = int(np.clip(MOST_VALUES // (values_per_row * STRETCH_ROWS), 8, STRETCHES))
+    if rows <= count * STRETCH_ROWS:
+        return np.arange(rows)
+    starts = np.linspace(0, rows - STRETCH_ROWS, count).astype(int)
+    return (starts[:, None] + np.arange(STRETCH_ROWS)).ravel()
 
 
 class Sorting(NamedTuple):

@@ -3,6 +3,7 @@
 import re
 from importlib import resources
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -20,7 +21,7 @@ NPZ = re.compile(r"(?P<path>.*\.npz)(:(?P<split>\w+))?", re.IGNORECASE)
 SPLITS = "train|test|val|valid|validation"
 CLASS_NAMES = "class_names"
 
-Targets = pd.DataFrame | pd.Series | np.ndarray | None
+Targets: TypeAlias = pd.DataFrame | pd.Series | np.ndarray | None
 
 
 class Source(Options):
