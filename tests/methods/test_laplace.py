@@ -7,7 +7,7 @@ from flax import nnx
 import uqflax as uq
 from tests import small
 from tests.tasks import architecture, make_task
-from uqflax.methods import Batch, DeviceData, Recipe, curvature, prior
+from uqflax.methods import DeviceData, Recipe, curvature, prior
 from uqflax.methods.laplace import Curvature
 
 
@@ -141,8 +141,10 @@ def test_chunks_add_up_to_the_gauss_newton_matrix_of_a_classifier(diagonal, monk
     information = p[:, :, None] * (np.eye(3) - p[:, None, :])
     expected = np.einsum("rai,rab,rbj->ij", jacobian, information, jacobian)
     monkeypatch.setattr(prior, "CHUNK_VALUES", 5000)
-    resident = DeviceData.from_tasks(X, tasks)
-    found = curvature.gauss_newton(recipe, weights, resident, 1, 31, paths, diagonal)
+    on_device = DeviceData.from_tasks(X, tasks)
+    found = curvature.gauss_newton(
+        curvature.FittedNetwork(recipe, weights, on_device, 1, 31), paths, diagonal
+    )
     np.testing.assert_allclose(found, np.diag(expected) if diagonal else expected, atol=1e-4)
 
 
@@ -159,12 +161,12 @@ def test_a_dense_last_layer_takes_a_short_cut_to_the_same_matrix(network, axis, 
         task.recipe.architecture.init(jax.random.key(0)),
         curvature.last_layer(task.recipe),
     )
-    fitted = task.recipe, weights, DeviceData.from_tasks(X, [task]), 0, 31
+    fitted = curvature.FittedNetwork(task.recipe, weights, DeviceData.from_tasks(X, [task]), 0, 31)
     found = {each: curvature._by_output(fitted, paths, each) for each in (0, -1)}
     assert [each for each in found if found[each] is not None] == [axis] * (axis is not None)
     if axis is not None:
         monkeypatch.setattr(curvature, "_by_output", lambda *_: None)
-        expected = curvature.gauss_newton(*fitted, paths, False)
+        expected = curvature.gauss_newton(fitted, paths, False)
         np.testing.assert_allclose(found[axis], expected, atol=1e-6 * expected.max())
 
 
@@ -181,15 +183,16 @@ def test_the_diagonal_never_holds_the_whole_jacobian(monkeypatch):
     of_chunk = curvature._chunk_factors
     monkeypatch.setattr(curvature, "_chunk_factors", measured)
     paths = curvature.all_layers(task.recipe)
-    curvature.gauss_newton(
-        task.recipe, weights, DeviceData.from_tasks(x, [task]), 0, 2000, paths, True
+    fitted = curvature.FittedNetwork(
+        task.recipe, weights, DeviceData.from_tasks(x, [task]), 0, 2000
     )
+    curvature.gauss_newton(fitted, paths, True)
     assert max(held) < 4 * 2000 * 2 * prior.count(weights.params) / 4
 
 
 @pytest.mark.parametrize("likelihood", [uq.Gaussian(), uq.FullCovariance(), uq.StudentT()])
 def test_fisher_information_is_the_variance_of_the_score(likelihood, monkeypatch):
-    monkeypatch.setattr(curvature, "FISHER_SAMPLES", 20_000)
+    monkeypatch.setattr("uqflax.likelihoods.likelihood.FISHER_SAMPLES", 20_000)
     recipe = recipe_for(uq.MLP(), likelihood, targets=2)
     outputs = jnp.linspace(-0.5, 0.8, recipe.architecture.width)
     errors = None if isinstance(likelihood, uq.StudentT) else jnp.array([0.3, 0.6])
@@ -199,6 +202,6 @@ def test_fisher_information_is_the_variance_of_the_score(likelihood, monkeypatch
         p = recipe.distribution(jnp.tile(outputs, (20_000, 1)), errors)
         score = jax.grad(lambda o, y: likelihood.joint_log_prob(recipe.distribution(o, errors), y))
         scores = jax.vmap(score, (None, 0))(outputs, likelihood.sample(p, key))
-        return curvature.fisher(recipe, outputs, Batch(None, None, errors), key), jnp.cov(scores.T)
+        return likelihood.fisher(outputs, 2, errors, key), jnp.cov(scores.T)
 
     np.testing.assert_allclose(*both(jax.random.key(0)), rtol=0.07, atol=0.05)

@@ -252,13 +252,14 @@ def _device_format(
     """What turns rows of x into what the devices hold, and the tasks' scalers from there on."""
     scalers = [task.x_scaler for task in tasks if task.x_scaler is not None]
     if not scalers:
-        cast = tasks[0].recipe.architecture.cast_inputs
-        return lambda x: jax.tree.map(_aligned_copy, cast(x)), None
+        specs = tasks[0].recipe.architecture.batch_spec(1)
+        dtypes = jax.tree.map(lambda spec: spec.dtype, specs)
+        return lambda x: jax.tree.map(_aligned_copy, x, dtypes), None
     if any(scaler.limits is not None for scaler in scalers):  # To stack, all need them.
         none = np.outer([-np.inf, np.inf], np.ones_like(scalers[0].scale))
         scalers = [s if s.limits is not None else s._replace(limits=none) for s in scalers]
     if x.dtype == np.uint8:  # Pixels stay small, and float32 scales them exactly enough.
-        return _aligned_copy, _stack(scalers)
+        return lambda x: _aligned_copy(x, np.uint8), _stack(scalers)
     common = _finest(scalers)
     remaining = _stack([scaler.after(common) for scaler in scalers])
     return lambda x: common.to_float32(x, out=aligned_empty(x.shape, np.float32)), remaining
@@ -275,8 +276,8 @@ def _stack(scalers: Sequence[Scaler]) -> Scaler:
     return jax.tree.map(lambda *leaves: np.stack(leaves).astype(np.float32), *scalers)
 
 
-def _aligned_copy(array: np.ndarray) -> np.ndarray:
-    copy = aligned_empty(array.shape, array.dtype)
+def _aligned_copy(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    copy = aligned_empty(array.shape, dtype)
     copy[...] = array
     return copy
 

@@ -226,13 +226,11 @@ class _Stage:
         runtime.report_progress(activity, done, self.edges[-1])
         started, self.clock = self.clock, time.perf_counter()
         if runtime.listeners and active.any():
-            named = records._asdict() if hasattr(records, "_asdict") else records
-            scalars = named.items() if isinstance(named, dict) else ()
             speed = int(active.sum()) * (done - before) / (self.clock - started)
             block = Block(
                 *(activity, runtime.stages, done, self.edges[-1], runtime.steps + done, speed),
                 names=self.labels[active].tolist(),
-                values={name: values[active] for name, values in scalars if values.ndim == 1},
+                values={name: values[active] for name, values in _scalars(records).items()},
             )
             for listener in runtime.listeners:
                 listener.block(block)
@@ -316,6 +314,13 @@ def _over_chunk(function: Callable, *stacked: Any) -> Any:
         return jax.vmap(function)(*stacked)
     result = function(*jax.tree.map(lambda array: array[0], stacked))
     return jax.tree.map(lambda array: array[None], result)
+
+
+def _scalars(records: Any) -> dict[str, np.ndarray]:
+    """The named entries of a block's records that are one number for each replica."""
+    named = records._asdict() if hasattr(records, "_asdict") else records
+    entries = named.items() if isinstance(named, dict) else ()
+    return {name: values for name, values in entries if getattr(values, "ndim", None) == 1}
 
 
 def _bytes(tree: Any) -> int:

@@ -29,8 +29,7 @@ class Recipe(Options):
 
     def distribution(self, outputs: jax.Array, errors: jax.Array | None = None) -> Any:
         """(..., width) outputs -> the likelihood's parameters, with any measurement errors."""
-        p = self.likelihood.parameters(outputs, self.targets)
-        return p if errors is None else self.likelihood.with_errors(p, errors)
+        return self.likelihood.distribution(outputs, self.targets, errors)
 
     def log_likelihood(self, outputs: jax.Array, batch: "Batch") -> jax.Array:
         """(rows, width) outputs -> (rows,) the log-likelihood of each of the batch's rows."""

@@ -18,7 +18,6 @@ from uqflax.engine.sgd import train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
-from uqflax.likelihoods import Categorical
 from uqflax.methods import curvature, prior
 from uqflax.methods.method import Method, map_draws
 from uqflax.methods.prior import (
@@ -164,8 +163,8 @@ def _draws(
     fit = jax.device_get(
         _measure_fit(recipe, prior.first(trained.weights), data, index, rows, is_given)
     )
-    is_diagonal = method.curvature == "diagonal"
-    matrix = curvature.gauss_newton(recipe, fit.weights, data, index, rows, paths, is_diagonal)
+    network = curvature.FittedNetwork(recipe, fit.weights, data, index, rows)
+    matrix = curvature.gauss_newton(network, paths, diagonal=method.curvature == "diagonal")
     if not (np.isfinite(matrix).all() and np.isfinite(fit.log_likelihood)):
         failure = "The network's outputs or their gradients are not finite on the training rows."
         return Draws({}, trained.history, f"{failure} Check its weights and its inputs.")
@@ -201,7 +200,6 @@ def _measure_fit(
 ) -> TrainingFit:
     """With `fits_shared`, first fit the likelihood's own values, which a user's network lacks."""
     architecture, likelihood = recipe.architecture, recipe.likelihood
-
     chunks = row_chunks(data.rows.shape[1], architecture.profile.activations)
     is_real, chunks = chunks.ravel() < rows, jnp.minimum(chunks, rows - 1)
     batch = data.take(task, chunks.ravel())  # Its x is never used, and so never computed.
@@ -215,13 +213,7 @@ def _measure_fit(
             weights = weights._replace(params=weights.params | {SHARED: shared})
             outputs = outputs.at[:, architecture.outputs :].set(shared)
         total = recipe.log_likelihood(outputs, batch).sum(where=is_real)
-        if isinstance(likelihood, Categorical):
-            return TrainingFit(weights, total, {})
-        p = recipe.distribution(outputs, batch.errors)
-        squares = {
-            "noise_sd": likelihood.variance(p),
-            "residual_rms": (batch.y - likelihood.mean(p)) ** 2,
-        }
+        squares = likelihood.squared_noise(recipe.distribution(outputs, batch.errors), batch.y)
     noise = {name: a.mean(0, where=is_real[:, None]) ** 0.5 for name, a in squares.items()}
     return TrainingFit(weights, total, noise)
 

@@ -146,8 +146,8 @@ class Architecture:
         return structure.unflatten([a.update(shape=(rows, *a.shape)) for a in leaves])
 
     def cast_inputs(self, x: Inputs) -> Inputs:
-        """Unscaled host arrays in the network's dtypes. Values that do not fit are refused."""
-        return jax.tree.map_with_path(_cast_exactly, x, self.batch_spec(1))
+        """Raw host arrays in the network's dtypes. Their reader has checked that they fit."""
+        return jax.tree.map(lambda a, spec: np.asarray(a, spec.dtype), x, self.batch_spec(1))
 
     def with_all_dropout(self) -> Self:
         """Itself, unless some layers were built with their dropout off."""
@@ -348,21 +348,6 @@ _cached_template = functools.lru_cache(maxsize=256)(_template)
 
 def _is_real(spec: jax.ShapeDtypeStruct) -> bool:
     return jnp.issubdtype(spec.dtype, jnp.floating)
-
-
-def _cast_exactly(path: tuple, array: np.ndarray, spec: jax.ShapeDtypeStruct) -> np.ndarray:
-    """A cast that may round a float, but neither wraps an integer around nor overflows."""
-    array = np.asarray(array)
-    if spec.dtype.kind in "iuf" and array.size and not np.can_cast(array.dtype, spec.dtype):
-        limits = np.finfo(spec.dtype) if spec.dtype.kind == "f" else np.iinfo(spec.dtype)
-        is_beyond = ((array < limits.min) | (array > limits.max)) & np.isfinite(array)
-        if is_beyond.any():
-            name = f"input {jax.tree_util.keystr(path, simple=True, separator='.')!r}"
-            raise InputError(
-                f"The {name if path else 'input array'} holds {array[is_beyond][0]}, which does "
-                f"not fit the {spec.dtype} that the network gets. Renumber or rescale its values."
-            )
-    return array.astype(spec.dtype, copy=False)
 
 
 def _with_dtype(x: Inputs, chosen: frozenset[int], dtype: DTypeLike | None) -> Inputs:
