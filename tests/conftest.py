@@ -38,7 +38,7 @@ def pytest_runtest_setup(item):
 def blank_report():
     """Drawing the pictures takes longer than a small fit, so saves write an empty page."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("uqflax.model.model.render", lambda report: "<!doctype html>")
+        patch.setattr("uqflax.report.page.render", lambda report: "<!doctype html>")
         yield
 
 
@@ -56,7 +56,7 @@ def real_report(monkeypatch):
     """Saves in this test draw the real page."""
     from uqflax.report import render
 
-    monkeypatch.setattr("uqflax.model.model.render", render)
+    monkeypatch.setattr("uqflax.report.page.render", render)
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pandas as pd
 
 import uqflax as uq
 from uqflax.data.dataset import Dataset
-from uqflax.model import Config
+from uqflax.model.config import Config
 
 ROWS = 200
 TRAINING = {"steps": 200, "batch_size": 32, "check_every": 20, "learning_rate": 0.02}
@@ -48,4 +48,4 @@ def config(seed=0, method=SETTINGS["method"], **training):
 
 
 def dataset(x, y):
-    return Dataset.infer(x, y, uq.Columns(), uq.Reading())
+    return Dataset.read(x, y)

@@ -11,13 +11,20 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from uqflax.data.arrays import as_array, as_pandas, column_names, require_same_rows, row_labels
-from uqflax.data.names import listing
+from uqflax.calibration import MIN_TEMPERATURE_ROWS
 from uqflax.data.splits import MIN_TRAINING_ROWS, Splits
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, UqflaxWarning
-from uqflax.model import Config, Scaling, fit
-from uqflax.model.calibrating import MIN_TEMPERATURE_ROWS
+from uqflax.model.config import Config, Scaling
+from uqflax.model.fit import fit
+from uqflax.tables.containers import (
+    as_array,
+    as_pandas,
+    column_names,
+    require_same_rows,
+    row_labels,
+)
+from uqflax.tables.names import listing
 
 CHECKS = {"dtype": float, "ensure_min_samples": MIN_TRAINING_ROWS}
 

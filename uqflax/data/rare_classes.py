@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from uqflax.data.names import few
+from uqflax.tables.names import few
 
 ROWS_A_MISS = 10  # at 90% coverage
 STEADY_ROWS = 2 * ROWS_A_MISS - 1

@@ -1,12 +1,14 @@
 """Which rows train, which calibrate and which test."""
 
-from typing import Any, NamedTuple, Self
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.dependence import INDEPENDENT, MIN_TRAINING_ROWS, Dependence
+from uqflax.data.dependence import INDEPENDENT, MIN_TRAINING_ROWS, Dependence, find_dependence
 from uqflax.data.rare_classes import calibration_rows_for
 from uqflax.errors import InputError
 from uqflax.options import Options, option
@@ -16,16 +18,11 @@ CROSS_FIT_ROWS = 10_000  # Past this, few blocks of rows are not worth six times
 MAX_HELD_OUT_ROWS = 20_000  # gives coverage to ±0.2%, so further rows are better spent on training
 
 
-class Rows(NamedTuple):
-    """Disjoint row indices, each shuffled, but with the rows of a group or block adjacent."""
-
-    train: np.ndarray
-    calibration: np.ndarray
-    test: np.ndarray
+NO_ROWS = np.empty(0, int)
 
 
 class Splits(Options):
-    """Which rows are kept from training. `for_rows` resolves whether to cross-fit."""
+    """Which rows are kept from training."""
 
     test_fraction: float | None = option(
         None,
@@ -72,9 +69,9 @@ class Splits(Options):
         """Which rows go together. It takes up to a second, so ask once."""
         if self.independent:
             return INDEPENDENT
-        return Dependence.of(data, self.groups, self.time_ordered)
+        return find_dependence(data, self.groups, self.time_ordered)
 
-    def for_rows(self, count: int, blocks: int | None = None) -> Self:
+    def resolve(self, count: int, blocks: int | None = None) -> Self:
         """These options with `folds` resolved, for so many rows in so many blocks or groups."""
         blocks = blocks or count
         is_open = self.test_fraction is None and self.calibration_fraction is None
@@ -84,28 +81,29 @@ class Splits(Options):
             default = min(default, max(blocks, 2))
         return self.replace(folds=default if self.folds is None else self.folds)
 
-    def divide(self, rows: np.ndarray, seed: int, dependence: Dependence = INDEPENDENT) -> Rows:
-        """Split row indices, and part no block. Folds are made of the training rows."""
+    def divide(self, rows: np.ndarray, seed: int, dependence: Dependence = INDEPENDENT) -> "Split":
+        """Split these row indices, keeping each group or block of rows in one part."""
         rng = np.random.default_rng(seed)
         if dependence.is_time_ordered:
-            held_out = self._latest(dependence.moments(rows))
-            parts = Rows(*(dependence.shuffled(rows[is_in], rng) for is_in in held_out))
+            masks = self._hold_out_latest(dependence.moments(rows))
+            train, calibration, test = (dependence.shuffled(rows[mask], rng) for mask in masks)
         else:
             rows = dependence.shuffled(rows, rng)
-            parts = Rows(*(rows[is_in] for is_in in self._first(dependence.block_numbers(rows))))
-        folds = folds_of(parts.train, self.folds or 0, dependence)
-        least = len(parts.train) - max(map(len, folds), default=0)
-        if least < MIN_TRAINING_ROWS or not all(map(len, folds)):
+            masks = self._hold_out_first(dependence.block_numbers(rows))
+            train, calibration, test = (rows[mask] for mask in masks)
+        split = Split(train, calibration, test, self, dependence)
+        least = min(map(len, split.training_sets))
+        if least < MIN_TRAINING_ROWS or not all(map(len, split.folds)):
             blocks = dependence.block_count(rows)
             within = f" in {blocks} group(s)" if blocks < len(rows) else ""
             raise InputError(
                 f"Too few rows: {len(rows)}{within} leave {least} for training, which needs "
                 f"{MIN_TRAINING_ROWS}, and one for each fold. Add rows, or hold fewer out."
             )
-        return parts
+        return split
 
-    def _first(self, block: np.ndarray) -> list[np.ndarray]:
-        """(rows,) masks in the order of `Rows`. The first blocks test, and the next calibrate."""
+    def _hold_out_first(self, block: np.ndarray) -> list[np.ndarray]:
+        """(rows,) masks of the training, calibration and test rows, from their blocks."""
         sizes = np.bincount(block)
         # A group that is much of the table would be all of a small share, so it trains.
         can_go = sizes <= max(len(block) / 5, 3 * sizes.mean())
@@ -114,8 +112,8 @@ class Splits(Options):
         place = np.where(can_go, np.cumsum(can_go) - 1, len(sizes))[block]
         return _masks(place, test, calibration)
 
-    def _latest(self, moment: np.ndarray) -> list[np.ndarray]:
-        """As `_first`, from each row's rank in time. Shares count rows, and part no moment."""
+    def _hold_out_latest(self, moment: np.ndarray) -> list[np.ndarray]:
+        """The same from each row's rank in time. Rows of equal rank stay together."""
         age, counts = moment.max() - moment, []
         sizes = np.bincount(age)
         for wanted in self._held_out(len(age), MAX_HELD_OUT_ROWS):
@@ -136,34 +134,63 @@ def _masks(place: np.ndarray, test: int, calibration: int) -> list[np.ndarray]:
     return [is_train, ~is_train & ~is_test, is_test]
 
 
-def folds_of(train: np.ndarray, count: int, dependence: Dependence) -> list[np.ndarray]:
-    """Shuffled training rows in `count` parts, which have about equally many blocks."""
-    if not count or not len(train):
-        return []
-    block = dependence.block_numbers(train)
-    lengths = [len(part) for part in np.array_split(np.arange(block[-1] + 1), count)]
-    return np.split(train, block.searchsorted(np.cumsum(lengths)[:-1]))
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split:
+    """Disjoint row indices. Each set is shuffled, but with the rows of a group adjacent."""
 
+    train: np.ndarray
+    calibration: np.ndarray
+    test: np.ndarray
+    options: Splits = dataclasses.field(default_factory=Splits)  # that made it, resolved
+    dependence: Dependence = INDEPENDENT
+    # The calibration rows that were chosen for their rare class, and not at random.
+    oversampled: np.ndarray = dataclasses.field(default_factory=NO_ROWS.copy)
+    stream: int = 0  # Fits with one seed and one stream make the same random choices.
 
-def with_rare_classes(
-    rows: Rows, labels: np.ndarray, dependence: Dependence
-) -> tuple[Rows, np.ndarray]:
-    """Move training rows to calibration where a class has too few there; and which were moved.
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return iter((self.train, self.calibration, self.test))
 
-    `labels` are the class indices of all rows. Only a block that holds one class can move.
-    """
-    train, calibration, _ = rows
-    if not len(calibration) or dependence.is_time_ordered:
-        return rows, train[:0]
-    counts = np.bincount(labels[np.concatenate([train, calibration])])
-    wanted = calibration_rows_for(counts, len(calibration) / counts.sum())
-    lacking = wanted - np.bincount(labels[calibration], minlength=len(counts))
-    if (lacking <= 0).all():
-        return rows, train[:0]
-    block, own = dependence.block_numbers(train), labels[train]
-    starts = np.flatnonzero(np.diff(block, prepend=-1))
-    is_pure = (np.minimum.reduceat(own, starts) == np.maximum.reduceat(own, starts))[block]
-    taken = pd.Series(is_pure).groupby(own).cumsum().to_numpy()
-    is_moved = is_pure & (np.maximum.reduceat(taken, starts)[block] <= lacking[own])
-    extra = train[is_moved]
-    return rows._replace(train=train[~is_moved], calibration=np.append(calibration, extra)), extra
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def folds(self) -> list[np.ndarray]:
+        """For cross-fitting, the training rows in parts that have about equally many blocks."""
+        if not self.options.folds or not len(self.train):
+            return []
+        block = self.dependence.block_numbers(self.train)
+        blocks = np.arange(block[-1] + 1)
+        lengths = [len(part) for part in np.array_split(blocks, self.options.folds)]
+        return np.split(self.train, block.searchsorted(np.cumsum(lengths)[:-1]))
+
+    @property
+    def training_sets(self) -> list[np.ndarray]:
+        """The training rows, and then the same without each fold."""
+        return [self.train, *(self.train[~np.isin(self.train, fold)] for fold in self.folds)]
+
+    def without(self, rows: np.ndarray) -> Self:
+        train, calibration, test = (part[~np.isin(part, rows)] for part in self)
+        return self.replace(train=train, calibration=calibration, test=test)
+
+    def oversampling_rare_classes(self, labels: np.ndarray) -> Self:
+        """Move training rows to calibration where a class has too few there for its own threshold.
+
+        `labels` are the class indices of all rows. Only a block that holds one class can move.
+        """
+        train, calibration, _ = self
+        if not len(calibration) or self.dependence.is_time_ordered:
+            return self
+        counts = np.bincount(labels[np.concatenate([train, calibration])])
+        wanted = calibration_rows_for(counts, len(calibration) / counts.sum())
+        lacking = wanted - np.bincount(labels[calibration], minlength=len(counts))
+        if (lacking <= 0).all():
+            return self
+        block, label = self.dependence.block_numbers(train), labels[train]
+        starts = np.flatnonzero(np.diff(block, prepend=-1))
+        is_pure = (np.minimum.reduceat(label, starts) == np.maximum.reduceat(label, starts))[block]
+        taken = pd.Series(is_pure).groupby(label).cumsum().to_numpy()
+        is_moved = is_pure & (np.maximum.reduceat(taken, starts)[block] <= lacking[label])
+        moved = train[is_moved]
+        return self.replace(
+            train=train[~is_moved], calibration=np.append(calibration, moved), oversampled=moved
+        )

@@ -1,7 +1,3 @@
-"""`fit`, the `Model` that it returns, and `load`."""
+"""A fit from data to a `Model`. Start at fit.py, whose steps each have a file here."""
 
-from uqflax.model.config import Config, Scaling
-from uqflax.model.fitting import fit
-from uqflax.model.model import Model, load
-
-__all__ = ["Config", "Model", "Scaling", "fit", "load"]
+from uqflax.model.model import Model, load  # noqa: F401  # SHIM

@@ -1,22 +1,28 @@
-"""All the choices of one fit."""
+"""All the choices of one fit: how they read and split the data, and how their defaults follow."""
 
 import dataclasses
 import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 
-from uqflax.data.arrays import as_array
+from uqflax.calibration import check_recalibration
 from uqflax.data.dataset import Dataset
-from uqflax.data.splits import Splits
+from uqflax.data.dependence import Dependence
+from uqflax.data.preprocessing import outlier_rows
+from uqflax.data.schema import Schema
+from uqflax.data.splits import NO_ROWS, Split, Splits
+from uqflax.engine.task import Recipe
 from uqflax.engine.training import OPTAX, Training
 from uqflax.errors import InputError
 from uqflax.factories import Factory, choose, describe
-from uqflax.likelihoods import LIKELIHOODS, Categorical, Likelihood
+from uqflax.likelihoods import LIKELIHOODS, Likelihood
 from uqflax.methods import METHODS, Method
-from uqflax.networks import NETWORKS, as_network
+from uqflax.networks import NETWORKS, Architecture, as_network, split_dropout_rate
 from uqflax.options import Options, option
+from uqflax.tables.containers import as_array
 
 CHOICES: dict[str, Any] = {"method": METHODS, "network": NETWORKS, "likelihood": LIKELIHOODS}
 
@@ -26,7 +32,12 @@ class Scaling(Options):
 
     log_targets: tuple[str, ...] = option((), "Positive targets to model on a log scale.")
     standardise: bool = option(True, "Scale inputs and targets by their training mean and sd.")
-    robust: bool = option(True, "Keep a few wild values of an input from setting its scale.")
+    robust: bool = option(True, "Keep a few outliers in an input from setting its scale.")
+
+    @property
+    def treats_outliers(self) -> bool:
+        """Whether outliers among the inputs are clipped or left out."""
+        return self.robust and self.standardise
 
 
 class Config(Options):
@@ -69,44 +80,86 @@ class Config(Options):
             if not isinstance(value := getattr(self, name), group):
                 raise InputError(f"{name} must be uqflax.{group.__name__}(...), not {value!r}.")
 
+    def read(self, x: Any, y: Any = None, **how: Any) -> Dataset:
+        """`Dataset.read`, with any groups. Only the user's own network can use raw inputs."""
+        own_network = "network" in self.own_code()
+        standardise = self.scaling.standardise or not own_network
+        return Dataset.read(
+            x, y, groups=self.splits.groups, standardise=standardise, own_network=own_network, **how
+        )
+
+    def split(self, data: Dataset, has_test_set: bool = False) -> Split:
+        """Find which rows depend on each other, and split all of them. A test set replaces the
+        test split."""
+        dependence = self.splits.dependence(data)
+        splits = self.splits.resolve(len(data.usable), dependence.block_count(data.usable))
+        splits = splits.replace(test_fraction=0.0) if has_test_set else splits
+        return self.replace(splits=splits).split_rows(data, data.usable, dependence)
+
+    def split_rows(self, data: Dataset, rows: np.ndarray, dependence: Dependence) -> Split:
+        """Split some rows whose dependence is known, with folds only if `folds` is set."""
+        split = self.splits.divide(rows, self.seed, dependence).without(self.rows_left_out(data))
+        if data.schema.classes and self.sets == "per_class":
+            return split.oversampling_rare_classes(np.nan_to_num(data.y[:, 0]).astype(int))
+        return split
+
+    def rows_left_out(self, data: Dataset) -> np.ndarray:
+        """The few with a stray outlier among their inputs."""
+        return outlier_rows(data) if self.scaling.treats_outliers else NO_ROWS
+
     def with_choices(self, data: Dataset) -> Self:
         """This config with the network and the likelihood chosen, and checked against the data."""
-        has_classes, has_images = data.schema.classes is not None, data.x.ndim == 4
+        has_classes, has_errors = data.schema.classes is not None, data.errors is not None
         likelihood = self.likelihood or LIKELIHOODS["categorical" if has_classes else "gaussian"]()
-        if isinstance(likelihood, Categorical) != has_classes:
+        if likelihood.is_classification != has_classes:
             raise InputError(
                 f"The target holds {'classes' if has_classes else 'numbers'}, which "
                 f"{type(likelihood).__name__} cannot model. Change the likelihood or the task."
             )
-        if self.recalibration == "cdf" and (has_classes or data.errors is not None):
-            raise InputError("A CDF map suits neither classes nor known errors. Use temperature.")
-        if (self.training.crop or self.training.flip) and not has_images:
+        check_recalibration(self.recalibration, likelihood, has_errors)
+        if self.scaling.log_targets and (has_classes or has_errors):
+            raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
+        if (self.training.crop or self.training.flip) and not data.schema.is_image:
             raise InputError("crop and flip need images of shape (rows, height, width, channels).")
-        network = self.method.network_for(
-            self.network or as_network("cnn" if has_images else self.method.default_network)
-        )
+        default = "cnn" if data.schema.is_image else self.method.default_network
+        network = self.method.network_for(self.network or as_network(default))
         return self.replace(network=network, likelihood=likelihood)
 
-    def for_data(self, data: Dataset, training_rows: int) -> Self:
-        """This config with every default resolved."""
-        training = self.training.for_rows(training_rows, data.x.ndim == 4, self.method.step_factor)
-        return self.with_choices(data).replace(training=self.method.training_for(training))
+    def resolve(self, data: Dataset, splits: Sequence[Split]) -> Self:
+        """This config with every default filled in, alike for these splits and all their folds.
 
-    def for_tasks(self, data: Dataset, sizes: Sequence[int]) -> Self:
-        """One set of defaults, with a batch that every task can fill, so all share a program."""
-        return self.for_data(data, max(sizes)).for_data(data, min(sizes))
+        They can then share a program. The largest training set decides the defaults, and the
+        smallest limits the batch size.
+        """
+        sizes = [len(rows) for split in splits for rows in split.training_sets]
+        training, method = self.training, self.method
+        for rows in max(sizes), min(sizes):
+            training = training.resolve(rows, data.schema.is_image, method.step_factor)
+            training = method.training_for(training)
+        return self.with_choices(data).replace(training=training, splits=splits[0].options)
+
+    def recipe(self, schema: Schema) -> Recipe:
+        """What the engine needs of a resolved config."""
+        targets, likelihood = len(schema.classes or schema.targets), self.likelihood
+        network, dropout = split_dropout_rate(self.network)
+        sizes = likelihood.outputs(targets), likelihood.shared(targets)
+        return Recipe(
+            architecture=Architecture(network, schema.input_spec, *sizes),
+            targets=targets,
+            likelihood=likelihood,
+            training=self.training,
+            method=self.method,
+            dropout=dropout,
+        )
+
+    def own_code(self) -> dict[str, Any]:
+        """Those of the method, the network and the likelihood that are not built in."""
+        chosen = {name: vars(self)[name] for name in CHOICES if vars(self)[name] is not None}
+        return {name: c for name, c in chosen.items() if type(c) not in CHOICES[name].values()}
 
     def in_words(self) -> dict[str, str]:
         """The three choices, each with the options that are set."""
         return {n.capitalize(): describe(vars(self)[n], CHOICES[n], brief=True) for n in CHOICES}
-
-    def flags_in_use(self) -> list[str]:
-        """Those that the verdict might suggest, and should not."""
-        saved = self.to_json()
-        flags = [f"--{name}={saved[name].partition('(')[0]}" for name in CHOICES]
-        switches = {"--folds": self.splits.folds, "--log_targets": self.scaling.log_targets}
-        switches["--time_ordered"] = self.splits.time_ordered
-        return flags + [flag for flag, value in switches.items() if value]
 
     def to_json(self) -> dict[str, Any]:
         """Choices and factories become text that `from_json`, flags and config files all read."""

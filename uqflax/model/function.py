@@ -2,56 +2,44 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uqflax.calibration import Recalibration
+from uqflax.data.inputs import Inputs
 from uqflax.data.scaling import Scaler
 from uqflax.errors import InputError
 from uqflax.model.predictor import Predictor
-from uqflax.predictive.classes import ClassMixture, ClassSummary
-from uqflax.predictive.mixture import Mixture
+from uqflax.predictive import summarise
 
 RESOLUTION = 1e-4  # of a column's sd, which float32 must tell apart
 
 
-class Prediction(NamedTuple):
-    """As the `Predictive`'s properties of the same names."""
-
-    mean: jax.Array
-    std: jax.Array
-    epistemic_std: jax.Array | None  # None for a single member
-    aleatoric_std: jax.Array
-    covariance: jax.Array  # (..., targets, targets)
-
-
-def as_function(predictor: Predictor) -> Callable[[Any], Prediction | ClassSummary]:
+def as_function(predictor: Predictor, recalibration: Recalibration) -> Callable[[Inputs], Any]:
     """See `Model.as_function`."""
-    if predictor.cdf_map is not None:
+    if recalibration.cdf_map is not None:
         raise InputError("A CDF map has no moments in closed form. Recalibrate by temperature.")
-    schema = predictor.schema
-    row_shape = schema.shape or (len(schema.features),)
-    key = predictor.default_key
+    schema, key = predictor.schema, predictor.default_key
     _check_resolution(predictor)
 
     @jax.jit
-    def function(x: Any) -> Prediction | ClassSummary:
+    def function(x: Inputs) -> Any:
         _check_resolution(predictor)  # The float64 mode may have ended since.
-        if isinstance(x, dict) or hasattr(x, "_fields"):
-            raise InputError("x must be an array, with features in the order of schema.features.")
-        x = jnp.asarray(x, float)
-        batch = x.shape[: -len(row_shape)]
-        if x.shape[len(batch) :] != row_shape:
-            raise InputError(f"x has shape {x.shape}, but it must end in {row_shape}.")
-        rows = x.reshape(math.prod(batch), *row_shape)
-        standard = _copied(predictor.x_scaler).apply(
-            rows if schema.shape else schema.expand(rows, jnp)
+        x_scaler, y_scaler, temperature = _copied(
+            (predictor.x_scaler, predictor.y_scaler, recalibration.temperature)
         )
-        outputs = predictor.outputs(standard.astype(jnp.float32), key).astype(float)
+        batch, rows = _as_rows(predictor, x)
+        inputs = rows
+        if x_scaler is not None:
+            inputs = x_scaler.apply(schema.expand(rows, jnp) if schema.is_table else rows)
+        inputs = jax.tree.map(lambda a, spec: a.astype(spec.dtype), inputs, schema.input_spec)
+        outputs = predictor.outputs(inputs, key).astype(float)
         with jax.default_matmul_precision("highest"):
-            result = _summarise(predictor, outputs)
+            likelihood = predictor.recipe.likelihood
+            result = summarise(likelihood, outputs, y_scaler, temperature, schema.is_flat)
         # Where `predict` would raise an error, a compiled function can only answer NaN.
         is_known = _are_known(predictor, rows)
         return jax.tree.map(
@@ -61,16 +49,31 @@ def as_function(predictor: Predictor) -> Callable[[Any], Prediction | ClassSumma
     return function
 
 
-def _summarise(predictor: Predictor, outputs: jax.Array) -> Prediction | ClassSummary:
-    is_single = len(outputs) == 1
-    units, temperature = _copied((predictor.units, predictor.temperature))
-    if predictor.schema.classes is not None:
-        summary = ClassMixture(outputs, temperature).summary()
-        return summary._replace(mutual_information=None) if is_single else summary
-    mixture = Mixture(predictor.recipe.likelihood, outputs, units, temperature)
-    moments = (m[:, 0] if predictor.is_flat else m for m in mixture.moments())
-    prediction = Prediction(*moments, covariance=mixture.covariance())  # type: ignore[misc]
-    return prediction._replace(epistemic_std=None) if is_single else prediction
+def _as_rows(predictor: Predictor, x: Inputs) -> tuple[tuple[int, ...], Inputs]:
+    """The leading axes of `x`, and `x` with those as one axis of rows."""
+    schema, spec = predictor.schema, predictor.schema.input_spec
+    if schema.is_table:
+        spec = jax.ShapeDtypeStruct((len(schema.features),), np.float32)
+    if isinstance(spec, dict) and jax.tree.structure(x) != jax.tree.structure(spec):
+        raise InputError(f"x must be a dict of arrays like {jax.tree.map(np.shape, spec)}.")
+    if not isinstance(spec, dict) and (isinstance(x, dict) or hasattr(x, "_fields")):
+        raise InputError("x must be an array, with features in the order of schema.features.")
+    batches = set()
+
+    def flatten(path: Any, like: jax.ShapeDtypeStruct, given: Any) -> jax.Array:
+        name, is_float = f"x{jax.tree_util.keystr(path)}", jnp.issubdtype(like.dtype, jnp.floating)
+        array = jnp.asarray(given, float if is_float else None)
+        if not is_float and jnp.issubdtype(array.dtype, jnp.floating):
+            raise InputError(f"{name} holds floats, but the network takes {like.dtype}.")
+        batches.add(batch := array.shape[: max(array.ndim - like.ndim, 0)])
+        if array.shape[len(batch) :] != like.shape:
+            raise InputError(f"{name} has shape {array.shape}, but it must end in {like.shape}.")
+        return array.reshape(math.prod(batch), *like.shape)
+
+    rows = jax.tree.map_with_path(flatten, spec, x)
+    if len(batches) > 1:
+        raise InputError(f"The arrays of x must have the same leading axes, not {sorted(batches)}.")
+    return batches.pop(), rows
 
 
 def _copied(constants: Any) -> Any:
@@ -78,10 +81,11 @@ def _copied(constants: Any) -> Any:
     return jax.tree.map(np.copy, constants)
 
 
-def _are_known(predictor: Predictor, rows: jax.Array) -> jax.Array:
+def _are_known(predictor: Predictor, rows: Inputs) -> jax.Array:
     """(rows,) False where a category's index is out of range, or a gap is one the fit never saw."""
-    if predictor.schema.shape:
-        return jnp.isfinite(rows).reshape(len(rows), -1).all(axis=-1)
+    if not predictor.schema.is_table:
+        by_array = [jnp.isfinite(a).reshape(len(a), -1).all(axis=-1) for a in jax.tree.leaves(rows)]
+        return jnp.all(jnp.stack(by_array), axis=0)
     features = predictor.schema.features
     counts = np.array([len(feature.categories or ()) for feature in features])
     is_index = (rows == jnp.round(rows)) & (rows >= 0) & (rows < counts)
@@ -92,14 +96,10 @@ def _are_known(predictor: Predictor, rows: jax.Array) -> jax.Array:
 def _check_resolution(predictor: Predictor) -> None:
     if jax.config.read("jax_enable_x64"):
         return
-    schema = predictor.schema
-    x_names = (
-        [f"channel {i}" for i in range(schema.shape[-1])] if schema.shape else schema.input_names
-    )
-    for names, (shift, scale, *_) in (
-        (x_names, predictor.x_scaler),
-        (schema.targets, _sizes(predictor)),
-    ):
+    schema, scalers = predictor.schema, [(predictor.schema.targets, _sizes(predictor))]
+    if predictor.x_scaler is not None:
+        scalers.insert(0, (schema.column_names, predictor.x_scaler))
+    for names, (shift, scale, *_) in scalers:
         is_coarse = np.abs(shift) * np.finfo(np.float32).eps > RESOLUTION * scale
         # Covariances are squares, so scales must stay within the root of float32's range.
         is_extreme = np.isfinite(scale) & ((scale > 1e17) | (scale < 1e-17))
@@ -113,7 +113,7 @@ def _check_resolution(predictor: Predictor) -> None:
 
 def _sizes(predictor: Predictor) -> Scaler:
     """A typical value of each target, and its spread there, in its own units."""
-    shift, scale, logged = predictor.units
+    shift, scale, _, logged = predictor.y_scaler
     if logged is None:
         return Scaler(shift, scale)
     median = np.exp(np.where(logged, shift, 0))

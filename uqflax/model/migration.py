@@ -1,18 +1,18 @@
-"""Runs of format 1, which keep the columns, splits, scaling and sets that they began with."""
+"""Runs of earlier formats. Each keeps the reading, splits, scaling and sets that it began with."""
 
 import contextlib
-import dataclasses
 import re
 from collections.abc import Collection
 from typing import Any
 
-from uqflax.data.dataset import Dataset, inputs
-from uqflax.data.names import words_of
-from uqflax.data.reading import Reading
+from uqflax.data.dataset import Dataset
 from uqflax.data.schema import Schema
-from uqflax.data.sentinels import find_sentinels
 from uqflax.errors import InputError
 from uqflax.model.config import Config
+from uqflax.model.provenance import Provenance, provenance_of
+from uqflax.tables import kinds
+from uqflax.tables.names import words_of
+from uqflax.tables.roles import find_sentinels
 
 # The options that format 1 did not have, with the values that do as it did.
 ADDED: dict[str, Any] = {
@@ -28,52 +28,115 @@ IDENTIFIER = re.compile(
     r"|(sample|run|row|case|record|serial|sim|simulation|obs|observation|trial|subject|job)"
     r" ?(number|num|no|nr|index|idx|id|#)"
 )
+# How formats 1 and 2 began the note that calibration added.
+CALIBRATION_NOTES = "No temperature was fitted", "The temperature hit a bound"
 
 
 def migrated(description: dict[str, Any]) -> dict[str, Any]:
-    """A saved description in today's format. Arrays that format 1 lacks are optional."""
-    if description["uqflax_format"] > 1:
-        return description
-    config = description["config"]
-    added = {
-        "splits": config["splits"] | {"independent": ADDED["independent"]},
-        "scaling": config["scaling"] | {"robust": ADDED["robust"]},
-        "sets": ADDED["sets"],
-    }
-    return description | {"config": config | added, "ruled_out": []}
+    """A saved description in today's format. Arrays that earlier formats lack are optional."""
+    if description["uqflax_format"] < 2:
+        config = description["config"]
+        added = {
+            "splits": config["splits"] | {"independent": ADDED["independent"]},
+            "scaling": config["scaling"] | {"robust": ADDED["robust"]},
+            "sets": ADDED["sets"],
+        }
+        description = description | {"config": config | added, "ruled_out": []}
+    if "calibration_note" not in description:
+        notes = description["notes"]
+        note = next((note for note in notes if note.startswith(CALIBRATION_NOTES)), None)
+        others = [other for other in notes if other != note]
+        description = description | {"notes": others, "calibration_note": note}
+    return description
 
 
-def began_in_format_1(origin: dict[str, Any]) -> bool:
-    """A run keeps its origin when it is resumed or saved again, whatever the format is then."""
-    return bool(origin) and "sets" not in origin
+def as_begun(
+    config: Config,
+    data: Dataset,
+    test: Dataset | None,
+    start: Any,
+    finished: Provenance | None,
+    stopped: Provenance | None,
+    overwrite: bool,
+) -> tuple[Config, Dataset, Dataset | None]:
+    """Repeated on a finished or stopped run of an earlier format, a call means what it did then."""
+    old = [saved for saved in (finished, stopped) if saved and meant_otherwise(saved, data)]
+    if not old:
+        return config, data, test
+    old_config, (old_data, old_test) = (
+        config_as_then(config, old[-1]),
+        data_as_then(data, test, old[-1]),
+    )
+    resolved = old_config.resolve(old_data, [old_config.split(old_data, test is not None)])
+    is_same = as_saved(provenance_of(resolved, old_data, old_test, start), old) in old
+    # If it will be refused anyway, the message should name only what the user has changed.
+    is_refused = not overwrite and stopped in (None, *old)
+    return (old_config, old_data, old_test) if is_same or is_refused else (config, data, test)
 
 
-def format_1_origin(origin: dict[str, Any]) -> dict[str, Any]:
+def as_saved(provenance: Provenance, saved: Collection[Provenance | None]) -> Provenance:
+    """A run keeps its provenance when it is resumed or saved again, whatever the format is then."""
+    return old if (old := format_1_provenance(provenance)) in saved else provenance
+
+
+def began_in_format_1(provenance: Provenance) -> bool:
+    return bool(provenance) and "sets" not in provenance
+
+
+def format_1_provenance(provenance: Provenance) -> Provenance:
     """What format 1 would have recorded of this run, and any options that it could not."""
-    return {name: value for name, value in origin.items() if (name, value) not in ADDED.items()}
+    return {name: value for name, value in provenance.items() if (name, value) not in ADDED.items()}
 
 
-def format_1_data(
-    data: Dataset, test: Dataset | None, origin: dict[str, Any]
+def meant_otherwise(saved: Provenance, data: Dataset) -> bool:
+    """Whether the call that made this run would make another today."""
+    return began_in_format_1(saved) or (data.schema.is_raw and not _schema(saved, data).is_raw)
+
+
+def config_as_then(config: Config, saved: Provenance) -> Config:
+    if not began_in_format_1(saved):
+        return config
+    is_open = config.splits.groups is None and not config.splits.time_ordered
+    return config.replace(
+        splits=config.splits.replace(independent=is_open),
+        scaling=config.scaling.replace(robust=ADDED["robust"]),
+        sets=ADDED["sets"],
+    )
+
+
+def data_as_then(
+    data: Dataset, test: Dataset | None, saved: Provenance
 ) -> tuple[Dataset, Dataset | None]:
     """As that run read them, in all that the reader decided and the user did not."""
-    saved = Schema.from_json(origin["columns"])
     with contextlib.suppress(InputError):  # Data that cannot be read so are another run's.
-        if data.schema.numbered and saved.classes:  # Format 1 sorted even these by name.
-            data, test = data.in_order_of(saved.classes), test and test.in_order_of(saved.classes)
-        if not saved.shape and _roles(saved, _new_identifiers(data)) == _roles(data.schema, ()):
-            used = {feature.name for feature in saved.features}
-            left_out = {name: why for name, why in data.schema.left_out.items() if name not in used}
-            schema = dataclasses.replace(data.schema, features=saved.features, left_out=left_out)
-            reading = data.reading.replace(missing=data.reading.missing or _sentinels(data, schema))
-            if (schema, reading) != (data.schema, data.reading):
-                return _read_as(data, schema, reading), test and _read_as(test, schema, reading)
+        # Formats 1 and 2 turned all inputs into floats.
+        schema = _schema(saved, data) if data.schema.is_raw else _format_1_schema(saved, data)
+        if schema != data.schema:
+            return data.reread(schema), test and test.reread(schema)
     return data, test
+
+
+def _schema(saved: Provenance, data: Dataset) -> Schema:
+    today = data.schema
+    return Schema.from_json(saved["columns"], reading=today.reading, is_flat=today.is_flat)
+
+
+def _format_1_schema(saved: Provenance, data: Dataset) -> Schema:
+    then, schema = _schema(saved, data), data.schema
+    if schema.numbered and then.classes:  # Format 1 sorted even these by name.
+        schema = schema.replace(classes=then.classes, numbered=False)
+    if not then.is_table or _roles(then, _new_identifiers(data)) != _roles(schema, ()):
+        return schema
+    used = {feature.name for feature in then.features}
+    left_out = {name: why for name, why in schema.left_out.items() if name not in used}
+    schema = schema.replace(features=then.features, left_out=left_out)
+    reading = schema.reading.replace(missing=schema.reading.missing or _sentinels(data, schema))
+    return schema.replace(reading=reading)
 
 
 def _new_identifiers(data: Dataset) -> list[str]:
     """Columns such as kepid, which are left out today and were features in format 1."""
-    found = [name for name, why in data.schema.left_out.items() if why == "identifier"]
+    found = [name for name, why in data.schema.left_out.items() if why == kinds.IDENTIFIER]
     return [name for name in found if not IDENTIFIER.fullmatch(words_of(name))]
 
 
@@ -84,23 +147,5 @@ def _roles(schema: Schema, ignored: Collection[str]) -> tuple:
 
 def _sentinels(data: Dataset, schema: Schema) -> tuple[str, ...]:
     """Format 1 looked for them in typed columns too."""
-    names = [feature.name for feature in schema.features if feature.categories is None]
-    names += () if schema.classes else schema.targets
+    names = schema.numeric_names
     return tuple(find_sentinels(data.table, [n for n in names if n not in data.table.unnamed]))
-
-
-def _read_as(data: Dataset, schema: Schema, reading: Reading) -> Dataset:
-    notation = dataclasses.replace(data.table.notation, missing=reading.missing)
-    table = dataclasses.replace(data.table, notation=notation)
-    x, y = inputs(schema, table), schema.target_values(table)
-    return dataclasses.replace(data, schema=schema, reading=reading, table=table, x=x, y=y)
-
-
-def format_1_config(config: Config) -> Config:
-    """What the same command or call meant in format 1."""
-    is_open = config.splits.groups is None and not config.splits.time_ordered
-    return config.replace(
-        splits=config.splits.replace(independent=is_open),
-        scaling=config.scaling.replace(robust=ADDED["robust"]),
-        sets=ADDED["sets"],
-    )

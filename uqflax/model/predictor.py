@@ -1,151 +1,220 @@
-"""From unscaled inputs to a `Predictive`, on all local devices."""
+"""What training gives: a function from inputs to a `Predictive`, and what it was trained on."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from uqflax.data.scaling import Scaler
+from uqflax.data.dataset import Dataset
+from uqflax.data.inputs import Inputs, as_matrix, num_rows, take_rows
+from uqflax.data.scaling import Scaler, nan_outside, row_chunks
 from uqflax.data.schema import Schema
-from uqflax.engine.devices import AXIS, compiler_options, on_cpu, share
-from uqflax.engine.tasks import Recipe, fill_missing
-from uqflax.errors import InputError
-from uqflax.likelihoods import Categorical
-from uqflax.predictive import ClassPredictive, RegressionPredictive
-from uqflax.predictive.chunks import Outputs, in_chunks, padded
-from uqflax.predictive.mixture import Units
+from uqflax.data.splits import Split
+from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
+from uqflax.engine.feed import fill_missing
+from uqflax.engine.mesh import AXIS, compiler_options, on_cpu, share
+from uqflax.engine.task import Recipe
+from uqflax.methods import Draws
+from uqflax.model.config import Config
+from uqflax.predictive import Outputs, Predictive, from_outputs, in_chunks, padded
 
 # The most activations that one call may hold on each device.
 CPU_VALUES, ACCELERATOR_VALUES = 1 << 23, 1 << 28
+SCALE_ROWS = 32  # enough to tell whether most rows are in other units
+MOST_SDS = 2000  # Further out, float32 cannot tell the distances between rows.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Predictor:
-    """A method's draws, with the scaling around them."""
+    """A method's draws, with the scaling around them. Each `x` is unscaled, as `Dataset.x` is."""
 
+    config: Config  # resolved
     schema: Schema
     recipe: Recipe
-    arrays: dict[str, Any]  # the method's
-    x_scaler: Scaler
-    units: Units
-    is_flat: bool
-    seed: int
-    temperature: Any = 1.0
-    cdf_map: np.ndarray | None = None
-    logit_offsets: np.ndarray | None = None  # (classes,) see `allowing_for`
+    draws: Draws
+    x_scaler: Scaler | None  # None if the inputs reach the network untouched
+    y_scaler: Scaler
+    logit_offsets: np.ndarray | None = None  # (classes,)
+    cross_fitted: tuple["Predictor", ...] = ()  # one without each of `split.folds`
+
+    # What it was trained on.
+    split: Split
+    row_hashes: np.ndarray  # of all the rows given to `fit`
+    territory: Territory
+    notes: tuple[str, ...] = ()  # what training had to settle for
+    ruled_out: tuple[str, ...] = ()  # flags that those rows would refuse
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices cannot be pickled, so the copies on them are left out."""
         return {field.name: vars(self)[field.name] for field in dataclasses.fields(self)}
 
-    def allowing_for(self, trained: np.ndarray, withheld: np.ndarray) -> "Predictor":
-        """This predictor for the data's own mix of classes, by Bayes' rule.
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
-        The arguments are the class indices of the training rows, and of rows that were taken
-        from them for their class.
-        """
-        if not len(withheld):
-            return self
-        kept, taken = (
-            np.bincount(y.ravel().astype(int), minlength=self.recipe.targets)
-            for y in (trained, withheld)
+    def with_passes(self, passes: int) -> Self:
+        return self.replace(
+            recipe=self.recipe.replace(method=self.recipe.method.with_passes(passes))
         )
-        offsets = np.log1p(taken / np.maximum(kept, 1), dtype=np.float32)
-        return dataclasses.replace(self, logit_offsets=offsets)
 
-    def outputs(self, x: jax.Array, key: jax.Array) -> jax.Array:
-        """Standardised (rows, *input_shape) -> (draws, rows, width) or logits, in pure JAX."""
-        return self._offset(_outputs(self.recipe, self.arrays, x, key))
+    def predict(
+        self, x: Inputs, errors: np.ndarray | None = None, key: jax.Array | None = None
+    ) -> Predictive:
+        """The uncalibrated prediction, computed on all local devices."""
+        schema = self.schema
+        return from_outputs(
+            self.recipe.likelihood,
+            self._outputs_in_chunks(x, self.default_key if key is None else key),
+            self.y_scaler,
+            names=schema.targets,
+            is_flat=schema.is_flat,
+            classes=schema.classes,
+            numbered=schema.numbered,
+            errors=errors,
+        )
+
+    def predict_rows(self, data: Dataset, rows: np.ndarray) -> Predictive:
+        """`predict` for some rows of a data set, with their known errors."""
+        return self.predict(data.inputs_of(rows), data.errors_of(rows))
+
+    def outputs(self, network_inputs: Inputs, key: jax.Array) -> jax.Array:
+        """(draws, rows, width) outputs or logits, in pure JAX."""
+        return self._with_offsets(_outputs(self.recipe, self.draws.arrays, network_inputs, key))
 
     @property
     def default_key(self) -> jax.Array:
-        return _prediction_key(np.uint32(self.seed))
+        return _prediction_key(np.uint32(self.config.seed))
 
-    def predict(self, x: np.ndarray, errors: Any = None, key: Any = None) -> Any:
-        """The `Predictive` for an `x` that is unscaled, as `Dataset.x` is."""
-        outputs = self._outputs(x, self.default_key if key is None else key)
-        if self.schema.classes is not None:
-            if errors is not None:
-                raise InputError("Classes have no measurement errors. Leave out errors.")
-            return ClassPredictive(
-                outputs=outputs,
-                temperature=self.temperature,
-                classes=self.schema.classes,
-                numbered=self.schema.numbered,
-            )
-        p = RegressionPredictive(
-            outputs=outputs,
-            temperature=self.temperature,
-            likelihood=self.recipe.likelihood,
-            units=self.units,
-            is_flat=self.is_flat,
-            names=self.schema.targets,
-            cdf_map=self.cdf_map,
-        )
-        return p if errors is None else p.with_errors(errors)
+    def distance(self, x: Inputs) -> np.ndarray:
+        """(rows,) how far the inputs are from the training rows; above 1 is extrapolating."""
+        return self._ask_territory(self.territory.distance, x)
 
-    def calibrated(self, p: Any) -> Any:
-        """A prediction that these draws have already made, with this recalibration."""
-        p = p.tempered(self.temperature)
-        return p if self.cdf_map is None else p.mapped(self.cdf_map)
+    def is_extrapolating(self, x: Inputs) -> np.ndarray:
+        return self._ask_territory(self.territory.is_outside, x)
 
-    def uncalibrated(self) -> "Predictor":
-        return dataclasses.replace(self, temperature=1.0, cdf_map=None)
+    def standardised(self, x: Inputs) -> np.ndarray:
+        """(rows, values) the inputs as the territory measures them."""
+        return _standardised(self.x_scaler, x)
 
-    def standardised(self, x: np.ndarray) -> np.ndarray:
-        """(rows, values) flat inputs on the standard scale, even those that the network ignores."""
-        return np.nan_to_num(self.x_scaler.for_distances(x)).reshape(len(x), -1)
+    def scale_notes(self, x: Inputs) -> list[str]:
+        """A warning if most of these images or sequences seem to be in other units."""
+        if self.territory.least_contrast is None or self.x_scaler is None:
+            return []
+        sample = x[np.linspace(0, len(x) - 1, min(len(x), SCALE_ROWS)).astype(int)]
+        if self.territory.is_off_scale(self.standardised(sample)).mean() < 0.5:
+            return []
+        # To four digits of each channel's span, since the territory is kept in float32.
+        trained = self.x_scaler.undo(self.territory.channel_range())
+        trained[np.abs(trained) < 1e-4 * np.ptp(trained, axis=0)] = 0
+        values = sample.reshape(-1, sample.shape[-1])
+        given = np.array([values.min(axis=0), values.max(axis=0)], float)
+        # Channels may each have units of their own, so show the one that has moved the most.
+        spans = np.ptp([*given, *trained], axis=0)
+        worst = (np.abs(given - trained).sum(axis=0) / np.where(spans > 0, spans, 1)).argmax()
+        where = f" in channel {worst}" if len(spans) > 1 else ""
+        return [
+            f"These inputs range from {given[0, worst]:.4g} to {given[1, worst]:.4g}{where}, but "
+            f"the training rows ranged from {trained[0, worst]:.4g} to {trained[1, worst]:.4g}, so "
+            "the predictions are extrapolating. Give the inputs on the scale that the fit was "
+            "given."
+        ]
 
-    def with_passes(self, passes: int) -> "Predictor":
-        recipe = self.recipe.replace(method=self.recipe.method.with_passes(passes))
-        return dataclasses.replace(self, recipe=recipe)
+    def _ask_territory(self, question: Callable, x: Inputs) -> np.ndarray:
+        chunks = row_chunks(num_rows(x), _values_per_row(x))
+        return np.concatenate([question(self.standardised(take_rows(x, rows))) for rows in chunks])
 
-    def _outputs(self, x: np.ndarray, key: jax.Array) -> Outputs:
-        mesh = _local_mesh()
-        draws, _, width = self._one_row.shape
+    def _outputs_in_chunks(self, x: Inputs, key: jax.Array) -> Outputs:
+        mesh, architecture = _local_mesh(), self.recipe.architecture
+        draws, _, width = self._outputs_of_one_row.shape
         budget = CPU_VALUES if on_cpu() else ACCELERATOR_VALUES // draws
-        most = mesh.size * budget // self.recipe.architecture.profile.activations
-        standard = self.x_scaler.to_float32(x)
+        most_rows = mesh.size * budget // architecture.profile.activations
+        x = architecture.cast_inputs(x) if self.x_scaler is None else self.x_scaler.to_float32(x)
 
-        def read(rows: slice) -> np.ndarray:
-            def one_chunk(part: slice, size: int) -> jax.Array:
-                chunk = padded(standard[rows][part], -(-size // mesh.size) * mesh.size)
+        def compute(rows: slice) -> np.ndarray:
+            wanted = take_rows(x, rows)
+
+            def of_chunk(part: slice, size: int) -> jax.Array:
+                size = -(-size // mesh.size) * mesh.size
+                chunk = jax.tree.map(lambda array: padded(array[part], size), wanted)
                 return _over_devices(mesh)(*self._on_devices, chunk, key)
 
-            # A reader may be in a float64 scope on the CPU, and the network must not follow it.
-            with jax.enable_x64(self.recipe.architecture.needs_x64), jax.default_device(None):
-                return self._offset(in_chunks(one_chunk, len(standard[rows]), most, axis=1))
+            # The caller may be in a float64 scope on the CPU, and the network must not follow it.
+            with jax.enable_x64(architecture.needs_x64), jax.default_device(None):
+                return self._with_offsets(in_chunks(of_chunk, num_rows(wanted), most_rows, axis=1))
 
-        return Outputs.computed((draws, len(x), width), read)
+        return Outputs.computed((draws, num_rows(x), width), compute)
 
-    def _offset(self, outputs: Any) -> Any:
+    def _with_offsets(self, outputs: Any) -> Any:
         return outputs if self.logit_offsets is None else outputs + self.logit_offsets
 
     @functools.cached_property
     def _on_devices(self) -> tuple:
-        return share((jax.tree.map(np.float32, self.recipe), self.arrays), _local_mesh())
+        return share((jax.tree.map(np.float32, self.recipe), self.draws.arrays), _local_mesh())
 
     @functools.cached_property
-    def _one_row(self) -> jax.ShapeDtypeStruct:
-        row = jax.ShapeDtypeStruct((1, *self.recipe.architecture.input_shape), np.float32)
-        return _outputs.eval_shape(self.recipe, self.arrays, row, self.default_key)
+    def _outputs_of_one_row(self) -> jax.ShapeDtypeStruct:
+        row = self.recipe.architecture.batch_spec(1)
+        return _outputs.eval_shape(self.recipe, self.draws.arrays, row, self.default_key)
+
+
+def territory_of(
+    data: Dataset, rows: np.ndarray, x_scaler: Scaler | None, robust: bool, groups: np.ndarray
+) -> Territory:
+    """Where these shuffled rows lie. Unless `robust`, it knows only their distances and range.
+
+    (rows,) `groups` count from 0, and are equal for rows that go together.
+    """
+    bounds = None
+    if x_scaler is not None and x_scaler.limits is not None and (outliers := data.outliers):
+        # Outliers that mean something are part of it.
+        reach = x_scaler.shift + np.outer([-1, 1], MOST_SDS * x_scaler.scale)
+        bounds = np.where(outliers.is_real, reach, outliers.bounds())
+
+    def standardised(chosen: np.ndarray) -> np.ndarray:
+        return _standardised(x_scaler, nan_outside(data.inputs_of(chosen), bounds))
+
+    width, in_order = _values_per_row(data.x), np.sort(rows)
+    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    for part in row_chunks(len(rows), width):
+        chunk = standardised(in_order[part])
+        low, high = np.minimum(low, chunk.min(axis=0)), np.maximum(high, chunk.max(axis=0))
+    if robust and groups.max() + 1 < len(rows):  # The rows of a group are adjacent.
+        order = np.random.default_rng(0).permutation(len(rows))
+        rows, groups = rows[order], groups[order]
+    axes = data.x.ndim if robust and x_scaler is not None else 0
+    return Territory.from_sample(
+        standardised(rows[:THRESHOLD_ROWS]),
+        low,
+        high,
+        groups=groups if robust else None,
+        find_gaps=axes == 2,
+        channels=data.x.shape[-1] if axes > 2 else None,
+    )
+
+
+def _standardised(x_scaler: Scaler | None, x: Inputs) -> np.ndarray:
+    if x_scaler is None:
+        return as_matrix(x).astype(np.float32)
+    return as_matrix(np.nan_to_num(x_scaler.for_distances(x)))
+
+
+def _values_per_row(x: Inputs) -> int:
+    return sum(array[:1].size for array in jax.tree.leaves(x))
 
 
 @jax.jit
-def _outputs(recipe: Recipe, arrays: dict, x: jax.Array, key: jax.Array) -> jax.Array:
+def _outputs(recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
-        outputs = recipe.method.outputs(recipe, arrays, fill_missing(x), key)
-        if isinstance(recipe.likelihood, Categorical):
-            return recipe.likelihood.logits(outputs, recipe.targets)
-        return outputs
+        x = jax.tree.map(lambda a: fill_missing(a) if a.dtype == np.float32 else a, x)
+        outputs = recipe.method.outputs(recipe, arrays, x, key)
+        return recipe.likelihood.for_prediction(outputs, recipe.targets)
 
 
 @jax.jit
-def _prediction_key(seed: Any) -> jax.Array:
+def _prediction_key(seed: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))  # no task's stream
 
 
@@ -155,11 +224,11 @@ def _local_mesh() -> Mesh:
 
 @functools.cache
 def _over_devices(mesh: Mesh) -> Callable:
-    whole = PartitionSpec()
+    replicated = PartitionSpec()
     by_rows = jax.shard_map(
         _outputs,
         mesh=mesh,
-        in_specs=(whole, whole, PartitionSpec(AXIS), whole),
+        in_specs=(replicated, replicated, PartitionSpec(AXIS), replicated),
         out_specs=PartitionSpec(None, AXIS),
         check_vma=False,
     )

@@ -1,23 +1,22 @@
-"""Which of the verdict's flags `fit` would accept, with these data and the other options."""
-
-from typing import Any
+"""Which of the verdict's remedies are new to a fit, and would be accepted by it."""
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.schema import Schema
-from uqflax.data.splits import DEFAULT_FOLDS, MIN_TRAINING_ROWS, Rows
-from uqflax.engine.layout import Hardware
-from uqflax.engine.streaming import is_streamed
+from uqflax.data.dependence import MIN_TRAINING_ROWS
+from uqflax.data.splits import DEFAULT_FOLDS
+from uqflax.diagnostics.findings import Setting
+from uqflax.engine.feed import is_streamed
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError
-from uqflax.methods import METHODS
-from uqflax.model.config import Config
-from uqflax.model.preparation import check_likelihood, recipe_for
-from uqflax.networks import as_network
+from uqflax.methods import METHODS, Method
+from uqflax.model.config import CHOICES, Config
+from uqflax.model.predictor import Predictor
+from uqflax.networks import Network, as_network
 
 
 def ruled_out_by(data: Dataset, hardware: Hardware, groups: int) -> tuple[str, ...]:
     """The flags that a fit's data rule out. A model keeps these, since it keeps no data.
 
-    `groups` counts the sets of rows that no split may part.
+    `groups` counts the sets of rows that a split must keep together.
     """
     flags = ["--log_targets"] if (data.y <= 0).any() else []
     flags += ["--folds"] if groups < DEFAULT_FOLDS else []
@@ -26,41 +25,52 @@ def ruled_out_by(data: Dataset, hardware: Hardware, groups: int) -> tuple[str, .
     return tuple(flags)
 
 
-def is_accepted(flag: str, config: Config, schema: Schema, rows: Rows) -> bool:
-    """Whether a fit with this resolved config would still start with a flag such as "--folds=5".
-
-    It asks the checks that would refuse it. They trace the network, so ask only when needed.
-    """
-    name, _, value = flag.removeprefix("--").partition("=")
-    training_rows = len(rows.train)
-    if name == "folds":
-        training_rows += len(rows.calibration)
-        if training_rows * (1 - 1 / int(value)) < MIN_TRAINING_ROWS:
+def accepts(predictor: Predictor, setting: Setting) -> bool:
+    """By the checks that would refuse the fit. They trace the network, so ask only if need be."""
+    config, schema, split = predictor.config, predictor.schema, predictor.split
+    if setting.is_among(predictor.ruled_out) or _is_in_use(config, setting):
+        return False
+    rows = len(split.train)
+    match setting:
+        case ("folds", folds):
+            rows += len(split.calibration)
+            if rows * (1 - 1 / folds) < MIN_TRAINING_ROWS:
+                return False
+        case ("time_ordered", _) if config.splits.groups is not None:
+            return False  # Their rows may be interleaved.
+        case ("likelihood" | "log_targets", _) if config.likelihood.support.discrete:
+            return False  # A density cannot stand in for probabilities.
+        case ("log_targets", _) if schema.errors:
             return False
-    if name == "time_ordered" and config.splits.groups is not None:
-        return False  # Their rows may be interleaved.
     try:
-        config = _changed(config, name, value, schema)
-        recipe = recipe_for(config, schema)
-        check_likelihood(recipe, bool(config.scaling.log_targets), bool(schema.errors))
-        config.method.check_cost(recipe, training_rows, 1 + (config.splits.folds or 0))
+        config = _changed(config, setting, schema.targets)
+        getattr(config.likelihood, "check_options", lambda *_: 0)(  # SHIM
+            len(schema.targets), bool(config.scaling.log_targets), bool(schema.errors)
+        )
+        config.method.check_cost(config.recipe(schema), rows, 1 + (config.splits.folds or 0))
     except InputError:
         return False
     return True
 
 
-def _changed(config: Config, name: str, value: str, schema: Schema) -> Config:
-    if name == "folds":
-        return config.replace(splits=config.splits.replace(folds=int(value)))
-    if name == "time_ordered":
-        return config.replace(splits=config.splits.replace(time_ordered=True))
-    if name == "log_targets":
-        return config.replace(scaling=config.scaling.replace(log_targets=schema.targets))
-    changed = config.replace(**{name: value})
-    if name == "method" and config.network == _default_network(config.method):
+def _is_in_use(config: Config, setting: Setting) -> bool:
+    option, value = setting
+    if option in CHOICES:
+        return type(getattr(config, option)) is CHOICES[option][value]
+    return bool((vars(config.splits) | vars(config.scaling))[option])
+
+
+def _changed(config: Config, setting: Setting, targets: tuple[str, ...]) -> Config:
+    option, value = setting
+    if option == "log_targets":
+        return config.replace(scaling=config.scaling.replace(log_targets=targets))
+    if option not in CHOICES:
+        return config.replace(splits=config.splits.replace(**{option: value}))
+    changed = config.replace(**{option: value})
+    if option == "method" and config.network == _default_network(config.method):
         return changed.replace(network=_default_network(changed.method))
     return changed
 
 
-def _default_network(method: Any) -> Any:
+def _default_network(method: Method) -> Network:
     return method.network_for(as_network(method.default_network))

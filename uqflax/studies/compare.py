@@ -10,24 +10,29 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import pandas as pd
+from scipy import special
 
+from uqflax import scores
 from uqflax.data.dataset import Dataset
 from uqflax.data.dependence import INDEPENDENT, Dependence
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
+from uqflax.data.splits import Split
 from uqflax.diagnostics import Elpd
-from uqflax.diagnostics.evidence import Evidence
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence
 from uqflax.diagnostics.verdict import Verdict, judge
-from uqflax.engine.layout import Hardware
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import FitError, InputError, warn
 from uqflax.factories import describe
 from uqflax.methods import METHODS
-from uqflax.model import Config, Model
-from uqflax.model.batches import fit_all
-from uqflax.model.convergence import convergence
+from uqflax.model.config import Config
+from uqflax.model.evaluate import COVERAGE, evidence_for
+from uqflax.model.fit import read
+from uqflax.model.model import Model
+from uqflax.model.posterior_checks import convergence_of
 from uqflax.options import Options, option
-from uqflax.studies.folds import Folding, Split, are_mixed, plans_for, with_dependence
-from uqflax.studies.paired import Repeats
+from uqflax.studies.kfold import Folding, fit_all, fits_within, with_dependence
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
 BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
@@ -111,7 +116,7 @@ def compare(
         name: method if isinstance(method, Config) else base.replace(method=method)
         for name, method in Study(methods=methods, seeds=seeds).methods.items()
     }
-    data = Dataset.of(x, y, task, errors, columns, reading, base.splits.groups)
+    data = read(base, x, y, task=task, errors=errors, columns=columns, reading=reading)
     for name, config in configs.items():  # All are scored on the same splits.
         own = config.splits
         if own.time_ordered > base.splits.time_ordered or (
@@ -120,14 +125,14 @@ def compare(
             raise InputError(f"Give groups and time_ordered to compare, and not to {name}.")
     dependence = base.splits.dependence(data)
     splits = Folding(folds=folds, test_rows=test_rows).divide(data, dependence, base)
-    if base.splits.groups is None and are_mixed(splits, dependence):
+    if base.splits.groups is None and _parts_blocks(splits[0], dependence):
         dependence = INDEPENDENT  # The test rows say what new rows are like.
     warn(dependence.notes)
 
-    scored, failures = {}, {}
+    scored, failures, runtime = {}, {}, Runtime(hardware or Hardware(), progress=progress)
     for name, config in configs.items():
         try:
-            scored[name] = _score(data, config, splits, dependence, seeds, progress, hardware)
+            scored[name] = _score(data, config, splits, dependence, seeds, runtime)
         except (FitError, InputError, jax.errors.JaxRuntimeError) as error:
             failures[name] = error
     if not scored:
@@ -137,8 +142,8 @@ def compare(
     warn(f"{name}: {note}" for name, each in scored.items() for note in each.notes)
     warn(f"{name} failed. {why}" for name, why in failures.items())
 
-    rows = np.tile(np.concatenate([split.held_out for split in splits]), seeds)
-    order = np.argsort(rows, kind="stable")  # as `Evidence.joined` has them
+    rows = np.tile(np.concatenate([split.test for split in splits]), seeds)
+    order = np.argsort(rows, kind="stable")  # as `Evidence.concatenate` has them
     scored_rows, place = np.unique(rows, return_inverse=True)
     point = dependence.clusters(scored_rows)[place[order]]
     repeats = Repeats(point, order // (len(rows) // seeds))
@@ -153,49 +158,56 @@ def compare(
     return Compared(table, scored, reasons, elpds, scored_rows, splits, seeds)
 
 
+def _parts_blocks(split: Split, dependence: Dependence) -> bool:
+    """Whether a given split parts most of the blocks that it could, as a random one does."""
+    if dependence.blocks is None or dependence.is_time_ordered:
+        return False
+    train, test = dependence.blocks[split.train], dependence.blocks[split.test]
+    is_parted = np.isin(test, train)
+    return 2 * is_parted.sum() > np.sum(is_parted | pd.Series(test).duplicated(keep=False))
+
+
 def _score(
     data: Dataset,
     config: Config,
     splits: list[Split],
     dependence: Dependence,
     seeds: int,
-    progress: bool,
-    hardware: Hardware | None,
+    runtime: Runtime,
 ) -> Scored:
     """One failed fit fails the method, since the rest would be scored on other, easier rows."""
     configs = [config.replace(seed=config.seed + i) for i in range(seeds)]
-    plans = [plan for each in configs for plan in plans_for(data, each, splits, dependence)]
+    fits = [fit for each in configs for fit in fits_within(each, data, splits, dependence)]
     started = time.perf_counter()
-    models = fit_all(
-        data, plans, lambda p: f"Split {p.stream}, seed {p.config.seed}", progress, hardware
-    )
-    train_seconds = (time.perf_counter() - started) / len(plans)
+    models = fit_all(data, fits, runtime, lambda c, split: f"Split {split.stream}, seed {c.seed}")
+    train_seconds = (time.perf_counter() - started) / len(fits)
 
     parts, seconds = [], []
-    for model, (_, rows) in zip(models, splits * seeds, strict=True):
-        parts.append(
-            dataclasses.replace(model.evidence_for(data, rows), **dependence.of_rows(rows))
-        )
+    for model, split in zip(models, splits * seeds, strict=True):
+        split = split.replace(dependence=dependence)
+        parts.append(evidence_for(model.predictor, model.calibration, data, split))
         started = time.perf_counter()
-        p = model.predict_rows(data, rows)
+        p = model.predict_rows(data, split.test)
         _ = p.probs if data.schema.classes else (p.mean, p.std)
         seconds.append(time.perf_counter() - started)
-    evidence = type(parts[0]).joined(parts)
+    evidence = type(parts[0]).concatenate(parts)
     if not np.isfinite(evidence.joint_log_prob).all():
         raise FitError("It gave a held-out row a log density that is not finite.")
 
-    chains = [convergence(model, data) for model in models if config.method.kind == "chains"]
+    chains = [
+        convergence_of(model.predictor, data) for model in models if config.method.kind == "chains"
+    ]
     broken = [each.summary for each in chains if np.any(each.stuck)]
     kinds = {re.sub(r"[\d.,]+", "", note): note for model in models for note in model.notes}
     notes = [f"In one fit or more: {note}" for note in kinds.values()]
     if doubts := [each.summary for each in chains if each.status != "pass"]:
         notes.append(f"Convergence is in doubt in {len(doubts)} of {len(chains)} fits. {doubts[0]}")
     first = np.unique(evidence.lines, return_index=True)[1]  # No row may count twice.
-    verdict = judge(evidence.at(first), broken[:1], own_fit=False)
+    verdict = judge(evidence.take(first), broken[:1], own_fit=False)
     return Scored(models, evidence, verdict, train_seconds, np.array(seconds), notes)
 
 
-def _table_rows(scored: dict[str, Scored], repeats: Repeats) -> Iterator[dict[str, Any]]:
+def _table_rows(scored: dict[str, Scored], repeats: "Repeats") -> Iterator[dict[str, Any]]:
     best = next(iter(scored.values()))
     # Any method might have come first, so the risk is shared among all pairs.
     risk = FALSE_ALARMS / max(2 * math.comb(len(scored), 2), 1)
@@ -216,3 +228,64 @@ def _table_rows(scored: dict[str, Scored], repeats: Repeats) -> Iterator[dict[st
                 row |= repeats.estimate(score, terms)
                 row |= repeats.estimate(f"{score}_difference", terms - of_best[score])
             yield row | whole
+
+
+class Repeats(NamedTuple):
+    """Where each prediction comes from. Only points are independent data."""
+
+    point: np.ndarray  # (predictions,) its row, or its group of rows, counted from 0
+    seed: np.ndarray  # (predictions,) counted from 0
+
+    def pointwise(self, terms: np.ndarray) -> np.ndarray:
+        return scores.by_unit(terms, self.point)
+
+    def terms_of(self, evidence: Evidence, target: int) -> scores.Terms:
+        """Each seed is scored alone: pooled, their errors of calibration would partly cancel."""
+        rows = [np.flatnonzero(self.seed == seed) for seed in np.unique(self.seed)]
+        each = [_terms_of(evidence.take(own), target) for own in rows]
+        order = np.argsort(np.concatenate(rows))
+        return {name: np.concatenate([terms[name] for terms in each])[order] for name in each[0]}
+
+    def estimate(self, name: str, terms: np.ndarray) -> dict[str, float]:
+        """The mean, with an error that adds the scatter of the seeds to that of the points."""
+        variance = sum(part for part, _ in self._variances(terms))
+        return {name: float(terms.mean()), f"{name}_se": math.sqrt(variance)}
+
+    def is_above_zero(self, terms: np.ndarray, risk: float) -> bool:
+        """A one-sided t test, with Welch's degrees of freedom: two seeds say little of seeds."""
+        parts, freedoms = np.transpose(self._variances(terms))
+        if not parts.sum() > 0:
+            return False
+        freedom = parts.sum() ** 2 / (parts**2 / freedoms).sum()
+        return special.stdtr(freedom, -terms.mean() / math.sqrt(parts.sum())) < risk
+
+    def _variances(self, terms: np.ndarray) -> list[tuple[float, int]]:
+        """Of the mean, over points and over seeds if there are several; with degrees of freedom."""
+        seeds = np.bincount(self.seed, terms) / np.bincount(self.seed)
+        samples = [self.pointwise(terms), *([seeds] if len(seeds) > 1 else [])]
+        return [(pd.Series(each).var(skipna=False) / len(each), len(each) - 1) for each in samples]
+
+
+def _terms_of(e: Any, target: int) -> scores.Terms:
+    """Of some evidence. Coverage and its extent are NaN if too few rows calibrated for them."""
+    unknown = np.full(len(e), np.nan)
+    if isinstance(e, ClassEvidence):
+        terms = scores.class_terms(e.y, e.probs, e.joint_log_prob)
+        terms |= {"coverage": unknown, "size": unknown}
+        if COVERAGE in e.sets:
+            terms |= scores.set_terms(e.sets[COVERAGE], e.y)
+    else:
+        squared = (e.y - e.mean)[:, target] ** 2
+        rmse = np.sqrt(squared.mean())
+        terms = {
+            "nll": -e.log_prob[:, target],
+            "rmse": (rmse + squared / rmse) / 2,  # to first order in each row
+            "crps": e.crps[:, target],
+            "calibration_error": scores.coverage_gaps(e.pit[:, target]),
+            "coverage": unknown,
+            "width": unknown,
+        }
+        if COVERAGE in e.lower:
+            columns = (array[:, target] for array in (e.lower[COVERAGE], e.upper[COVERAGE], e.y))
+            terms |= scores.interval_terms(*columns)
+    return {name: values.astype(float) for name, values in terms.items()}

@@ -1,25 +1,28 @@
 """How many members or passes suffice, and would more rows help? Scores against a size."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from uqflax.calibration import robust_temperature
 from uqflax.data.dataset import Dataset
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
-from uqflax.data.splits import MIN_TRAINING_ROWS
-from uqflax.engine.layout import Hardware
+from uqflax.data.dependence import MIN_TRAINING_ROWS
+from uqflax.data.splits import NO_ROWS, Split
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError, warn
-from uqflax.model import Config, Model
-from uqflax.model.batches import Plan, fit_all
-from uqflax.model.calibrating import temperature_for
+from uqflax.model.config import Config
+from uqflax.model.fit import read
+from uqflax.model.model import Model
 from uqflax.options import Options, option
-from uqflax.predictive.chunks import Outputs
+from uqflax.predictive import Outputs
 from uqflax.scores import by_unit
+from uqflax.studies.kfold import fit_all
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 
 SIZES = {"members": (2, 3, 5, 8, 12, 16, 25, 50, 100), "passes": (10, 20, 50, 100, 250, 500)}
 MIN_TEST_ROWS = 20  # Fewer cannot support a standard error.
@@ -87,47 +90,47 @@ def enough(
         options: Those of `Questions`, and the method, network and so on, as for `fit`.
     """
     asked = Questions(**{name: options.pop(name) for name in vars(Questions()) if name in options})
-    config = Config(**options)
-    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
+    # No set is scored, so no class needs more calibration rows.
+    config = Config(**options).replace(sets="marginal")
+    data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
     own = [name for name in config.method.draw_axes if name in SIZES]
     if unsuited := [name for name in asked.of if name not in (*own, "rows")]:
         raise InputError(f"of must be {' or '.join([*own, 'rows'])} here, not {unsuited[0]!r}.")
-    dependence = config.splits.dependence(data)
-    # No set is scored, so no class needs more calibration rows.
-    plan = Plan.of(data, config.replace(sets="marginal"), data.usable, dependence)
-    clusters = dependence.clusters(plan.rows.test)
-    if config.splits.folds or len(plan.rows.test) < MIN_TEST_ROWS:
+    split = config.split_rows(data, data.usable, config.splits.dependence(data))
+    clusters = split.dependence.clusters(split.test)
+    if split.folds or len(split.test) < MIN_TEST_ROWS:
         raise InputError(f"This takes {MIN_TEST_ROWS} test rows, and no folds. Set test_fraction.")
-    curves, fit = [], functools.partial(_fit, data, progress, hardware)
+    curves, runtime = [], Runtime(hardware or Hardware(), progress=progress)
     for of in asked.of or (*own[-1:], "rows"):
         if of == "rows":
-            terms = _by_rows(data, plan, asked.repeats, fit)
+            terms = _by_rows(config, data, split, asked.repeats, runtime)
         else:
-            terms = _by_draws(data, plan, of, getattr(asked, f"most_{of}"), fit)
+            terms = _by_draws(config, data, split, of, getattr(asked, f"most_{of}"), runtime)
         for t, target in enumerate(data.schema.targets):
             table = _table(terms, t, of, not data.schema.classes, clusters)
             curves.append(Curve(of, target, table, asked.tolerance))
     return curves
 
 
-def _by_rows(data: Dataset, plan: Plan, repeats: int, fit: Callable) -> dict[int, Terms]:
+def _by_rows(
+    config: Config, data: Dataset, split: Split, repeats: int, runtime: Runtime
+) -> dict[int, Terms]:
     """Fit to halves, quarters and eighths of the training rows, as one batch."""
-    config, rows = plan.config, plan.rows
-    sizes = [size for k in (8, 4, 2, 1) if (size := len(rows.train) // k) >= MIN_TRAINING_ROWS]
+    sizes = [size for k in (8, 4, 2, 1) if (size := len(split.train) // k) >= MIN_TRAINING_ROWS]
     if len(sizes) < 2:
         raise InputError(f"Halving the rows takes {2 * MIN_TRAINING_ROWS} to train. Add rows.")
-    # What sets the shapes is shared, to make one program. Weight decay still follows the size.
-    resolved = config.for_tasks(data, sizes).training
-    shared = {name: getattr(resolved, name) for name in ("steps", "batch_size", "check_every")}
-    config = config.replace(training=config.training.replace(**shared))
     rng = np.random.default_rng(config.seed)
-    orders = [plan.dependence.shuffled(rows.train, rng) for _ in range(repeats)]
-    plans = [
-        plan._replace(config=config, rows=rows._replace(train=order[:size]), stream=stream)
+    orders = [split.dependence.shuffled(split.train, rng) for _ in range(repeats)]
+    splits = [
+        split.replace(train=order[:size], stream=stream)
         for size in sizes
         for stream, order in enumerate(orders)
     ]
-    each = [_terms(m.predict_rows(data, rows.test), data.truth(rows.test), 1) for m in fit(plans)]
+    # What sets the shapes is shared, to make one program. Weight decay still follows the size.
+    resolved = config.resolve(data, splits).training
+    shared = {name: getattr(resolved, name) for name in ("steps", "batch_size", "check_every")}
+    models = _fit(config.replace(training=config.training.replace(**shared)), data, splits, runtime)
+    each = [_terms(m.predict_rows(data, split.test), data.truth(split.test), 1) for m in models]
     stacked = {name: np.vstack([terms[name] for terms in each]) for name in each[0]}
     return {
         size: {name: values[i * repeats : (i + 1) * repeats] for name, values in stacked.items()}
@@ -135,12 +138,17 @@ def _by_rows(data: Dataset, plan: Plan, repeats: int, fit: Callable) -> dict[int
     }
 
 
-def _by_draws(data: Dataset, plan: Plan, of: str, most: int, fit: Callable) -> dict[int, Terms]:
+def _by_draws(
+    config: Config, data: Dataset, split: Split, of: str, most: int, runtime: Runtime
+) -> dict[int, Terms]:
     """Fit once, and deal the members or passes into as many groups of each size as they fill."""
-    rows, method = plan.rows, plan.config.method.replace(**{of: most})
-    (model,) = fit([plan._replace(config=plan.config.replace(method=method))])
-    predictor, axes = model.predictor.uncalibrated(), method.draw_axes
-    predictions = [predictor.predict(data.x[part]) if len(part) else None for part in rows[1:]]
+    method = config.method.replace(**{of: most})
+    (model,) = _fit(config.replace(method=method), data, [split], runtime)
+    predictor, axes = model.predictor, method.draw_axes
+    for_calibration, for_test = (
+        predictor.predict(data.inputs_of(rows)) if len(rows) else None
+        for rows in (split.calibration, split.test)
+    )
 
     def in_groups(p: Any, part: np.ndarray, size: int) -> tuple[Any, np.ndarray]:
         """One prediction, in which the rows come once for each group; and their truth."""
@@ -148,25 +156,23 @@ def _by_draws(data: Dataset, plan: Plan, of: str, most: int, fit: Callable) -> d
         outputs = p.outputs.read(slice(0, None)).reshape(*axes.values(), *shape)
         outputs = np.moveaxis(outputs, list(axes).index(of), 0).reshape(most, -1, *shape)
         dealt = np.concatenate(np.split(outputs[: groups * size], groups), axis=2)
-        p = dataclasses.replace(p, outputs=Outputs.of(np.concatenate(dealt)))
+        p = p.with_outputs(Outputs.held(np.concatenate(dealt)))
         again = np.tile(part, groups)
         return p if data.errors is None else p.with_errors(data.errors[again]), data.truth(again)
 
     terms = {}
     for size in [*(size for size in SIZES[of] if 2 * size <= most), most]:
-        p, y = in_groups(predictions[1], rows.test, size)
+        p, y = in_groups(for_test, split.test, size)
         if (model.temperature != 1).any():  # Small ensembles need more of it than large ones.
-            calibration = in_groups(predictions[0], rows.calibration, size)
-            p = p.tempered(temperature_for(data.schema, *calibration))
+            calibration = in_groups(for_calibration, split.calibration, size)
+            p = p.tempered(robust_temperature(*calibration))
         terms[size] = _terms(p, y, most // size)
     return terms
 
 
-def _fit(
-    data: Dataset, progress: bool, hardware: Hardware | None, plans: Sequence[Plan]
-) -> list[Model]:
-    plans = [plan._replace(rows=plan.rows._replace(test=plan.rows.test[:0])) for plan in plans]
-    models = fit_all(data, plans, lambda p: f"With {len(p.rows.train):,} rows", progress, hardware)
+def _fit(config: Config, data: Dataset, splits: Sequence[Split], runtime: Runtime) -> list[Model]:
+    fits = [(config.resolve(data, [split]), split.replace(test=NO_ROWS)) for split in splits]
+    models = fit_all(data, fits, runtime, lambda _, split: f"With {len(split.train):,} rows")
     warn((note for model in models for note in model.notes), stacklevel=4)
     return models
 

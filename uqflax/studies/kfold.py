@@ -1,21 +1,45 @@
-"""K-fold cross-validation, which suits every method. All folds are one batch of tasks."""
+"""K-fold cross-validation, which suits every method. `compare` and `enough` share its parts."""
 
 import dataclasses
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
-from uqflax.data.splits import DEFAULT_FOLDS
+from uqflax.data.dependence import INDEPENDENT, Dependence
+from uqflax.data.splits import DEFAULT_FOLDS, NO_ROWS, Split
 from uqflax.diagnostics import Elpd
-from uqflax.engine.layout import Hardware
-from uqflax.errors import warn
-from uqflax.model import Config, Model
-from uqflax.model.batches import fit_all
-from uqflax.model.posterior import points_of
-from uqflax.studies.folds import Folding, plans_for, with_dependence
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
+from uqflax.errors import FitError, InputError, warn
+from uqflax.model.config import Config
+from uqflax.model.fit import fit_batch, read
+from uqflax.model.model import Model
+from uqflax.model.posterior_checks import points_of
+from uqflax.options import Options, option
+from uqflax.tables.reader import Reading, arrays_in
+from uqflax.tables.roles import Columns
+
+
+class Folding(Options):
+    """How the rows are dealt into splits."""
+
+    folds: int | None = option(None, f"Folds to cut the rows into. Default: {DEFAULT_FOLDS}.")
+    test_rows: Any = option(
+        None, "In place of folds: an NPZ file whose `test` has each split's row indices, from 0."
+    )
+
+    def divide(self, data: Dataset, dependence: Dependence, config: Config) -> list[Split]:
+        """Each split's `test` rows, with all that its fit may know as `train`."""
+        if self.test_rows is None:
+            rows = np.setdiff1d(data.usable, config.rows_left_out(data))
+            folds = DEFAULT_FOLDS if self.folds is None else self.folds
+            return _into_folds(rows, dependence, folds, config.seed)
+        if self.folds is not None or dependence.is_time_ordered:
+            raise InputError("test_rows sets the splits. Leave out folds and time_ordered.")
+        return _as_given(data, self.test_rows)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,18 +82,19 @@ def kfold(
         options: `method`, `network`, `likelihood`, `training`, `splits`, `scaling` and `seed`.
     """
     config = with_dependence(Config(**options), groups, time_ordered)
-    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
+    data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
     dependence, usable = config.splits.dependence(data), data.usable
     splits = Folding(folds=folds).divide(data, dependence, config)
-    plans = plans_for(data, config, splits, dependence)
-    models = fit_all(data, plans, lambda plan: f"Fold {plan.stream}", progress, hardware)
+    runtime = Runtime(hardware or Hardware(), progress=progress)
+    fits = fits_within(config, data, splits, dependence)
+    models = fit_all(data, fits, runtime, lambda _, split: f"Fold {split.stream}")
     warn([*dependence.notes, *(note for model in models for note in model.notes)])
 
     log_prob, fold = np.zeros(len(usable)), np.full(len(usable), -1)
-    for k, (model, (_, held_out)) in enumerate(zip(models, splits, strict=True)):
-        fold[usable.searchsorted(held_out)] = k
-        p = model.predict_rows(data, held_out)
-        log_prob[fold == k] = p.joint_log_prob(data.truth(held_out))
+    for k, (model, split) in enumerate(zip(models, splits, strict=True)):
+        fold[usable.searchsorted(split.test)] = k
+        p = model.predict_rows(data, split.test)
+        log_prob[fold == k] = p.joint_log_prob(data.truth(split.test))
 
     rows, log_prob, fold = (a[fold >= 0] for a in (usable, log_prob, fold))
     group, points = dependence.clusters(rows), points_of(data, rows)
@@ -77,3 +102,89 @@ def kfold(
     if config.splits.groups is not None or dependence.matters(rows):
         points, totals = np.column_stack([points, group]), np.bincount(group, log_prob)
     return KFold(totals, rows, log_prob, fold, tuple(models), points=points)
+
+
+def with_dependence(config: Config, groups: Any, time_ordered: bool) -> Config:
+    """A study takes `groups` and `time_ordered` as arguments, or within its `Splits`."""
+    splits = config.splits
+    if groups is not None and splits.groups is not None and groups is not splits.groups:
+        raise InputError("Give groups only once: as an argument, or in Splits.")
+    groups = splits.groups if groups is None else groups
+    time_ordered = time_ordered or splits.time_ordered
+    return config.replace(splits=splits.replace(groups=groups, time_ordered=time_ordered))
+
+
+def fits_within(
+    config: Config, data: Dataset, splits: Sequence[Split], dependence: Dependence = INDEPENDENT
+) -> list[tuple[Config, Split]]:
+    """A fit for each split, which is never told of the test rows and so cannot learn from them."""
+    config = config.replace(splits=config.splits.replace(test_fraction=0.0))
+    dependence = INDEPENDENT if config.splits.independent else dependence
+    inner = [
+        config.split_rows(data, split.train, dependence.for_inner_split(split.train)).replace(
+            stream=k
+        )
+        for k, split in enumerate(splits)
+    ]
+    config = config.resolve(data, inner)
+    return [(config, split) for split in inner]
+
+
+def fit_all(
+    data: Dataset,
+    fits: Sequence[tuple[Config, Split]],
+    runtime: Runtime,
+    name: Callable[[Config, Split], str],
+) -> list[Model]:
+    """`fit_batch`, for a study that needs every fit. `name` says which one failed."""
+    models = []
+    for fit, model in zip(fits, fit_batch(data, fits, runtime), strict=True):
+        if isinstance(model, FitError):
+            raise FitError(f"{name(*fit)}: {model}")
+        models.append(model)
+    return models
+
+
+def _into_folds(rows: np.ndarray, dependence: Dependence, folds: int, seed: int) -> list[Split]:
+    is_ordered = dependence.is_time_ordered
+    block = dependence.moments(rows) if is_ordered else dependence.block_numbers(rows)
+    most = block.max() + 1 - is_ordered
+    if not 2 <= folds <= most:
+        raise InputError(f"folds must be from 2 to {most:,} for these data, not {folds}.")
+    # In time, the first of folds + 1 parts is never predicted.
+    fold = block * (folds + 1) // (most + 1) - 1 if is_ordered else _at_random(block, folds, seed)
+    return [
+        Split(rows[fold < k if is_ordered else fold != k], NO_ROWS, rows[fold == k])
+        for k in range(folds)
+    ]
+
+
+def _as_given(data: Dataset, test_rows: Any) -> list[Split]:
+    """From each split's test rows, or an NPZ file with those as `test`. All others are known."""
+    if isinstance(test_rows, str | os.PathLike):
+        if "test" not in (arrays := arrays_in(test_rows) or {}):
+            raise InputError(f"{test_rows} must be an NPZ file with an array `test`.")
+        test_rows = np.atleast_2d(arrays["test"])
+    splits = []
+    for k, rows in enumerate(map(np.asarray, test_rows)):
+        are_indices = rows.ndim == 1 and rows.dtype.kind in "iu"
+        is_held = np.isin(data.usable, rows)
+        if not (are_indices and np.isin(rows, np.arange(len(data))).all() and is_held.any()):
+            raise InputError(
+                f"The test rows of split {k} must be a list of indices from 0 to "
+                f"{len(data) - 1:,}, with at least one row that has a target."
+            )
+        splits.append(Split(data.usable[~is_held], NO_ROWS, data.usable[is_held]))
+    if not splits:
+        raise InputError("test_rows holds no split. Give a list of row indices for each.")
+    return splits
+
+
+def _at_random(group: np.ndarray, folds: int, seed: int) -> np.ndarray:
+    """Each row's fold. Groups go to the emptiest fold, the largest first."""
+    sizes, filled = np.bincount(group), np.zeros(folds, int)
+    shuffled, fold = np.random.default_rng(seed).permutation(len(sizes)), np.empty_like(sizes)
+    for g in shuffled[np.argsort(-sizes[shuffled], kind="stable")]:
+        fold[g] = filled.argmin()
+        filled[fold[g]] += sizes[g]
+    return fold[group]

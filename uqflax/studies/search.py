@@ -1,7 +1,6 @@
 """Which settings a sweep tries, and the config that each of them makes."""
 
 import ast
-import dataclasses
 import itertools
 import math
 import zlib
@@ -14,15 +13,20 @@ from uqflax.data.dataset import Dataset
 from uqflax.engine.training import Training
 from uqflax.errors import InputError
 from uqflax.model.config import CHOICES, Config, Scaling
+from uqflax.model.overrides import (
+    UnknownOptionError,
+    flatten,
+    full_name,
+    option_types,
+    override,
+    short_name,
+)
 from uqflax.options import Options, option
 
 Setting = dict[str, Any]  # values by the names of their flags
 
 # Not the seed, the splits or the recalibration: all cells must be scored alike, on the same rows.
-_PARTS = [Training, Scaling, *(cls for known in CHOICES.values() for cls in known.values())]
-_FIELDS = [field for cls in _PARTS for field in dataclasses.fields(cls)]
-SEARCHABLE = {*CHOICES, *(field.name for field in _FIELDS)}
-WHOLE = {field.name for field in _FIELDS if field.type in (int, int | None)}
+BARE_NAMES = {*CHOICES, *option_types(Training), *option_types(Scaling)}
 
 
 def _space(given: Any) -> dict[str, Any]:
@@ -30,8 +34,9 @@ def _space(given: Any) -> dict[str, Any]:
         space = dict(ast.literal_eval(given) if isinstance(given, str) else given)
     except (SyntaxError, TypeError, ValueError):
         raise InputError("search must be a dict, such as {'width': [32, 64]}.") from None
+    space = flatten(space)
     for name, values in space.items():
-        if name not in SEARCHABLE:
+        if name not in BARE_NAMES and full_name(name).partition(".")[0] not in CHOICES:
             raise InputError(
                 f"{name!r} cannot be searched. Choose options of the method, network, "
                 "likelihood, training or scaling."
@@ -74,15 +79,15 @@ class Search(Options):
 
 
 def configured(config: Config, data: Dataset, setting: Setting) -> Config:
-    rest = dict(setting)
-    config = config.replace(**{n: rest.pop(n) for n in CHOICES if n in rest}).with_choices(data)
-    for name, part in vars(config).items():
-        if isinstance(part, Options) and (own := rest.keys() & vars(part)):
-            config = config.replace(**{name: part.replace(**{n: rest.pop(n) for n in own})})
-    if rest:
-        chosen = ", ".join(config.in_words().values())
-        raise InputError(f"{min(rest)} is an option of none of {chosen}. Drop it from the search.")
-    return config
+    try:
+        return override(config, data, setting)
+    except UnknownOptionError as error:
+        choices = {name: value for name, value in setting.items() if name in CHOICES}
+        chosen = ", ".join(override(config, data, choices).in_words().values())
+        name = short_name(error.name)
+        raise InputError(
+            f"{name} is an option of none of {chosen}. Drop it from the search."
+        ) from None
 
 
 def _is_range(values: Any) -> bool:
@@ -99,4 +104,14 @@ def _draw(name: str, values: Any, rng: np.random.Generator) -> Any:
     low, high, share = values["min"], values["max"], rng.random()
     value = low * (high / low) ** share if values.get("log") else low + (high - low) * share
     value = min(max(float(f"{value:.3g}"), low), high)
-    return round(value) if name in WHOLE else value
+    return round(value) if _is_whole(name, low, high) else value
+
+
+def _is_whole(name: str, low: float, high: float) -> bool:
+    """By the option's type if it is built in. For the user's own, by whether both ends are ints."""
+    choice, _, option = short_name(full_name(name)).rpartition(".")
+    built_in = [Training, *(cls for known in CHOICES.values() for cls in known.values())]
+    types = [] if choice else [option_types(cls).get(option) for cls in built_in]
+    if any(types):
+        return any(kind in (int, int | None) for kind in types)
+    return isinstance(low, int) and isinstance(high, int)

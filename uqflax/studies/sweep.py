@@ -6,10 +6,10 @@ calibration and test rows have had no part in choosing it.
 
 import dataclasses
 import functools
+import hashlib
+import json
 import math
 import os
-import uuid
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -18,34 +18,31 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.formulas import escaped
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
+from uqflax.data.splits import Split
 from uqflax.diagnostics.elpd import compare
-from uqflax.engine.layout import Hardware
-from uqflax.engine.listeners import Listener
-from uqflax.engine.runtime import Runtime
-from uqflax.errors import FitError, InputError, UqflaxWarning, warn
-from uqflax.files import Place, resolve
-from uqflax.model import Config, Model
-from uqflax.model.batches import Plan, fit_many, plan_for
-from uqflax.model.fitting import Saving, fit_dataset, origin_of
-from uqflax.model.migration import format_1_config, format_1_data
-from uqflax.model.preparation import recipe_for
-from uqflax.model.probes import first_outputs
-from uqflax.model.workdir import Workdir
+from uqflax.engine.callbacks import Block, Listener
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
+from uqflax.errors import FitError, InputError, warn
+from uqflax.files import StrPath, resolve
+from uqflax.model import migration
+from uqflax.model.config import Config
+from uqflax.model.fit import fit_batch, fit_dataset, identity_of, read
+from uqflax.model.model import Model
+from uqflax.model.provenance import Provenance, provenance_of
+from uqflax.model.store import Result, Saving, Store, new_run_id
 from uqflax.scores import by_unit
-from uqflax.studies import cell_store
-from uqflax.studies.cell_logs import Recorder, for_log, in_group
-from uqflax.studies.cell_store import CellStore, Result
 from uqflax.studies.search import Search, Setting, configured
+from uqflax.tables.notation import escaped
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 
 
 class Cell(NamedTuple):
     setting: Setting
     config: Config  # as `fit` would be given it
-    origin: dict[str, Any]  # of that fit
-    plan: Plan  # whose calibration rows are the validation rows
+    provenance: Provenance  # of that fit
+    resolved: Config  # for the cell's own, fewer training rows
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +68,7 @@ def sweep(
     errors: Any = None,
     columns: Columns | None = None,
     reading: Reading | None = None,
-    workdir: Place | None = None,
+    workdir: StrPath | None = None,
     overwrite: bool = False,
     hardware: Hardware | None = None,
     log: Listener | None = None,
@@ -90,7 +87,7 @@ def sweep(
         x, y, task, errors, columns, reading, overwrite, hardware, progress, options: As for `fit`.
     """
     config = Config(**options)
-    data = Dataset.of(x, y, task, errors, columns, reading, config.splits.groups)
+    data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
     how = Search(
         search=search,
         trials=trials,
@@ -99,125 +96,124 @@ def sweep(
     )
     configure = functools.partial(configured, config, data)
     saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
-    runtime = Runtime(hardware or Hardware(), [log] if log else [])
-    with saving.locked() as directory:
-        result = sweep_dataset(data, how, configure, None, progress, saving, runtime, directory)
+    runtime = Runtime(hardware or Hardware(), [log] if log else [], progress=progress)
+    with saving.open() as store:
+        result = sweep_dataset(how, configure, data, None, store, runtime)
     warn(result.model.notes)
     return result
 
 
 def sweep_dataset(
-    data: Dataset,
     search: Search,
     configure: Callable[[Setting], Config],
+    data: Dataset,
     test: Dataset | None,
-    progress: bool,
-    saving: Saving,
+    store: Store,
     runtime: Runtime,
-    directory: Workdir | None = None,
 ) -> Swept:
-    """`sweep`, for data that have been read and a directory that is locked."""
-    store = CellStore(directory, saving.overwrite)
-    data, test, cells = _cells_for(store, data, search, configure, test)
-    configs = {key: cell.plan.resolved(data) for key, cell in cells.items()}
-    results, earlier = store.restore(configs, data.schema, search.selection_fraction)
-    reused = len(results)
-    group = resolve(saving.workdir).name if saving.workdir else f"sweep-{uuid.uuid4().hex[:8]}"
+    """`sweep`, for data that have been read and a store that is open."""
+    data, test, split, cells = _cells_as_begun(search, configure, data, test, store)
+    identities = {k: identity_of(c.provenance, c.resolved, data.schema) for k, c in cells.items()}
+    group = resolve(store.workdir).name if store.workdir else f"sweep-{new_run_id()[:8]}"
 
     def listeners(name: str) -> list[Listener]:
-        return [in_group(each, group, name) for each in runtime.listeners]
+        return [_in_group(listener, group, name) for listener in runtime.listeners]
 
-    waiting = {key: cell for key, cell in cells.items() if key not in results}
-    for keys, size in _batches(data, waiting, search.cells_at_once):
-        plans, recorder = [cells[key].plan for key in keys], Recorder()
-        plans += plans[-1:] * (size - len(plans))  # A shorter batch would compile again.
-        try:
-            heard = Runtime(runtime.hardware, [recorder] if runtime.listeners else [])
-            fitted = fit_many(data, plans, progress, heard)[: len(keys)]
-        except (InputError, jax.errors.JaxRuntimeError) as error:  # Not kept: it may not recur.
-            results |= {key: {"failure": str(error)} for key in keys}
-            continue
-        results |= {key: _result(data, model) for key, model in zip(keys, fitted, strict=True)}
-        if directory:
-            outputs = first_outputs(configs[keys[0]], data.schema)  # They share one network.
-            store.keep(
-                {k: results[k] | {"origin": cells[k].origin, "outputs": outputs} for k in keys}
+    with store.study(identities, functools.partial(_key, search)) as results:
+        reused = len(results)
+        waiting = {key: cell for key, cell in cells.items() if key not in results}
+        for keys, size in _batches(data, waiting, search.cells_at_once):
+            fits, recorder = [(cells[key].resolved, split) for key in keys], Recorder()
+            fits += fits[-1:] * (size - len(fits))  # A shorter batch would compile again.
+            recorded = dataclasses.replace(
+                runtime, listeners=[recorder] if runtime.listeners else []
             )
-        for task, (key, model) in enumerate(zip(keys, fitted, strict=True)):
-            for listener in listeners(in_words(cells[key].setting)):
-                listener.start(uuid.uuid4().hex[:12], cells[key].origin, saving.workdir or None)
-                recorder.replay(task, listener)
-                listener.finish(for_log(model, results[key].get("log_prob")))
+            try:
+                models = dict(zip(keys, fit_batch(data, fits, recorded), strict=False))
+            except (InputError, jax.errors.JaxRuntimeError) as error:  # Not kept: it may not recur.
+                results |= {key: {"failure": str(error)} for key in keys}
+                continue
+            store.keep(new := {key: _result(data, model) for key, model in models.items()})
+            results |= new
+            for task, key in enumerate(keys):
+                for listener in listeners(in_words(cells[key].setting)):
+                    listener.start(new_run_id(), cells[key].provenance, store.workdir)
+                    recorder.replay(task, listener)
+                    listener.finish(_for_log(models[key], results[key]))
 
-    try:
-        table = _table(cells, results)
-        winner = table.cell[0]
-        saving = saving.replace(overwrite=saving.overwrite or bool(earlier - {winner}))
-        runtime = Runtime(runtime.hardware, listeners("winner"))
-        text, best = escaped(table).to_csv(index=False), cells[winner]
+        table = _table(cells, results, split)
+        best = cells[table.cell[0]]
+        store.set_winner(table.cell[0], escaped(table).to_csv(index=False))
+        runtime = dataclasses.replace(runtime, listeners=listeners("winner"))
         try:
-            model = fit_dataset(
-                data, best.config, test, None, progress, saving, runtime, directory, text
-            )
+            model = fit_dataset(best.config, data, test, store, runtime)
         except FitError as error:
             words = in_words(best.setting)
             raise FitError(f"{words} won, but failed on all the training rows. {error}") from error
-    except FitError:  # The user may now mend a network, so the next --overwrite must start afresh.
-        store.end_replacing()
-        raise
-    return Swept(model, best.setting, table, best.plan.rows.calibration, reused)
-
-
-def _cells_for(
-    store: CellStore,
-    data: Dataset,
-    search: Search,
-    configure: Callable[[Setting], Config],
-    test: Dataset | None,
-) -> tuple[Dataset, Dataset | None, dict[str, Cell]]:
-    """Repeated or extended on cells of format 1, a sweep means what it did then."""
-    if old := store.format_1_origins():
-        old_data, old_test = format_1_data(data, test, next(iter(old.values())))
-        cells = _cells(old_data, search, lambda each: format_1_config(configure(each)), old_test)
-        if old.keys() & cells.keys():
-            return old_data, old_test, cells
-    return data, test, _cells(data, search, configure, test)
+    return Swept(model, best.setting, table, split.calibration, reused)
 
 
 def in_words(setting: Setting) -> str:
     return ", ".join(f"{name}={value}" for name, value in setting.items())
 
 
+def _cells_as_begun(
+    search: Search,
+    configure: Callable[[Setting], Config],
+    data: Dataset,
+    test: Dataset | None,
+    store: Store,
+) -> tuple[Dataset, Dataset | None, Split, dict[str, Cell]]:
+    """Repeated or extended on cells of an earlier format, a sweep means what it did then."""
+    saved = store.cell_provenances()
+    if old := {key: each for key, each in saved.items() if migration.meant_otherwise(each, data)}:
+        first = next(iter(old.values()))
+        old_data, old_test = migration.data_as_then(data, test, first)
+        split, cells = _cells(
+            search,
+            lambda each: migration.config_as_then(configure(each), first),
+            old_data,
+            old_test,
+        )
+        if old.keys() & cells.keys():
+            return old_data, old_test, split, cells
+    return data, test, *_cells(search, configure, data, test)
+
+
 def _cells(
-    data: Dataset, search: Search, configure: Callable[[Setting], Config], test: Dataset | None
-) -> dict[str, Cell]:
-    """By a key that holds all that decides a cell's result. Equal settings make one cell."""
+    search: Search, configure: Callable[[Setting], Config], data: Dataset, test: Dataset | None
+) -> tuple[Split, dict[str, Cell]]:
+    """The cells by key, and their split, whose calibration rows are the validation rows."""
     first = configure(search.settings(0)[0])  # All have its seed and its splits.
     if first.splits.folds:
         raise InputError("Cross-fitting would calibrate on the rows that choose. Leave out folds.")
-    splits = first.splits.replace(folds=0, **{} if test is None else {"test_fraction": 0.0})
-    outer = plan_for(data, first.replace(splits=splits), test is not None)
-    inner = splits.replace(test_fraction=0.0, calibration_fraction=search.selection_fraction)
-    rows = inner.divide(outer.rows.train, first.seed, outer.dependence)
-    if len(rows.calibration) < 2:
+    outer = first.replace(splits=first.splits.replace(folds=0)).split(data, test is not None)
+    inner = outer.options.replace(test_fraction=0.0, calibration_fraction=search.selection_fraction)
+    split = inner.divide(outer.train, first.seed, outer.dependence)
+    if len(split.calibration) < 2:
         raise InputError("Too few rows would score the settings. Raise selection_fraction.")
     cells: dict[str, Cell] = {}
     for setting in search.settings(first.seed):
-        config = configure(setting).replace(splits=splits)
-        origin = origin_of(data, config, test, None, outer._replace(config=config))
-        cell = Cell(setting, config, origin, Plan(config, rows, dependence=outer.dependence))
-        twin = cells.setdefault(cell_store.key_of(origin, search.selection_fraction), cell)
-        if twin is not cell and twin.plan.resolved(data) != cell.plan.resolved(data):
+        config = configure(setting).replace(splits=outer.options)
+        provenance = provenance_of(config.resolve(data, [outer]), data, test, None)
+        cell = Cell(setting, config, provenance, config.resolve(data, [split]))
+        twin = cells.setdefault(_key(search, provenance), cell)  # Equal settings make one cell.
+        if twin is not cell and twin.resolved != cell.resolved:
             raise InputError("Two functions in the search have one name. Give each its own.")
-    return cells
+    return split, cells
+
+
+def _key(search: Search, provenance: Provenance) -> str:
+    """A digest of all that decides a cell's result, which is the same in every format."""
+    decisive = [migration.format_1_provenance(provenance), search.selection_fraction]
+    return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _batches(data: Dataset, cells: dict[str, Cell], most: int) -> Iterator[tuple[list[str], int]]:
     """The keys of cells that share a program, and the size of that program's batches."""
     programs: dict[Any, list[str]] = {}
     for key, cell in cells.items():
-        recipe = recipe_for(cell.plan.resolved(data), data.schema)
-        programs.setdefault(jax.tree.structure(recipe), []).append(key)
+        programs.setdefault(jax.tree.structure(cell.resolved.recipe(data.schema)), []).append(key)
     for keys in programs.values():
         size = math.ceil(len(keys) / math.ceil(len(keys) / most))
         yield from ((keys[start : start + size], size) for start in range(0, len(keys), size))
@@ -233,12 +229,11 @@ def _result(data: Dataset, model: Model | FitError) -> Result:
     return {"log_prob": log_prob.tolist()}
 
 
-def _table(cells: dict[str, Cell], results: dict[str, Result]) -> pd.DataFrame:
+def _table(cells: dict[str, Cell], results: dict[str, Result], split: Split) -> pd.DataFrame:
     failed = {key: results[key]["failure"] for key in cells if "failure" in results[key]}
     if len(failed) == len(cells):
         raise FitError(f"Every setting failed. The first: {next(iter(failed.values()))}")
-    rows, plan = [], next(iter(cells.values())).plan
-    clusters = plan.dependence.clusters(plan.rows.calibration)
+    rows, clusters = [], split.dependence.clusters(split.calibration)
     count, worked = clusters.max() + 1, (key for key in cells if key not in failed)
     points = {key: by_unit(np.array(results[key]["log_prob"]), clusters) for key in worked}
     for key, each in compare(points).items():
@@ -246,6 +241,39 @@ def _table(cells: dict[str, Cell], results: dict[str, Result]) -> pd.DataFrame:
         scores |= {"gap": abs(each.difference), "gap_se": each.difference_se}
         rows.append(cells[key].setting | {n: v / count for n, v in scores.items()} | {"cell": key})
     for key, why in failed.items():
-        warnings.warn(f"{in_words(cells[key].setting)} failed. {why}", UqflaxWarning, stacklevel=4)
+        warn([f"{in_words(cells[key].setting)} failed. {why}"], stacklevel=4)
         rows.append(cells[key].setting | {"cell": key, "failure": why})
     return pd.DataFrame(rows)
+
+
+class Recorder(Listener):
+    """Cells train together, but each is logged as a run of its own, from the blocks kept here."""
+
+    def __init__(self) -> None:
+        self.blocks: list[Block] = []
+
+    def block(self, block: Block) -> None:
+        self.blocks.append(block)
+
+    def replay(self, task: int, listener: Listener) -> None:
+        for block in self.blocks:
+            tasks, _, members = np.char.rpartition(block.names, "/").T
+            if (own := tasks == (f"task {task}" if task else "")).any():
+                values = {name: each[own] for name, each in block.values.items()}
+                listener.block(block._replace(names=members[own].tolist(), values=values))
+
+
+def _in_group(listener: Any, group: str, name: str) -> Listener:
+    """A listener that files its runs in groups, as W&B's does, gets each run's name."""
+    if dataclasses.is_dataclass(type(listener)) and {"group", "name"} <= vars(listener).keys():
+        return dataclasses.replace(listener, group=listener.group or group, name=name)
+    return listener
+
+
+def _for_log(model: Model | FitError, result: Result) -> Model | None:
+    """With its score, and without the pictures, which take longer to draw than a cell to fit."""
+    if isinstance(model, FitError) or "failure" in result:
+        return None
+    scores = model.evaluation.scores | {"validation_nll": -float(np.mean(result["log_prob"]))}
+    evaluation = dataclasses.replace(model.evaluation, scores=scores, saved_report="")
+    return dataclasses.replace(model, evaluation=evaluation)

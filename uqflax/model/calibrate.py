@@ -1,0 +1,192 @@
+"""The fourth step of a fit: a temperature and conformal scores, from held-out rows."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from uqflax.calibration import Recalibration, fit_recalibration
+from uqflax.conformal.intervals import Band, Bounds, widen
+from uqflax.conformal.sets import SetRule
+from uqflax.conformal.thresholds import each_target
+from uqflax.data.dataset import Dataset
+from uqflax.data.inputs import Inputs, num_rows, take_rows
+from uqflax.data.rare_classes import thin_note
+from uqflax.data.schema import Schema
+from uqflax.data.splits import Split
+from uqflax.errors import InputError, warn
+from uqflax.model.predictor import Predictor
+from uqflax.predictive import Predictive
+from uqflax.tables.containers import as_array, require_same_rows
+from uqflax.tables.names import find_columns
+
+# A feature's name, or a function from a data frame of the features to a value for each row.
+ByRow = str | Callable[[pd.DataFrame], Any]
+
+
+class Fold(NamedTuple):
+    """Calibration rows, with a predictor that never saw them.
+
+    A calibration split is one fold, whose predictor is the model's; cross-fitting has several.
+    Conformal scores use the uncalibrated prediction, so the same rows can also fit a temperature
+    at no cost to the guarantee.
+    """
+
+    predictor: Predictor
+    x: Inputs  # as in `Dataset`, and so are the next three
+    y: np.ndarray
+    errors: np.ndarray | None
+    hashes: np.ndarray
+    summary: np.ndarray  # scaled scores, or probabilities: all that the default request needs
+    is_extra: np.ndarray | None = None  # (rows,) chosen for being of a rare class, not at random
+
+    @property
+    def labels(self) -> np.ndarray:
+        """(rows,) class indices."""
+        return self.y[:, 0].astype(int)
+
+    @property
+    def is_random(self) -> np.ndarray:
+        """(rows,) True for those that are a sample of the data, with its mix of classes."""
+        return np.ones(len(self.y), bool) if self.is_extra is None else ~self.is_extra
+
+    def predict(self) -> Predictive:
+        return self.predictor.predict(self.x, self.errors)
+
+    def scores(self, score: str, coverage: float) -> np.ndarray:
+        """(rows, targets) conformal scores."""
+        if score == "scaled" or not len(self.y):
+            return self.summary
+        return Band.from_prediction(self.predict(), score, coverage).scores(self.y)
+
+
+class Calibration(NamedTuple):
+    """What turns a predictor's `Predictive` into error bars that can be believed."""
+
+    recalibration: Recalibration
+    folds: tuple[Fold, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(len(fold.y) for fold in self.folds)
+
+    def apply(self, p: Predictive) -> Any:
+        return self.recalibration.apply(p)
+
+    def conformal(
+        self, x: Inputs, errors: np.ndarray | None = None, p: Predictive | None = None
+    ) -> "Conformal":
+        """`p` may give the model's own prediction for `x`, which one fold then need not repeat."""
+        if p is not None and len(self.folds) == 1:
+            return Conformal(self.folds, x, [p.uncalibrated()])
+        return Conformal(self.folds, x, [fold.predictor.predict(x, errors) for fold in self.folds])
+
+
+def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
+    """On `split.calibration`, or on each of `split.folds` with the predictor that lacks it."""
+    held_out = [(predictor, split.calibration)]
+    if split.folds:
+        held_out = list(zip(predictor.cross_fitted, split.folds, strict=True))
+    folds, predictions = [], []
+    for unaware, rows in held_out:
+        p = unaware.predict_rows(data, rows) if len(rows) else None
+        is_extra = np.isin(rows, split.oversampled) if len(split.oversampled) else None
+        examples = data.inputs_of(rows), data.y[rows], data.errors_of(rows), data.row_hashes[rows]
+        folds.append(Fold(unaware, *examples, _summary(data.schema, p, data.y[rows]), is_extra))
+        predictions.append(p)
+    recalibration = recalibrate_on(folds, predictions, predictor.config.recalibration)
+    return Calibration(recalibration, tuple(folds))
+
+
+def recalibrate_on(folds: Sequence[Fold], predictions: Sequence[Any], kind: str) -> Recalibration:
+    """Fit a recalibration to the folds' random rows, given predictions for all their rows."""
+    sampled, truths = [], []
+    for fold, p in zip(folds, predictions, strict=True):
+        if fold.is_random.any():
+            is_whole = fold.is_extra is None
+            sampled.append(
+                p if is_whole else fold.predictor.predict(take_rows(fold.x, fold.is_random))
+            )
+            truths.append(fold.predictor.schema.truth(fold.y[fold.is_random]))
+    return fit_recalibration(kind, sampled, truths)
+
+
+def _summary(schema: Schema, p: Any, y: np.ndarray) -> np.ndarray:
+    if p is None:
+        return np.empty((0, len(schema.classes or schema.targets)))
+    return p.probs if schema.classes else Band.from_prediction(p, "scaled").scores(y)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Conformal:
+    """Intervals or sets for some new rows, at any coverage."""
+
+    folds: Sequence[Fold]
+    x: Inputs  # the new rows
+    predictions: Sequence[Any]  # for them, from each fold's predictor
+
+    @property
+    def schema(self) -> Schema:
+        return self.folds[0].predictor.schema
+
+    def interval(
+        self,
+        coverage: float,
+        score: str = "scaled",
+        joint: bool = False,
+        groups: ByRow | None = None,
+        weights: ByRow | None = None,
+    ) -> Bounds:
+        if self.schema.classes:
+            raise InputError("Classes have no intervals. Use prediction_set.")
+        level = each_target(coverage, len(self.schema.targets)) if joint else coverage
+        bands = [Band.from_prediction(p, score, level) for p in self.predictions]
+        scores = [fold.scores(score, level) for fold in self.folds]
+        return widen(bands, scores, level, self._by_row(groups), self._by_row(weights))
+
+    def sets(self, coverage: float, **options: Any) -> np.ndarray:
+        if not self.schema.classes:
+            raise InputError("Numbers have no prediction sets. Use interval.")
+        return self._rule(**options).sets(
+            [p.probs for p in self.predictions],
+            [fold.summary for fold in self.folds],
+            [fold.labels for fold in self.folds],
+            coverage,
+            ~np.concatenate([fold.is_random for fold in self.folds]),
+        )
+
+    def thin_classes(self, coverage: float, **options: Any) -> tuple:
+        """The classes with too few rows for those sets to cover each on its own."""
+        labels, classes = [fold.labels for fold in self.folds], self.schema.classes or ()
+        return self._rule(**options).thin_classes(labels, classes, coverage)
+
+    def sets_with_warning(self, coverage: float, **options: Any) -> np.ndarray:
+        sets = self.sets(coverage, **options)
+        warn(thin_note(self.thin_classes(coverage, **options), coverage), stacklevel=3)
+        return sets
+
+    def _rule(self, groups: ByRow | None = None, **options: Any) -> SetRule:
+        is_per_class = self.folds[0].predictor.config.sets == "per_class"
+        options.setdefault("per_class", "auto" if is_per_class else False)
+        return SetRule(groups=self._by_row(groups), **options)
+
+    def _by_row(self, given: ByRow | None) -> tuple[np.ndarray, np.ndarray] | None:
+        """Its values for the calibration rows, and for the new rows."""
+        if given is None:
+            return None
+        if not self.schema.is_table or not (isinstance(given, str) or callable(given)):
+            raise InputError(
+                "groups and weights take a feature's name, or a function of a frame of the "
+                "features. For arrays of them, use uqflax.conformal."
+            )
+        # In one frame, so that a function which bins or normalises treats all rows alike.
+        frame = self.schema.frame(np.concatenate([*(fold.x for fold in self.folds), self.x]))
+        values = given(frame) if callable(given) else frame[find_columns([given], frame.columns)[0]]
+        require_same_rows(frame=frame, result=values)
+        values = as_array(values, "result")
+        if values.shape != (len(frame),):
+            raise InputError("A function for groups or weights must give one value for each row.")
+        of_folds, of_new = np.split(values, [len(frame) - num_rows(self.x)])
+        return of_folds, of_new

@@ -1,0 +1,276 @@
+"""The last step of a fit: predict held-out rows, score the predictions, and judge them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from uqflax.conformal.thresholds import rows_needed, shortfall
+from uqflax.data import preprocessing
+from uqflax.data.dataset import Dataset
+from uqflax.data.splits import NO_ROWS, Split, Splits
+from uqflax.diagnostics.evaluation import Evaluation, score_evidence
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.diagnostics.independence import find_independent_rows
+from uqflax.diagnostics.verdict import Verdict, judge
+from uqflax.errors import warn
+from uqflax.model.calibrate import Calibration, Conformal, Fold, recalibrate_on
+from uqflax.model.posterior_checks import PosteriorChecks
+from uqflax.model.predictor import Predictor
+from uqflax.model.remedies import accepts
+from uqflax.model.train import check_targets
+from uqflax.predictive import ClassPredictive
+from uqflax.tables.names import match
+
+LEVELS = (0.68, 0.9, 0.95, 0.99)  # of the conformal intervals and sets that are always scored
+COVERAGE = 0.9
+
+
+class Overlap(NamedTuple):
+    """Rows that are given as new, but that the fit has used."""
+
+    repeats: int
+    rows: int
+    by_chance: float  # the share of the training rows that repeat each other
+
+    @property
+    def is_most(self) -> bool:
+        """With few distinct values, new rows repeat old ones as often as those do each other."""
+        return bool(self.repeats / self.rows - self.by_chance > 0.5)
+
+
+def evaluate(
+    predictor: Predictor,
+    calibration: Calibration,
+    data: Dataset,
+    split: Split,
+    posterior: PosteriorChecks | None = None,
+    coverage: float = COVERAGE,
+    overlap: Overlap | None = None,
+) -> Evaluation:
+    """On `split.test`; if that is empty, on each of `split.folds` as predicted without it.
+
+    `posterior` holds the checks of the draws, and a broken chain fails the verdict.
+    """
+    evidence = None
+    if len(split.test):
+        evidence = evidence_for(predictor, calibration, data, split, coverage)
+    elif split.folds:
+        evidence = _out_of_fold_evidence(predictor, calibration, data, split)
+
+    posterior = posterior or PosteriorChecks()
+    chains = posterior.convergence or {}
+    broken = [chains["summary"]] if chains.get("is_broken") else []
+    if evidence is None:
+        scores: dict[str, Any] = {"rows": 0}
+        sentence = "No rows were held out to check it on. Evaluate it on new rows."
+        status: Any = "fail" if broken else "too little data"
+        verdict = Verdict(status, (*broken, sentence)[0], 0, (), ())
+    else:
+        scores, verdict = _score_and_judge(
+            predictor, calibration, evidence, coverage, broken, overlap
+        )
+    return Evaluation(
+        verdict=verdict,
+        scores=scores,
+        evidence=evidence,
+        **posterior._asdict(),
+        **describe_fit(predictor, calibration),
+    )
+
+
+def evaluate_new_rows(
+    predictor: Predictor,
+    calibration: Calibration,
+    data: Dataset,
+    posterior: PosteriorChecks | None = None,
+    coverage: float = COVERAGE,
+) -> Evaluation:
+    """`evaluate` on all rows of further data, with a warning for any that the fit has seen."""
+    overlap = check_new_rows(predictor, data, calibration.folds)
+    # What the fit was told of groups applies here only if these rows have that column.
+    told = predictor.config.splits
+    column = match(told.groups, data.table.names) if isinstance(told.groups, str) else None
+    dependence = Splits(groups=column, independent=told.independent).dependence(data)
+    split = Split(NO_ROWS, NO_ROWS, data.usable, dependence=dependence)
+    return evaluate(predictor, calibration, data, split, posterior, coverage, overlap)
+
+
+def check_new_rows(predictor: Predictor, data: Dataset, folds: Sequence[Fold] = ()) -> Overlap:
+    """Warn of what is odd about these rows, and count those that trained or are in the folds."""
+    check_targets(predictor.recipe.likelihood, predictor.y_scaler.logged, data)
+    scaling, notes = predictor.config.scaling, [*data.notes, *predictor.scale_notes(data.x)]
+    if scaling.treats_outliers:
+        notes += preprocessing.new_outlier_notes(data, predictor.x_scaler)
+    if scaling.robust:
+        notes += preprocessing.target_outlier_notes(data, predictor.y_scaler.logged)
+    trained = predictor.row_hashes[predictor.split.train]
+    seen = np.concatenate([trained, *(fold.hashes for fold in folds)])
+    repeats, rows = int(np.isin(data.row_hashes[data.usable], seen).sum()), len(data.usable)
+    if repeats:
+        did = "trained or calibrated" if folds else "trained"
+        notes.append(f"{repeats:,} of the {rows:,} rows also {did} this model, which flatters it.")
+    warn(notes, stacklevel=4)
+    return Overlap(repeats, rows, pd.Series(trained).duplicated(keep=False).mean())
+
+
+def evidence_for(
+    predictor: Predictor,
+    calibration: Calibration,
+    data: Dataset,
+    split: Split,
+    coverage: float = COVERAGE,
+) -> Evidence:
+    """The rows of `split.test`, beside their calibrated predictions."""
+    rows, recalibration = split.test, calibration.recalibration
+    x, errors = data.inputs_of(rows), data.errors_of(rows)
+    p = recalibration.apply(predictor.predict(x, errors))
+    conformal, levels = calibration.conformal(x, errors, p), _levels(calibration.folds, coverage)
+    evidence = _evidence(predictor, p, conformal, levels, data, rows, split)
+    is_tempered = np.any(recalibration.temperature != 1)
+    return dataclasses.replace(evidence, temperature_rows=calibration.rows if is_tempered else None)
+
+
+def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, Any]:
+    """The fields of an `Evaluation` that say what was fitted, whichever rows it is scored on."""
+    config, split, history = (
+        predictor.config,
+        predictor.split,
+        pd.DataFrame(predictor.draws.history),
+    )
+    temperature, cdf_map, note = calibration.recalibration
+    calibrates = f"{calibration.rows:,} to calibrate"
+    if len(calibration.folds) > 1:
+        calibrates = f"the same to calibrate by cross-fitting in {len(calibration.folds)} folds"
+    tests = f", {len(split.test):,} to test" if len(split.test) else ""
+    facts = config.in_words() | {"Rows": f"{len(split.train):,} to train, {calibrates}{tests}"}
+    if "kept" in history:
+        kept = history.step[history.kept]
+        span = " to ".join(f"{step:,}" for step in sorted({kept.min(), kept.max()}))
+        facts["Trained"] = f"to step {span}, of at most {config.training.steps:,}"
+    by_target = np.full(len(predictor.schema.targets), temperature)
+    then = "" if cdf_map is None else ", then a map of the CDF"
+    facts["Temperature"] = ", ".join(f"{value:.2f}" for value in by_target) + then
+    return {
+        "targets": predictor.schema.targets,
+        "has_posterior": config.method.kind != "members",
+        "history": history,
+        "facts": facts,
+        "notes": (*predictor.notes, note) if note else predictor.notes,
+    }
+
+
+def _out_of_fold_evidence(
+    predictor: Predictor, calibration: Calibration, data: Dataset, split: Split
+) -> Evidence:
+    """Every training row, as predicted without its fold and calibrated by the other folds alone."""
+    folds, has_classes = calibration.folds, bool(data.schema.classes)
+    predictions = [fold.predict() for fold in folds]
+    parts = []
+    for k, (fold, p, rows) in enumerate(zip(folds, predictions, split.folds, strict=True)):
+        others, of_others = folds[:k] + folds[k + 1 :], predictions[:k] + predictions[k + 1 :]
+        recalibration = recalibrate_on(others, of_others, predictor.config.recalibration)
+        peers = others
+        if has_classes:
+            # Folds can differ vastly in confidence, so the overall threshold is this fold's alone.
+            # A class's own threshold takes its rows from all folds, as the model's sets do.
+            peers = fold, *(each._replace(is_extra=np.ones(len(each.y), bool)) for each in others)
+        conformal = Conformal(peers, fold.x, [p] * len(peers))
+        levels, calibrated = _levels([fold] if has_classes else others), recalibration.apply(p)
+        parts.append(_evidence(fold.predictor, calibrated, conformal, levels, data, rows, split))
+    return type(parts[0]).concatenate(parts)  # which keeps the levels that all folds have
+
+
+def _levels(folds: Sequence[Fold], coverage: float = COVERAGE) -> list[float]:
+    """Those that the rows of these folds can support."""
+    rows = sum(len(fold.y) for fold in folds)
+    return [level for level in sorted({*LEVELS, coverage}) if rows_needed(level) <= rows]
+
+
+def _evidence(
+    predictor: Predictor,
+    p: Any,
+    conformal: Conformal,
+    levels: list[float],
+    data: Dataset,
+    rows: np.ndarray,
+    split: Split,
+) -> Evidence:
+    """`p` is the calibrated prediction for these rows of the data."""
+    schema, y, uncalibrated = data.schema, data.truth(rows), p.uncalibrated()
+    features = schema.frame(conformal.x) if schema.is_table else pd.DataFrame()
+    labelled = [feature.name for feature in schema.features if feature.categories is not None]
+    common = {
+        "names": schema.targets,
+        "lines": data.table.lines[rows],
+        "joint_log_prob": p.joint_log_prob(y),
+        "inputs": {name: features[name].to_numpy() for name in features if name not in labelled},
+        "groups": {name: features[name].fillna("missing").to_numpy(str) for name in labelled},
+        "distance": predictor.distance(conformal.x),
+        **split.dependence.evidence_fields(rows),
+    }
+    if isinstance(p, ClassPredictive):
+        return ClassEvidence(
+            classes=p.classes,
+            y=data.y[rows, 0].astype(int),
+            probs=p.probs,
+            probs_before=uncalibrated.probs,
+            mutual_information=p.mutual_information if p.draws > 1 else None,
+            sets={level: conformal.sets(level) for level in levels},
+            thin_classes={level: conformal.thin_classes(level) for level in levels},
+            **common,
+        )
+    matrix, seed = p.as_matrix, (predictor.config.seed, int(rows[0]))
+    bounds = {level: conformal.interval(level) for level in levels}
+    return RegressionEvidence(
+        y=matrix(y),
+        mean=matrix(p.mean),
+        median=None if p.logged is None else matrix(p.quantile(0.5)),
+        std=matrix(p.std),
+        aleatoric_std=matrix(p.aleatoric_std),
+        epistemic_std=matrix(p.epistemic_std) if p.draws > 1 else None,
+        pit=matrix(p.pit(y, seed)),
+        pit_before=matrix(uncalibrated.pit(y, seed)),
+        log_prob=matrix(p.log_prob(y)),
+        crps=matrix(p.crps(y)),
+        lower={level: matrix(lower) for level, (lower, _) in bounds.items()},
+        upper={level: matrix(upper) for level, (_, upper) in bounds.items()},
+        **common,
+    )
+
+
+def _score_and_judge(
+    predictor: Predictor,
+    calibration: Calibration,
+    evidence: Evidence,
+    coverage: float,
+    broken: Sequence[str],
+    overlap: Overlap | None,
+) -> tuple[dict[str, Any], Verdict]:
+    independent, splits = find_independent_rows(evidence), predictor.config.splits
+    unscored = {level: _why_unscored(calibration.rows, level) for level in {*LEVELS, coverage}}
+    scores = score_evidence(evidence, coverage, unscored, independent.units)
+    if overlap:
+        scores["rows_seen_in_fit"] = overlap.repeats
+    if overlap and overlap.is_most and not broken:
+        sentence = "Most of these rows trained or calibrated the model. Evaluate it on new rows."
+        return scores, Verdict("too little data", sentence, len(evidence), (), ())
+    return scores, judge(
+        evidence,
+        broken,
+        accepts=functools.partial(accepts, predictor),
+        is_later=splits.time_ordered and not splits.folds and overlap is None,
+        independent=independent,
+    )
+
+
+def _why_unscored(calibration_rows: int, level: float) -> str:
+    if calibration_rows < (needed := rows_needed(level)):
+        return shortfall(calibration_rows, level)
+    return (
+        f"The model can give {100 * level:g}% coverage, but scoring that out of fold needs "
+        f"{needed} rows to rank each row among."
+    )

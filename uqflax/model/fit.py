@@ -1,0 +1,192 @@
+"""A fit in five steps: read, split, train, calibrate, evaluate."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from uqflax.data.dataset import Dataset
+from uqflax.data.schema import Schema
+from uqflax.data.splits import Split, Splits
+from uqflax.engine.callbacks import Listener
+from uqflax.engine.hosts import is_first_host
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
+from uqflax.engine.training import Training
+from uqflax.errors import FitError, warn
+from uqflax.files import Place
+from uqflax.model import migration
+from uqflax.model.calibrate import calibrate
+from uqflax.model.config import Config, Scaling
+from uqflax.model.evaluate import evaluate, evaluate_new_rows
+from uqflax.model.model import Model
+from uqflax.model.posterior_checks import check_posterior
+from uqflax.model.predictor import Predictor
+from uqflax.model.provenance import Provenance, first_outputs, provenance_of, starts_as_before
+from uqflax.model.serialise import from_run
+from uqflax.model.store import Identity, Saving, Store
+from uqflax.model.train import Start, train, train_batch
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
+
+
+def fit(
+    x: Any,
+    y: Any = None,
+    *,
+    method: Any = Config.method,
+    network: Any = None,
+    likelihood: Any = None,
+    training: Training | None = None,
+    splits: Splits | None = None,
+    scaling: Scaling | None = None,
+    recalibration: str = Config.recalibration,
+    sets: str = Config.sets,
+    seed: int = Config.seed,
+    task: str | None = None,
+    errors: Any = None,
+    test: Any = None,
+    start: Start | None = None,
+    columns: Columns | None = None,
+    reading: Reading | None = None,
+    workdir: Place | None = None,
+    overwrite: bool = False,
+    checkpoint_every: float = Saving.checkpoint_every,
+    hardware: Hardware | None = None,
+    log: Listener | None = None,
+    progress: bool = True,
+) -> Model:
+    """Fit and calibrate a model, and judge it on rows that none of this has touched.
+
+    Args:
+        x: An array (rows, features), a data frame, the path of a table, or an array of images
+            (rows, height, width, channels) or sequences (rows, steps, features). A network of
+            your own also takes a dict of arrays, which keep their dtypes.
+        y: Targets (rows,) or (rows, targets), labels (rows,), or names of columns of `x`.
+        method, network, likelihood: Each an object such as `Ensemble(members=20)`, or its name.
+            A network may be any factory `(inputs, outputs, rngs) -> nnx.Module`.
+        recalibration: "temperature", "cdf" for a map of the CDF on top of that, or "none".
+        sets: "per_class" covers each class that has enough rows, and "marginal" all rows together.
+        task: "classification" takes integer targets as classes.
+        errors: Known measurement sds, shaped like `y`, or names of columns of `x`.
+        test: A table, `(x, y)` or `(x, y, errors)` to score on, in place of a test split.
+        start: An NNX module, or a list of them, whose weights the members start from in turn.
+        workdir: Where to keep checkpoints, a log and the result. The same call then resumes a fit
+            that was stopped, or loads one that has finished. `overwrite` replaces another run.
+        log: A listener, such as `WandB("my-project")`.
+        progress: Whether to show a progress bar in a terminal or notebook.
+    """
+    config = Config(
+        method=method,
+        network=network,
+        likelihood=likelihood,
+        training=Training() if training is None else training,
+        splits=Splits() if splits is None else splits,
+        scaling=Scaling() if scaling is None else scaling,
+        recalibration=recalibration,
+        sets=sets,
+        seed=seed,
+    )
+    data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
+    if test is not None:
+        test = Dataset.read_like(data.schema, *(test if isinstance(test, tuple) else (test,)))
+    runtime = Runtime(hardware or Hardware(), [log] if log else [], progress=progress)
+    saving = Saving(
+        workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
+    )
+    with saving.open() as store:
+        model = fit_dataset(config, data, test, store, runtime, start)
+    warn(model.notes)
+    return model
+
+
+def read(config: Config, x: Any, y: Any = None, **how: Any) -> Dataset:
+    """`Config.read`, with a warning of anything that was guessed or left out unasked."""
+    data = config.read(x, y, **how)
+    warn(() if data is x else data.warnings, stacklevel=3)
+    return data
+
+
+def fit_dataset(
+    config: Config,
+    data: Dataset,
+    test: Dataset | None,
+    store: Store,
+    runtime: Runtime,
+    start: Start | None = None,
+) -> Model:
+    """`fit`, from the second step on. If the store already holds this run, it is loaded."""
+    saved = store.finished_provenance(), store.stopped_provenance()
+    config, data, test = migration.as_begun(config, data, test, start, *saved, store.overwrite)
+
+    split = config.split(data, has_test_set=test is not None)
+    config = config.resolve(data, [split])
+    provenance = migration.as_saved(provenance_of(config, data, test, start), saved)
+    if store.holds(provenance):
+        return Model(
+            *from_run(store.read(), str(store.workdir), config.own_code(), config.training)
+        )
+
+    with store.training(identity_of(provenance, config, data.schema)) as progress:
+        listeners = [*progress.listeners, *runtime.listeners] if is_first_host() else []
+        runtime = dataclasses.replace(
+            runtime, listeners=listeners, checkpoints=progress.checkpoints
+        )
+        with _listening(listeners, progress.run_id, provenance, store.workdir) as succeed:
+            predictor = train(config, data, split, runtime, start)
+            calibration = calibrate(predictor, data, split)
+            posterior = check_posterior(predictor, data)
+            if test is None:
+                evaluation = evaluate(predictor, calibration, data, split, posterior)
+            else:
+                evaluation = evaluate_new_rows(predictor, calibration, test, posterior)
+
+            model = Model(predictor, calibration, evaluation, provenance)
+            progress.save(model.to_run)
+            succeed(model)
+    return model
+
+
+def fit_batch(
+    data: Dataset, fits: Sequence[tuple[Config, Split]], runtime: Runtime
+) -> list[Model | FitError]:
+    """The same steps for the many fits of a study, with their configs resolved.
+
+    Those that differ only in rows and in floats share one program. Each gives what it would give
+    alone, and one that fails gives its error and stops no other.
+    """
+
+    def finish(predictor: Predictor | FitError, split: Split) -> Model | FitError:
+        if isinstance(predictor, FitError):
+            return predictor
+        try:
+            calibration = calibrate(predictor, data, split)
+            return Model(predictor, calibration, evaluate(predictor, calibration, data, split))
+        except FitError as error:
+            return error
+
+    return list(map(finish, train_batch(data, fits, runtime), (split for _, split in fits)))
+
+
+def identity_of(provenance: Provenance, config: Config, schema: Schema) -> Identity:
+    """What a store needs to tell this fit from another. `config` is resolved."""
+    return Identity(
+        provenance,
+        functools.partial(first_outputs, config, schema),
+        functools.partial(starts_as_before, config, schema),
+    )
+
+
+@contextlib.contextmanager
+def _listening(
+    listeners: Sequence[Listener], run_id: str, provenance: Provenance, workdir: str | None
+) -> Iterator[Callable[[Model], None]]:
+    """Start the listeners, and finish them with any model that is passed to the callback."""
+    result: list[Model | None] = [None]
+    with contextlib.ExitStack() as stack:
+        for listener in listeners:
+            listener.start(run_id, provenance, workdir)
+            stack.callback(lambda finish: finish(result[-1]), listener.finish)
+        yield result.append

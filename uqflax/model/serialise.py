@@ -1,0 +1,204 @@
+"""A model's parts as the plain values and arrays of a saved `Run`, and back."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+
+from uqflax.calibration import Recalibration
+from uqflax.data.inputs import Inputs
+from uqflax.data.scaling import Scaler
+from uqflax.data.schema import Schema
+from uqflax.data.splits import Split
+from uqflax.diagnostics.evaluation import Evaluation
+from uqflax.diagnostics.extrapolation import Territory
+from uqflax.engine.training import OPTAX, Training
+from uqflax.errors import InputError
+from uqflax.factories import Deferred, Factory, as_factory, importing
+from uqflax.methods import Draws
+from uqflax.model.calibrate import Calibration, Fold
+from uqflax.model.config import CHOICES, Config
+from uqflax.model.evaluate import describe_fit
+from uqflax.model.migration import migrated
+from uqflax.model.predictor import Predictor
+from uqflax.model.provenance import Provenance, predicts_as_before, probe, scores_as_before
+from uqflax.model.run_files import Run
+from uqflax.report import report_html
+from uqflax.tables.reader import Reading
+
+ROW_SETS = "train", "calibration", "test"
+
+
+def to_run(
+    predictor: Predictor, calibration: Calibration, evaluation: Evaluation, provenance: Provenance
+) -> Run:
+    schema, (recalibration, folds) = predictor.schema, calibration
+    description = {
+        "origin": provenance,
+        "config": predictor.config.to_json(),
+        "reading": dataclasses.asdict(schema.reading),
+        "schema": schema.to_json(),
+        "is_flat": schema.is_flat,
+        "weights": predictor.recipe.architecture.shapes,
+        "report": predictor.draws.report,
+        "notes": predictor.notes,
+        "calibration_note": recalibration.note,
+        "ruled_out": predictor.ruled_out,
+    }
+
+    def fold_arrays(fold: Fold) -> dict[str, Any]:
+        own = _predictor_arrays(fold.predictor) if len(folds) > 1 else None
+        return fold._asdict() | {"predictor": own, "x": _numbered(fold.x)}
+
+    arrays = {
+        "predictor": _predictor_arrays(predictor),
+        "temperature": recalibration.temperature,
+        "cdf_map": recalibration.cdf_map,
+        "folds": {str(k): fold_arrays(fold) for k, fold in enumerate(folds)},
+        "territory": predictor.territory._asdict(),
+        "rows": dict(zip(ROW_SETS, predictor.split, strict=True)),
+        "row_hashes": predictor.row_hashes,
+        "unseen": predictor.draws.unseen,
+    }
+    if predictor.config.own_code():
+        probed = probe(predictor, folds[0].x)
+        arrays["probe"] = probed | {"x": _numbered(probed["x"])}
+    return Run(description, arrays, evaluation.metrics, evaluation.history, report_html(evaluation))
+
+
+def from_run(
+    run: Run,
+    source: str,
+    given: dict[str, Any],
+    training: Training | None = None,
+    trust_code: bool = False,
+) -> tuple[Predictor, Calibration, Evaluation, Provenance]:
+    """The parts of a `Model`. `source` names the run in messages.
+
+    `given` may replace the saved method, network and likelihood, and `training` the saved optimiser
+    and schedule. Code that predicts otherwise than it did is refused.
+    """
+    run = run._replace(description=migrated(run.description))
+    config = _config(run.description["config"], given, trust_code, training)
+    predictor, calibration = _restore(run, source, config)
+    if not _is_same_code(run, source, predictor, calibration, bool(given)):
+        raise InputError(
+            f"{source} holds a different run: with its weights, this "
+            f"{' or '.join(given | config.own_code())} gives other predictions than it saved. "
+            "Give the code that it was fitted with, or fit again with --overwrite."
+        )
+    fit = describe_fit(predictor, calibration)
+    evaluation = Evaluation.from_metrics(run.metrics, saved_report=run.page, **fit)
+    return predictor, calibration, evaluation, run.description["origin"]
+
+
+def _predictor_arrays(predictor: Predictor) -> dict[str, Any]:
+    return {
+        "draws": predictor.draws.arrays,
+        "x_scaler": predictor.x_scaler and predictor.x_scaler._asdict(),
+        "units": predictor.y_scaler._asdict(),
+        "likelihood": np.array(jax.tree.leaves(predictor.recipe.likelihood), float),
+        "logit_offsets": predictor.logit_offsets,
+    }
+
+
+def _numbered(x: Inputs) -> Any:
+    """The arrays of a dict of inputs go by number, since its keys may not suit a checkpoint."""
+    return {str(i): a for i, a in enumerate(jax.tree.leaves(x))} if isinstance(x, dict) else x
+
+
+def _unnumbered(saved: Any, schema: Schema) -> Inputs:
+    if not isinstance(saved, dict):
+        return saved
+    arrays = [saved[str(i)] for i in range(len(saved))]
+    return jax.tree.unflatten(jax.tree.structure(schema.input_spec), arrays)
+
+
+def _restore(run: Run, source: str, config: Config) -> tuple[Predictor, Calibration]:
+    description, arrays = run.description, run.arrays
+    reading, is_flat = Reading(**description["reading"]), description["is_flat"]
+    schema = Schema.from_json(description["schema"], reading=reading, is_flat=is_flat)
+    recipe = config.recipe(schema)
+    recipe.architecture.check_shapes(description["weights"], source)
+
+    def predictor_from(saved: dict[str, Any], draws: Draws) -> Predictor:
+        likelihood = recipe.likelihood.restored(saved["likelihood"].tolist(), recipe.targets)
+        if likelihood is None:
+            raise InputError(f"{source} was fitted with another likelihood. Give that one.")
+        return Predictor(
+            config=config,
+            schema=schema,
+            recipe=recipe.replace(likelihood=likelihood),
+            draws=draws,
+            x_scaler=Scaler(**saved["x_scaler"]) if "x_scaler" in saved else None,
+            y_scaler=Scaler(**saved["units"]),
+            logit_offsets=saved.get("logit_offsets"),
+            split=Split(**arrays["rows"]),
+            row_hashes=arrays["row_hashes"],
+            territory=Territory(**arrays["territory"]),
+            notes=tuple(description["notes"]),
+            ruled_out=tuple(description["ruled_out"]),
+        )
+
+    def fold_from(saved: dict[str, Any]) -> Fold:
+        own = saved.get("predictor")
+        return Fold._make(map(saved.get, Fold._fields))._replace(
+            predictor=predictor_from(own, Draws(own["draws"], {})) if own else predictor,
+            x=_unnumbered(saved["x"], schema),
+        )
+
+    history = {name: column.to_numpy() for name, column in run.history.items()}
+    records = {"unseen": arrays.get("unseen"), "report": description["report"]}
+    saved = arrays["predictor"]
+    predictor = predictor_from(saved, Draws(saved["draws"], history, **records))
+    folds = tuple(fold_from(arrays["folds"][str(k)]) for k in range(len(arrays["folds"])))
+    note = description["calibration_note"]
+    recalibration = Recalibration(arrays["temperature"], arrays.get("cdf_map"), note)
+    return predictor, Calibration(recalibration, folds)
+
+
+def _is_same_code(
+    run: Run, source: str, predictor: Predictor, calibration: Calibration, is_given: bool
+) -> bool:
+    if before := run.arrays.get("probe"):
+        x = _unnumbered(before["x"], predictor.schema)
+        return predicts_as_before(predictor, before | {"x": x})
+    if is_given:  # If the saved choices are built in, they show what is right.
+        with contextlib.suppress(InputError):
+            saved, _ = _restore(run, source, _config(run.description["config"], {}, False))
+            before = probe(saved, calibration.folds[0].x)
+    if before:
+        return predicts_as_before(predictor, before)
+    return not predictor.config.own_code() or scores_as_before(calibration.folds[0])
+
+
+def _config(
+    saved: dict[str, Any], given: dict[str, Any], trust_code: bool, training: Training | None = None
+) -> Config:
+    chosen = {name: getattr(Config(**{name: value}), name) for name, value in given.items()}
+    with importing(trust_code):
+        for name in (name for name in CHOICES if name not in given):
+            try:
+                Config(**{name: saved[name]})
+            except InputError as error:
+                raise InputError(f"{error} Or pass {name}= to uqflax.load.") from None
+        factories = {
+            name: getattr(training, name)
+            if training
+            else _deferred(saved["training"], name, trust_code)
+            for name in ("optimizer", "schedule")
+        }
+        return Config.from_json(saved | chosen | {"training": saved["training"] | factories})
+
+
+def _deferred(training: dict[str, Any], name: str, trust_code: bool) -> Factory | None:
+    """Prediction needs no optimiser or schedule, so loading never imports one."""
+    if training[name] is None:
+        return None
+    with contextlib.suppress(InputError), importing(False):
+        return as_factory(training[name], OPTAX)
+    decays = training["weight_decay"] is not None
+    signature: Any = (lambda rate=0, weight_decay=0: None) if decays else (lambda rate=0: None)
+    return Deferred(signature, saved=training[name], known=OPTAX, is_trusted=trust_code)

@@ -1,0 +1,188 @@
+"""The third step of a fit: scale the training rows, and have the method fit them."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from flax import nnx
+
+from uqflax.data import preprocessing
+from uqflax.data.dataset import Dataset
+from uqflax.data.scaling import Scaler
+from uqflax.data.splits import Split
+from uqflax.engine.loop import Runtime
+from uqflax.engine.task import Task
+from uqflax.errors import FitError, InputError
+from uqflax.likelihoods import Likelihood
+from uqflax.methods import Draws, fit_tasks
+from uqflax.model.config import Config
+from uqflax.model.predictor import Predictor, territory_of
+from uqflax.model.remedies import ruled_out_by
+from uqflax.networks import Architecture, Weights
+from uqflax.tables.names import find_columns, listing
+
+Start = nnx.Module | Sequence[nnx.Module]
+FOLD_STREAMS = 1 << 24  # Studies number the streams of their fits below this.
+
+
+def train(
+    config: Config,
+    data: Dataset,
+    split: Split,
+    runtime: Runtime | None = None,
+    start: Start | None = None,
+) -> Predictor:
+    """Train on `split.train`, and also without each of its folds. `config` is resolved."""
+    (predictor,) = train_batch(data, [(config, split)], runtime or Runtime(), start)
+    if isinstance(predictor, FitError):
+        raise predictor
+    return predictor
+
+
+def train_batch(
+    data: Dataset,
+    fits: Sequence[tuple[Config, Split]],
+    runtime: Runtime,
+    start: Start | None = None,
+) -> list[Predictor | FitError]:
+    """`train` for several fits at once. One that fails gives its error in place of a predictor."""
+    tasks = [tasks_for(config, data, split, start) for config, split in fits]
+    fitted = iter(fit_tasks(data.x, [task for of_fit in tasks for task in of_fit], runtime))
+    return [
+        _predictor(config, data, split, of_fit, [next(fitted) for _ in of_fit], runtime)
+        for (config, split), of_fit in zip(fits, tasks, strict=True)
+    ]
+
+
+def tasks_for(
+    config: Config, data: Dataset, split: Split, start: Start | None = None
+) -> list[Task]:
+    """A task for each of `split.training_sets`, scaled by its own rows alone."""
+    scaling, blocks = config.scaling, split.dependence.blocks
+    logged = _log_targets(config, data)
+    check_targets(config.likelihood, logged, data)
+
+    def task_for(fold: int, rows: np.ndarray) -> Task:
+        _check_varies(data, rows)
+        y_scaler = config.likelihood.target_scaler(data.y[rows], logged, scaling.standardise)
+        y, errors = scaled_targets(data, rows, y_scaler)
+        likelihood = config.likelihood.for_training(
+            y, y_scaler, standardise=scaling.standardise, has_errors=errors is not None
+        )
+        recipe = config.replace(likelihood=likelihood).recipe(data.schema)
+        return Task(
+            recipe=recipe,
+            rows=rows,
+            x_scaler=preprocessing.fit_x_scaler(data, rows, scaling.standardise, scaling.robust),
+            y_scaler=y_scaler,
+            y=y,
+            errors=errors,
+            seed=config.seed,
+            stream=split.stream + fold * FOLD_STREAMS,
+            start=None if start is None else _stacked_weights(recipe.architecture, start),
+            groups=None if blocks is None else split.dependence.block_numbers(rows),
+        )
+
+    return [task_for(fold, rows) for fold, rows in enumerate(split.training_sets)]
+
+
+def scaled_targets(
+    data: Dataset, rows: np.ndarray, y_scaler: Scaler
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """A task's (rows, targets) `y` and `errors`."""
+    errors = None if data.errors is None else data.errors[rows] / y_scaler.scale
+    return y_scaler.apply(data.y[rows]), errors
+
+
+def check_targets(likelihood: Likelihood, logged: np.ndarray | None, data: Dataset) -> None:
+    """Refuse a target that the model could not have produced. `logged` marks the log targets."""
+
+    def refuse_any(is_bad: np.ndarray, subject: str, problem: str) -> None:
+        for row, target in np.argwhere(is_bad)[:1]:
+            name, value = data.schema.targets[target], data.y[row, target]
+            raise InputError(f"{subject} {name!r} is {value:g} in {data.table.where(row)}{problem}")
+
+    if logged is not None:
+        problem = ". It must be above 0: remove the row, or drop log_targets."
+        refuse_any((data.y <= 0) & logged, "The log target", problem)
+    problem = f", but {type(likelihood).__name__} takes only {likelihood.support}. Correct it."
+    refuse_any(likelihood.outside_support(data.y), "The target", problem)
+
+
+def _log_targets(config: Config, data: Dataset) -> np.ndarray | None:
+    names, logged = data.schema.targets, config.scaling.log_targets
+    return np.isin(names, find_columns(logged, names)) if logged else None
+
+
+def _check_varies(data: Dataset, rows: np.ndarray) -> None:
+    is_constant = np.ptp(data.y[rows], axis=0) == 0
+    if is_constant.any() and not data.schema.classes:
+        names = np.array(data.schema.targets)[is_constant].tolist()
+        raise InputError(f"The target {listing(names)} is the same in every training row.")
+
+
+def _stacked_weights(architecture: Architecture, start: Start) -> Weights:
+    modules = [start] if isinstance(start, nnx.Module) else start
+    members = [architecture.weights_of(module) for module in modules]
+    for weights in members:
+        architecture.check_shapes(weights.shapes, "start")
+    return jax.tree.map(lambda *arrays: np.stack(arrays), *members)
+
+
+def _predictor(
+    config: Config,
+    data: Dataset,
+    split: Split,
+    tasks: list[Task],
+    fitted: list[Draws],
+    runtime: Runtime,
+) -> Predictor | FitError:
+    """From the draws for the training rows, followed by those without each fold."""
+    for fold, draws in enumerate(fitted, start=-1):
+        if draws.failure:
+            return FitError(draws.failure if fold < 0 else f"In fold {fold}: {draws.failure}")
+
+    def predictor_for(task: Task, draws: Draws) -> Predictor:
+        clusters = split.dependence.clusters(task.rows)
+        return Predictor(
+            config=config.replace(likelihood=task.recipe.likelihood),
+            schema=data.schema,
+            recipe=task.recipe,
+            draws=draws,
+            x_scaler=task.x_scaler,
+            y_scaler=task.y_scaler,
+            territory=territory_of(data, task.rows, task.x_scaler, config.scaling.robust, clusters),
+            split=split,
+            row_hashes=data.row_hashes,
+        )
+
+    predictor, *cross_fitted = map(predictor_for, tasks, fitted)
+    notes = *split.dependence.notes, *_scaling_notes(predictor, data), *predictor.draws.notes
+    return predictor.replace(
+        cross_fitted=tuple(cross_fitted),
+        logit_offsets=_logit_offsets(data, split),
+        notes=notes,
+        ruled_out=ruled_out_by(data, runtime.hardware, split.dependence.block_count(data.usable)),
+    )
+
+
+def _logit_offsets(data: Dataset, split: Split) -> np.ndarray | None:
+    """(classes,) what Bayes' rule adds for the rows of rare classes that calibration took."""
+    if not len(split.oversampled):
+        return None
+    trained, taken = (
+        np.bincount(data.y[rows, 0].astype(int), minlength=len(data.schema.classes or ()))
+        for rows in (split.train, split.oversampled)
+    )
+    return np.log1p(taken / np.maximum(trained, 1), dtype=np.float32)
+
+
+def _scaling_notes(predictor: Predictor, data: Dataset) -> list[str]:
+    scaling, rows, notes = predictor.config.scaling, predictor.split.train, []
+    if scaling.treats_outliers:
+        notes += preprocessing.input_outlier_notes(data)
+    if scaling.robust:
+        notes += preprocessing.target_outlier_notes(data, predictor.y_scaler.logged)
+    return notes + preprocessing.merged_value_notes(
+        data, rows, predictor.x_scaler, predictor.y_scaler
+    )
