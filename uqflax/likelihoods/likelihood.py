@@ -291,17 +291,17 @@ def _check_support(likelihood: Likelihood, y: np.ndarray) -> None:
     name, support = type(likelihood).__name__, likelihood.support
     try:
         with float64_on_cpu():
-            quartiles = np.quantile(y, [0.25, 0.5, 0.75], axis=0, method="nearest")
+            quartiles = np.quantile(y, [0, 0.25, 0.5, 0.75], axis=0, method="nearest")
             found = jax.device_get(_compare_with_cdf(likelihood, quartiles.astype(float)))
     except NotImplementedError:  # It can still be trained, as for simulation-based calibration.
         return
-    is_mass, mass_gap, density_gap, is_finite = found
+    is_mass, mass_gap, density_gap, is_possible = found
     if support.discrete and not (mass_gap < 1e-3).all():
         raise InputError(
             f"{name} is declared to take {support}, but exp(log_prob(k)) is not "
             "cdf(k) - cdf(k - 1). Make log_prob a mass, and cdf(k) the probability of k or less."
         )
-    if not support.discrete and (is_mass | (density_gap > 0.05) | ~is_finite).any():
+    if not support.discrete and (is_mass | (density_gap > 0.05) | ~is_possible).any():
         raise InputError(
             f"{name} is taken to be a density over {support}, but its log_prob is not the density "
             "of its cdf at all of them. Declare its support in the class: for counts, "
@@ -313,7 +313,7 @@ def _check_support(likelihood: Likelihood, y: np.ndarray) -> None:
 @jax.jit
 def _compare_with_cdf(likelihood: Likelihood, y: jax.Array) -> tuple[jax.Array, ...]:
     """(targets,) whether `log_prob` is a mass on whole numbers, the probability that it misses as a
-    mass and as a density, and whether it is finite at some (rows, targets) training targets."""
+    mass and as a density, and whether the least training target and the quartiles are possible."""
     support, targets = likelihood.support, y.shape[1]
 
     def at(rows: int) -> Parameters:
@@ -327,18 +327,20 @@ def _compare_with_cdf(likelihood: Likelihood, y: jax.Array) -> tuple[jax.Array, 
         return likelihood.cdf(at(len(values)), values)
 
     mean, sd = likelihood.mean(at(1)), jnp.sqrt(likelihood.variance(at(1)))
-    counts = jnp.floor(mean + 1 + sd * jnp.linspace(0, 2, 5)[:, None])
+    counts = jnp.floor(mean + 1 + jnp.maximum(sd, 1) * jnp.linspace(0, 2, 5)[:, None])
     counts = counts.clip(support.low + 1, support.high)
     masses = jnp.exp(log_prob(counts))
     gaps = jnp.abs(cdf(counts) - cdf(counts - 1) - masses)
-    # A density's gap is about 1 / sd of itself, however wide it is.
+    # A density's gap is about 1 / sd of itself, however wide it is, unless it is flat.
     is_mass = gaps.sum(axis=0) < masses.sum(axis=0) * 1e-3 / jnp.maximum(sd[0], 1)
+    is_mass &= jnp.ptp(masses, axis=0) > 0
 
     low, high = jnp.maximum(mean - 3 * sd, support.low), jnp.minimum(mean + 3 * sd, support.high)
     edges = low + (high - low) * jnp.linspace(1e-3, 1 - 1e-3, 1000)[:, None]
     by_density = jnp.exp(log_prob((edges[1:] + edges[:-1]) / 2)) * jnp.diff(edges, axis=0)
     missed = jnp.nansum(jnp.abs(jnp.diff(cdf(edges), axis=0) - by_density), axis=0) / 2
-    return is_mass, gaps.sum(axis=0), missed, jnp.isfinite(log_prob(y)).all(axis=0)
+    is_possible = jnp.isfinite(log_prob(y[1:])).all(axis=0) & ~(cdf(y[:1])[0] < -1e-3)
+    return is_mass, gaps.sum(axis=0), missed, is_possible
 
 
 def _output_scaler(likelihood: Likelihood, y: np.ndarray) -> Scaler | None:
