@@ -5,11 +5,10 @@ import jax.numpy as jnp
 from jax.scipy import special, stats
 
 import uqflax as uq
-from uqflax.likelihoods import Support
 
 
 class Poisson(uq.Likelihood):
-    support = Support(0, discrete=True)
+    support = uq.Support(0, discrete=True)
 
     def outputs(self, targets):
         return targets
@@ -49,7 +48,7 @@ class SoftPoisson(Poisson):
 class Gamma(uq.Likelihood):
     """`p` is the mean and the shape."""
 
-    support = Support(0)
+    support = uq.Support(0)
 
     def outputs(self, targets):
         return 2 * targets
@@ -77,7 +76,7 @@ class Gamma(uq.Likelihood):
 
 
 class Beta(uq.Likelihood):
-    support = Support(0, 1)
+    support = uq.Support(0, 1)
 
     def outputs(self, targets):
         return 2 * targets
@@ -104,7 +103,7 @@ class Beta(uq.Likelihood):
 class Hurdle(uq.Likelihood):
     """Exactly 0, or else exponential. `p` is that one's mean and its probability."""
 
-    support = Support(0, atoms=(0,))
+    support = uq.Support(0, atoms=(0,))
 
     def outputs(self, targets):
         return 2 * targets

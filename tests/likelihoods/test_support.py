@@ -10,7 +10,6 @@ import uqflax as uq
 from tests.likelihoods.outside import Beta, Gamma, Hurdle, Poisson, SoftPoisson
 from tests.own import Logistic
 from uqflax.data.scaling import Scaler
-from uqflax.likelihoods import Support
 from uqflax.predictive import from_outputs, integrals
 
 RATES = np.array([0.02, 0.7, 4.0, 60.0, 3000.0, 2e5]) * np.array([[0.99], [1.0], [1.02]])
@@ -126,7 +125,7 @@ def test_counts_have_no_temperature_and_refuse_what_does_not_apply():
 
 @pytest.mark.parametrize("likelihood", [Poisson, SoftPoisson, Gamma])
 def test_a_forgotten_support_is_caught(likelihood):
-    undeclared = type("Undeclared", (likelihood,), {"support": Support()})()
+    undeclared = type("Undeclared", (likelihood,), {"support": uq.Support()})()
     for standardise in (True,) if likelihood is Gamma else (True, False):
         scaler = undeclared.target_scaler(y := COUNTS[:, None], None, standardise)
         with pytest.raises(uq.InputError, match=r"Declare its support .* discrete=True"):
@@ -171,8 +170,8 @@ def test_a_likelihood_on_the_real_line_is_standardised_and_left_alone():
         (Gamma.support, "numbers above 0", [-1, 0]),
         (Hurdle.support, "numbers of 0 or more", [-1]),
         (Beta.support, "numbers above 0 and below 1", [-1, 0, 1, 2]),
-        (Support(0, 1, atoms=(1,)), "numbers above 0 and up to 1", [-1, 0, 2]),
-        (Support(), "numbers", []),
+        (uq.Support(0, 1, atoms=(1,)), "numbers above 0 and up to 1", [-1, 0, 2]),
+        (uq.Support(), "numbers", []),
     ],
 )
 def test_supports_in_words_and_values(support, words, outside):
@@ -184,7 +183,7 @@ def test_supports_in_words_and_values(support, words, outside):
 @pytest.mark.parametrize("bad", [(1, 1), (0.5, 3, True), (0, 1, False, (0.5,))])
 def test_bad_supports_are_refused(bad):
     with pytest.raises(uq.InputError, match="support"):
-        Support(*bad)
+        uq.Support(*bad)
 
 
 FIRST, SECOND = np.log([[[0.5, 2, 30], [1, 2, 40]], [[0.3, 1.5, 9], [0.8, 3, 20]]])

@@ -191,8 +191,6 @@ class Band(NamedTuple):
             np.maximum(outside, self.low - y, out=outside)
         return np.divide(outside, self.unit, out=outside) if np.ndim(self.unit) else outside
 
-    of = from_prediction  # SHIM
-
     def at(self, rows: Any) -> Self:
         unit = self.unit[rows] if np.ndim(self.unit) else self.unit
         return self._replace(low=self.low[rows], high=self.high[rows], unit=unit)

@@ -41,11 +41,16 @@ class Categorical(Likelihood):
     def with_temperature(self, p: jax.Array, temperature: jax.Array) -> jax.Array:
         return jax.nn.log_softmax(p / temperature)
 
+    def check_options(self, targets: int, is_logged: bool, has_errors: bool) -> None:
+        if is_logged:
+            raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
+        if has_errors:
+            raise InputError(NO_ERRORS)
+
     def for_training(
         self, y: np.ndarray, y_scaler: Scaler, standardise: bool = True, has_errors: bool = False
     ) -> Self:
-        if has_errors:
-            raise InputError(NO_ERRORS)
+        self.check_options(y.shape[1], y_scaler.logged is not None, has_errors)
         return self.adapted(y, y_scaler.scale)
 
     def for_prediction(self, outputs: jax.Array, targets: int) -> jax.Array:
@@ -58,10 +63,7 @@ class Categorical(Likelihood):
         self, outputs: jax.Array, targets: int, errors: jax.Array | None, key: jax.Array
     ) -> jax.Array:
         if self._is_softmax:  # The Hessian is the same for every y.
-            y = jnp.zeros(1)
-            return jax.hessian(lambda o: -self.joint_log_prob(self.parameters(o, targets), y))(
-                outputs
-            )
+            return jax.hessian(lambda logits: -jax.nn.log_softmax(logits)[0])(outputs)
         scores = jax.jacfwd(self.parameters)(outputs, targets)  # (classes, width)
         return scores.T @ (jnp.exp(self.parameters(outputs, targets))[:, None] * scores)
 
@@ -71,9 +73,6 @@ class Categorical(Likelihood):
 
     def squared_noise(self, p: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         return {}
-
-    def logits(self, outputs: jax.Array, targets: int) -> jax.Array:  # SHIM
-        return self.for_prediction(outputs, targets)
 
     @property
     def _is_softmax(self) -> bool:

@@ -17,6 +17,9 @@ from uqflax.options import Options, traced
 MIN_SCALE = 1e-4  # in units of the target's sd
 FISHER_SAMPLES = 64  # for each row, where the Fisher information has no closed form
 FEW_VALUES, LEAST_REPEATS = 12, 5  # as of a rating or a small count
+# Scaled outputs grow exponentially beyond this size. A softplus then acts as a log link does, and
+# a rate in the thousands is not one short step from 0.
+LINEAR_OUTPUTS = 10.0
 
 Parameters = Any  # the pytree that `Likelihood.parameters` makes
 
@@ -135,6 +138,22 @@ class Likelihood(Options):
         with np.errstate(invalid="ignore"):
             return ~(self.support.contains(y) | np.isnan(y))
 
+    def check_options(self, targets: int, is_logged: bool, has_errors: bool) -> None:
+        """Refuse log targets and known errors before training, if it could not report them."""
+        if is_logged and not self.support.is_real_line:
+            name = type(self).__name__
+            raise InputError(f"{name} models {self.support} as they are. Drop log_targets.")
+        if has_errors:
+            require_real_line(self, "Known errors")
+
+        def use(outputs: jax.Array) -> object:
+            p = self.distribution(outputs, targets, outputs[:targets] if has_errors else None)
+            return self.exp_moments(p, outputs[:1]) if is_logged else p
+
+        if is_logged or has_errors:
+            width = self.outputs(targets) + self.shared(targets)
+            jax.eval_shape(use, jax.ShapeDtypeStruct((width,), np.float32))
+
     def target_scaler(self, y: np.ndarray, logged: np.ndarray | None, standardise: bool) -> Scaler:
         """The scaler for (rows, targets) training targets, of which some may be `logged` first.
 
@@ -142,10 +161,8 @@ class Likelihood(Options):
         divided by the mean size, and any other support is not scaled.
         """
         support, scaler = self.support, Scaler.identity(y.shape[1])._replace(logged=logged)
-        if logged is not None and not support.is_real_line:
-            raise InputError(
-                f"{type(self).__name__} models {support} as they are. Drop log_targets."
-            )
+        if not support.is_real_line:
+            self.check_options(y.shape[1], logged is not None, has_errors=False)
         if not standardise or support.discrete or any(support.bounds):
             return scaler
         if support.bounds:
@@ -162,8 +179,7 @@ class Likelihood(Options):
         """
         likelihood, targets = self.adapted(y, y_scaler.scale), y.shape[1]
         likelihood = likelihood.replace(output_scaler=None)
-        if has_errors or y_scaler.logged is not None:
-            _check_hooks(likelihood, targets, has_errors)
+        likelihood.check_options(targets, y_scaler.logged is not None, has_errors)
         if not type(self).__module__.startswith(__package__):  # Those are tested against SciPy.
             _check_support(likelihood, y)
         if standardise and not self.support.is_real_line:
@@ -188,7 +204,7 @@ class Likelihood(Options):
         if self.output_scaler is not None:
             shift, scale = (jnp.array(values, outputs.dtype) for values in self.output_scaler[:2])
             locations, rest = jnp.split(outputs, [targets], axis=-1)
-            outputs = jnp.concatenate([shift + scale * locations, rest], axis=-1)
+            outputs = jnp.concatenate([_expanded(shift + scale * locations), rest], axis=-1)
         p = self.parameters(outputs, targets)
         return p if errors is None else self.with_errors(p, errors)
 
@@ -260,19 +276,6 @@ def check_shape(mean: jax.Array, y: jax.Array) -> None:
     """Losses refuse (n,) against (n, 1), which would broadcast to a wrong number."""
     if mean.shape != y.shape:
         raise InputError(f"Targets have shape {y.shape}, but predictions have {mean.shape}.")
-
-
-def _check_hooks(likelihood: Likelihood, targets: int, has_errors: bool) -> None:
-    """Refuse known errors, or else log targets, now rather than after training."""
-    if has_errors:
-        require_real_line(likelihood, "Known errors")
-
-    def use(outputs: jax.Array) -> object:
-        p = likelihood.distribution(outputs, targets, outputs[:targets] if has_errors else None)
-        return p if has_errors else likelihood.exp_moments(p, outputs[:1])
-
-    width = likelihood.outputs(targets) + likelihood.shared(targets)
-    jax.eval_shape(use, jax.ShapeDtypeStruct((width,), np.float32))
 
 
 def require_real_line(likelihood: Likelihood, what: str) -> None:
@@ -362,7 +365,7 @@ def _output_scaler(likelihood: Likelihood, y: np.ndarray) -> Scaler | None:
         return np.reshape(means, outputs.shape) - wanted
 
     with float64_on_cpu():
-        bracket = elementwise.bracket_root(excess, -1.0, 1.0, args=(wanted, column), maxiter=60)
+        bracket = elementwise.bracket_root(excess, -0.1, 0.1, args=(wanted, column), maxiter=60)
         root = elementwise.find_root(excess, bracket.bracket, args=(wanted, column))
     if not root.success.all() or (root.x[0] == root.x[1]).any():
         return None
@@ -372,9 +375,14 @@ def _output_scaler(likelihood: Likelihood, y: np.ndarray) -> Scaler | None:
 
 @functools.partial(jax.jit, static_argnames="targets")
 def _mean_at(likelihood: Likelihood, output: jax.Array, targets: int) -> jax.Array:
-    """(targets,) where the outputs that set the mean have this value, and the rest are 0."""
+    """(targets,) where the scaled outputs that set the mean have this value, and the rest are 0."""
     outputs = jnp.zeros(likelihood.outputs(targets) + likelihood.shared(targets))
-    return likelihood.mean(likelihood.parameters(outputs.at[:targets].set(output), targets))
+    outputs = outputs.at[:targets].set(_expanded(output))
+    return likelihood.mean(likelihood.parameters(outputs, targets))
+
+
+def _expanded(outputs: jax.Array) -> jax.Array:
+    return LINEAR_OUTPUTS * jnp.sinh(outputs)
 
 
 @contextlib.contextmanager

@@ -10,10 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.special import comb
 
-from uqflax.data.scaling import (
-    Array,
-    Scaler,  # SHIM
-)
+from uqflax.data.scaling import Array
 from uqflax.errors import NotAssessableError
 from uqflax.likelihoods import Support
 from uqflax.likelihoods.likelihood import outer
@@ -281,14 +278,3 @@ def bernstein(u: Array, degree: int) -> Array:
     """(...) -> (..., degree + 1) the basis polynomials, which add up to 1."""
     j = np.arange(degree + 1)
     return comb(degree, j) * u[..., None] ** j * (1 - u[..., None]) ** (degree - j)
-
-
-class Units(NamedTuple):  # SHIM (this whole class)
-    shift: Array
-    scale: Array
-    logged: Array = None
-    limits = None  # type: ignore[misc]
-    apply, undo, log_slope, _namespace = Scaler.apply, Scaler.undo, Scaler.log_slope, Scaler._namespace  # type: ignore[misc]  # fmt: skip  # noqa: E501
-
-    def to_standard(self, y: Array, xp: Array = None) -> Array:
-        return self.apply(y)

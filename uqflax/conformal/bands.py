@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.conformal.intervals import Band, Bounds

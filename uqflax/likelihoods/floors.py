@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.likelihoods.likelihood import Floored

@@ -1,2 +1,0 @@
-# SHIM FILE
-# ruff: noqa
