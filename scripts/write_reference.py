@@ -19,11 +19,12 @@ PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
 WITH_MEMBERS = "Model", "Predictive", "RegressionPredictive", "ClassPredictive"
 # Public only among the package's own files.
 INTERNAL = {
-    "Model": "distance evidence_for inputs judged predict_rows read",
-    "Predictive": "by_target evaluate mixture require_several_draws",
-    "RegressionPredictive": "as_matrix by_target centre_and_spread mixture names_among",
-    "ClassPredictive": "mixture",
-    "uqflax.calibration": "by_fold",
+    "Model": "inputs predict_rows to_run",
+    "Predictive": "as_matrix draw_log_probs draw_summaries epistemic_deviations epistemic_variance "
+    "evaluate including outputs require_several_draws with_outputs",
+    "RegressionPredictive": "as_matrix centre_and_spread draw_pit errors logged names_among",
+    "ClassPredictive": "as_matrix",
+    "uqflax.calibration": "by_fold check_recalibration",
     "uqflax.scores": "by_unit",
 }
 OPENING = """# Reference

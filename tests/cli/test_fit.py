@@ -54,7 +54,7 @@ def test_a_different_run_is_never_overwritten_unasked(uqflax, workdir):
     assert uqflax(FIT).refuses("its data differ")
     assert Path("out/config.json").read_text() == (workdir / "config.json").read_text()
     assert uqflax(f"{FIT} --overwrite").status == 0
-    assert uq.load("out").origin["data"] != uq.load(workdir).origin["data"]
+    assert uq.load("out").provenance["data"] != uq.load(workdir).provenance["data"]
 
 
 def test_a_damaged_run_can_be_fitted_again(uqflax, workdir):
@@ -82,7 +82,7 @@ def test_a_config_file_with_overrides_and_its_own_network(uqflax):
     assert uqflax(line).status == 0
     model = uq.load("out", trust_code=True)
     assert (model.config.method.members, model.config.seed) == (2, 7)
-    assert list(model.predictor.arrays["params"]) == ["kernel"]
+    assert list(model.predictor.draws.arrays["params"]) == ["kernel"]
 
 
 def test_a_diverged_fit_fails_and_saves_nothing(uqflax):

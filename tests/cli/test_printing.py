@@ -1,13 +1,12 @@
 import dataclasses
 
 from uqflax.cli.printing import print_results
-from uqflax.reporting.terminal import evaluation_of
 
 
 def test_names_are_neither_markup_nor_control_codes(model, capsys):
     scores = model.metrics["targets"]["y"]
     names = ["mass [kg]", "[/bold]", "a\x1b[2Jb", "fourth"]
-    evaluation = evaluation_of(model)
+    evaluation = model.evaluation
     renamed = evaluation.scores | {"targets": dict.fromkeys(names, scores)}
     print_results(dataclasses.replace(evaluation, scores=renamed))
     out = capsys.readouterr().out

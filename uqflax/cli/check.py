@@ -24,16 +24,15 @@ from uqflax import diagnostics
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.prediction_files import TRUTH, Roles, read_predictions
 from uqflax.cli.printing import paragraph, verdict_text
-from uqflax.data.names import listing
-from uqflax.data.npz import arrays_in
-from uqflax.data.reading import Reading
-from uqflax.data.table import Table, read_table
 from uqflax.diagnostics.evaluation import non_finite_to_none
 from uqflax.diagnostics.independence import detect_dependence
 from uqflax.errors import InputError
 from uqflax.files import METRICS, PAGE
 from uqflax.options import Options, option
 from uqflax.report import Report, render
+from uqflax.tables.names import listing
+from uqflax.tables.reader import Reading, arrays_in, read_table
+from uqflax.tables.table import Table
 
 Arrays = dict[str, np.ndarray]
 LOG_LIK = ("log_lik", "loglik", "log_likelihood")

@@ -27,21 +27,21 @@ from uqflax.cli import fit
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.printing import paragraph, say
 from uqflax.data.dataset import Dataset
-from uqflax.data.formulas import escaped
 from uqflax.data.sources import Source
 from uqflax.data.splits import Splits
-from uqflax.engine.layout import Hardware
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError
-from uqflax.factories import Factory
+from uqflax.factories import as_factory
 from uqflax.files import PAGE
 from uqflax.methods import METHODS
 from uqflax.model.config import Config, Scaling
+from uqflax.model.evaluate import COVERAGE
 from uqflax.model.overrides import option_types, short_name
 from uqflax.report import ComparisonTable, Report, render
 from uqflax.report.score_tables import SCORE_LABELS, plus_minus
 from uqflax.studies.compare import BEST, WORSE, Compared, Study, compare
-from uqflax.studies.folds import Folding
-from uqflax.studies.paired import COVERAGE
+from uqflax.studies.kfold import Folding
+from uqflax.tables.notation import escaped
 
 CSV, MARKDOWN = "comparison.csv", "comparison.md"
 METHODS_A_TABLE = 3
@@ -93,7 +93,7 @@ def configs_for(values: Values, data: Dataset, methods: Mapping[str, Any]) -> di
     method_options = {name for name in values if name.startswith("method.")}
     configs, unused = {}, set(method_options)
     for name, method in methods.items():
-        fixed = Factory.of(method, METHODS).arguments if isinstance(method, str) else vars(method)
+        fixed = as_factory(method, METHODS).arguments if isinstance(method, str) else vars(method)
         options = option_types(Config(method=method).method)
         left_open = {f"method.{option}" for option in options if option not in fixed}
         applicable = {n: v for n, v in values.items() if n in left_open or n not in method_options}

@@ -22,12 +22,12 @@ import pandas as pd
 from uqflax.cli import fit
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.printing import paragraph, say
-from uqflax.data.formulas import escaped
 from uqflax.data.sources import Source
-from uqflax.engine.layout import Hardware
+from uqflax.engine.mesh import Hardware
 from uqflax.plots import sizes
 from uqflax.report.score_tables import plus_minus
 from uqflax.studies.enough import Curve, Questions, enough
+from uqflax.tables.notation import escaped
 
 TABLE, PICTURE = "enough.csv", "enough.png"
 FLAGS = {

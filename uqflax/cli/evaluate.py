@@ -16,11 +16,10 @@ import json
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.predict import load_model, open_rows
 from uqflax.cli.printing import print_results
-from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
 from uqflax.files import check_file, save_file
 from uqflax.options import Options, option
-from uqflax.reporting.terminal import evaluation_of
+from uqflax.tables.reader import Reading
 
 
 class Evaluating(Options):
@@ -48,5 +47,5 @@ def main(values: Values) -> str:
     if common.json:
         print(json.dumps(model.metrics))
     else:
-        print_results(evaluation_of(model))
+        print_results(model.evaluation)
     return model.verdict.status

@@ -32,24 +32,24 @@ import os
 from uqflax.cli.flags import Common, Flag, Unparsed, Values, build, flags_of, parse_value, values_of
 from uqflax.cli.printing import print_fit, say
 from uqflax.data.dataset import Dataset
-from uqflax.data.names import few, listing
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
 from uqflax.data.splits import Splits
-from uqflax.engine.devices import is_first_host, join_hosts
-from uqflax.engine.layout import Hardware
-from uqflax.engine.runtime import Runtime
+from uqflax.engine.hosts import is_first_host, join_hosts
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
 from uqflax.engine.training import Training
 from uqflax.errors import InputError
 from uqflax.factories import describe
 from uqflax.files import PAGE
 from uqflax.model.config import CHOICES, Config, Scaling
-from uqflax.model.fitting import Saving, fit_dataset
+from uqflax.model.fit import fit_dataset
 from uqflax.model.migration import began_in_format_1
 from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
+from uqflax.model.store import Saving
 from uqflax.options import Options, option
-from uqflax.reporting.terminal import evaluation_of
+from uqflax.tables.names import few, listing
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 from uqflax.tracking import Tracking
 
 
@@ -93,18 +93,18 @@ def main(values: Values) -> str:
 
 def _fit(values: Values) -> str:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
-    runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners())
+    runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners(), progress=True)
     data = read_data(values)
     test, config = read_test_data(values, data), config_for(values, data)
     print_data(source.data, data)
-    with saving.locked() as directory:
-        model = fit_dataset(data, config, test, None, True, saving, runtime, directory)
+    with saving.open() as store:
+        model = fit_dataset(config, data, test, store, runtime)
 
-    evaluation = evaluation_of(model)
+    evaluation = model.evaluation
     print_fit(evaluation)
     was_done = evaluation.saved_report is not None
     say(f"\n{'The same run was already in' if was_done else 'Saved in'} {saving.workdir}")
-    if began_in_format_1(model.origin):
+    if began_in_format_1(model.provenance):
         say("An earlier uqflax began it, so it keeps that one's splits, scaling and sets.")
         say("--overwrite fits it again with today's.")
     say(f"The evidence is in {saving.workdir.rstrip('/')}/{PAGE}")
@@ -112,17 +112,17 @@ def _fit(values: Values) -> str:
 
 
 def read_data(values: Values) -> Dataset:
-    reading = build(Reading, values)
+    config, reading = _base_config(values), build(Reading, values)
     x, y = build(Source, values, ["data"]).open(reading)
-    return Dataset.infer(x, y, build(Columns, values), reading, groups=values.get("groups"))
+    return config.read(x, y, columns=build(Columns, values), reading=reading)
 
 
 def read_test_data(values: Values, data: Dataset) -> Dataset | None:
     """The rows of any --test_data, read as `data` were."""
     if not (name := build(Common, values).test_data):
         return None
-    x, y = build(Source, values | {"data": name}).open(data.reading)
-    return Dataset.following(data.schema, data.reading, x, y)
+    x, y = build(Source, values | {"data": name}).open(data.schema.reading)
+    return Dataset.read_like(data.schema, x, y)
 
 
 def config_for(values: Values, data: Dataset) -> Config:
@@ -154,7 +154,7 @@ def print_data(name: str, data: Dataset) -> None:
     if table.delimiter:
         marks = f"delimiter {table.delimiter!r}, decimal mark {table.notation.decimal!r}"
         dialect = f" ({table.encoding}, {marks})"
-    say(f"Read {len(data.x):,} rows from {name}{dialect}")
+    say(f"Read {len(data):,} rows from {name}{dialect}")
     if schema.classes:
         classes = f", with the classes {listing(list(map(str, schema.classes)))}"
     say(f"  Target    {listing(schema.targets, 30)}{classes}")

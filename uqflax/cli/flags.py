@@ -95,7 +95,7 @@ Sections = Mapping[str, Sequence[Flag]]  # a command's flags, under the headings
 def flags_of(*classes: type[Options], only: str = "", without: str = "") -> list[Flag]:
     """The flags of these classes. `only` and `without` are names with spaces between them."""
     return [
-        Flag(field.name, field.type | None if field.default is None else field.type, _help(field))
+        Flag(field.name, _declared_type(field), _help(field))
         for cls in classes
         for field in _option_fields(cls)
         if (not only or field.name in only.split()) and field.name not in without.split()
@@ -117,11 +117,15 @@ def parse(command: str, arguments: Sequence[str], sections: Sections) -> Values:
         raise cause if isinstance(cause, InputError) else InputError(f"{error}.") from None
     if stray:
         raise InputError(f"Unexpected {stray[0]!r}. Write --flag=value, or --flag and --noflag.")
-    values = {}
+    values: Values = {}
     for flag in (*known.values(), *prefixed):
-        if (parsed := parser[flag.name]).present:
-            is_repeated = isinstance(parsed, flags.MultiFlag)
-            values[flag.key] = sum(parsed.value, ()) if is_repeated else parsed.value
+        if parser[flag.name].present:
+            value = getattr(
+                parser, flag.name
+            )  # A list flag gives a tuple each time it is repeated.
+            values[flag.key] = (
+                sum(value, ()) if isinstance(parser[flag.name], flags.MultiFlag) else value
+            )
     return _read_config(command, values["config"], known) | values if "config" in values else values
 
 
@@ -191,7 +195,9 @@ def _define_flag(parser: flags.FlagValues, flag: Flag, heading: str | None = Non
     reader = _Parser(flag)
     common: dict[str, Any] = {"flag_values": parser, "module_name": heading}
     if reader.kind == tuple[str, ...] and not flag.owner:
-        flags.DEFINE_multi(reader, None, flag.name, None, flag.help.rstrip("."), **common)
+        flags.DEFINE_multi(
+            reader, flags.ArgumentSerializer(), flag.name, None, flag.help.rstrip("."), **common
+        )
     else:
         flags.DEFINE(reader, flag.name, None, flag.help, boolean=reader.kind is bool, **common)
 
@@ -256,6 +262,11 @@ def _unknown(command: str, prefix: str, name: str, known: Collection[str]) -> In
 
 def _option_fields(cls: type[Options]) -> list[dataclasses.Field]:
     return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
+
+
+def _declared_type(field: dataclasses.Field) -> Any:
+    declared: Any = field.type
+    return declared | None if field.default is None else declared
 
 
 def _help(field: dataclasses.Field) -> str:

@@ -43,7 +43,7 @@ def run() -> NoReturn:
         gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
         atexit.register(gc.freeze)  # or Python would search them all once more as it ends
         from uqflax.engine.compile_cache import use_compile_cache
-        from uqflax.engine.devices import use_all_cores
+        from uqflax.engine.mesh import use_all_cores
 
         use_all_cores()
         use_compile_cache()

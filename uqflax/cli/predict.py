@@ -20,18 +20,16 @@ import pandas as pd
 
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.printing import say
-from uqflax.data.cells import NUMBER
-from uqflax.data.formulas import escaped
-from uqflax.data.names import listing
-from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.data.table import Table
 from uqflax.errors import InputError, warn
 from uqflax.files import check_file, save_file
-from uqflax.model import Model, load
-from uqflax.model.calibrating import Conformal
+from uqflax.model.model import Model, load
 from uqflax.options import Options, option
 from uqflax.predictive import ClassPredictive, RegressionPredictive
+from uqflax.tables.names import listing
+from uqflax.tables.notation import NUMBER, escaped
+from uqflax.tables.reader import Reading
+from uqflax.tables.table import Table
 
 SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 
@@ -72,11 +70,12 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
     p = model.predict(x, errors=errors, passes=passes)
     # The guarantee is for the draws that were calibrated, not for another number of passes.
     calibrated = None if passes else p
-    conformal = Conformal.of(model.folds, model.inputs(x), errors, calibrated, model.config.sets)
+    conformal = model.calibration.conformal(model.inputs(x), errors, calibrated)
     if isinstance(p, ClassPredictive):
         columns = _classification_columns(p, conformal.sets_with_warning(coverage), model)
     else:
-        columns = _regression_columns(p, *conformal.interval(coverage), model)
+        lower, upper = conformal.interval(coverage)
+        columns = _regression_columns(p, lower, upper, model)
     columns["extrapolating"] = model.extrapolating(x)
     if taken := [name for name in columns if name in given]:
         raise InputError(f"The data already has a column {taken[0]!r}. Rename or remove it.")
@@ -86,7 +85,7 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
 def _regression_columns(
     p: RegressionPredictive, lower: np.ndarray, upper: np.ndarray, model: Model
 ) -> dict[str, Any]:
-    logged = p.units.logged  # The mean of such a target can lie far above all its likely values.
+    logged = p.logged  # The mean of such a target can lie far above all its likely values.
     epistemic = p.epistemic_std if p.draws > 1 else np.full(p.mean.shape, "not assessable")
     parts = {
         "mean": p.mean,
@@ -128,7 +127,7 @@ def load_model(values: Values) -> Model:
 def open_rows(model: Model, name: str, values: Values) -> tuple[Any, Any]:
     """`(x, y)` as `Source.open` gives them, from a file that is named as for --data."""
     # The fit's missing markers still hold. How this file is written is guessed afresh.
-    missing = (*model.reading.missing, *values.get("missing", ()))
+    missing = (*model.schema.reading.missing, *values.get("missing", ()))
     source = build(Source, values | {"data": name})
     return source.open(build(Reading, values | {"missing": missing}))
 

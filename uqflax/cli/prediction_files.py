@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from uqflax.data.cells import MISSING_LABELS
-from uqflax.data.columns import counts_rows, holds_numbers, why_left_out
-from uqflax.data.names import find_columns, fold, listing, match
-from uqflax.data.sentinels import find_sentinels
-from uqflax.data.table import Table
 from uqflax.diagnostics.evidence import ROUNDING, ClassEvidence, Evidence, RegressionEvidence
 from uqflax.errors import InputError
 from uqflax.options import Options, option
+from uqflax.tables.kinds import counts_rows, holds_numbers, why_left_out
+from uqflax.tables.names import find_columns, fold, listing, match
+from uqflax.tables.notation import MISSING_LABELS
+from uqflax.tables.roles import find_sentinels
+from uqflax.tables.table import Table
 
 TRUTH = re.compile(r"(?i)y|y.?(true|test|obs)|true|truth|target|obs|observed|actual|labels?")
 WORDS = {"mean": "mean|mu|pred|prediction|predicted|hat", "std": "std|sd|sigma|stddev|stdev"}

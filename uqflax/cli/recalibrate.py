@@ -15,12 +15,10 @@ uqflax recalibrate --workdir=out --data=new.csv --output=out2 [--test_data=test.
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.predict import load_model, open_rows
 from uqflax.cli.printing import print_fit, say
-from uqflax.data.reading import Reading
 from uqflax.data.sources import Source
-from uqflax.model import storage
 from uqflax.model.store import Store
 from uqflax.options import Options, option
-from uqflax.reporting.terminal import evaluation_of
+from uqflax.tables.reader import Reading
 
 
 class Recalibrating(Options):
@@ -49,7 +47,7 @@ def main(values: Values) -> str:
         if common.test_data:
             x, y = open_rows(model, common.test_data, values)
             model = model.tested(x, y, coverage=common.coverage)
-        store.save(storage.to_run(model, model.report_html()))
-    print_fit(evaluation_of(model))
+        store.save(model.to_run())
+    print_fit(model.evaluation)
     say(f"\nSaved in {options.output}")
     return model.verdict.status

@@ -28,18 +28,27 @@ import numpy as np
 from uqflax.cli import fit
 from uqflax.cli.flags import Common, Values, build, flags_of, values_of
 from uqflax.cli.printing import say
-from uqflax.data.reading import Reading
-from uqflax.data.roles import Columns
 from uqflax.data.sources import Source
 from uqflax.errors import InputError
-from uqflax.factories import Factory, describe
+from uqflax.factories import Factory, as_factory, describe
 from uqflax.files import PAGE
 from uqflax.model.config import CHOICES, Config
 from uqflax.model.overrides import short_name
 from uqflax.options import Options, option
 from uqflax.report import Report, render
-from uqflax.studies.network_sbc import LIKELIHOOD, METHOD, NETWORK, ROWS, design, sbc
-from uqflax.studies.replicates import Replicates, Sbc, sbc_custom
+from uqflax.studies.sbc import (
+    LIKELIHOOD,
+    METHOD,
+    NETWORK,
+    ROWS,
+    Replicates,
+    Sbc,
+    design,
+    sbc,
+    sbc_custom,
+)
+from uqflax.tables.reader import Reading
+from uqflax.tables.roles import Columns
 
 RESULTS = "sbc.json"
 Description = dict[str, str]  # what was tested, part by part
@@ -48,7 +57,7 @@ Description = dict[str, str]  # what was tested, part by part
 def _functions(given: str | Mapping[str, Any]) -> dict[str, Factory]:
     """From a mapping of names to functions, or from importable names between commas."""
     named = {name: name for name in given.split(",")} if isinstance(given, str) else given
-    return {name: Factory.of(function) for name, function in named.items()}
+    return {name: as_factory(function) for name, function in named.items()}
 
 
 class Simulating(Options):
@@ -59,11 +68,11 @@ class Simulating(Options):
 
 
 class CustomModel(Options):
-    prior: Any = option(None, "Your own model: key -> theta.", convert=Factory.of)
-    simulate: Any = option(None, "(key, theta) -> data.", convert=Factory.of)
-    fit: Any = option(None, "(key, data) -> draws of theta.", convert=Factory.of)
-    log_likelihood: Any = option(None, "(theta, data) -> a number.", convert=Factory.of)
-    identified: Any = option(None, "theta -> what to rank in its place.", convert=Factory.of)
+    prior: Any = option(None, "Your own model: key -> theta.", convert=as_factory)
+    simulate: Any = option(None, "(key, theta) -> data.", convert=as_factory)
+    fit: Any = option(None, "(key, data) -> draws of theta.", convert=as_factory)
+    log_likelihood: Any = option(None, "(theta, data) -> a number.", convert=as_factory)
+    identified: Any = option(None, "theta -> what to rank in its place.", convert=as_factory)
 
 
 FLAGS = {
@@ -106,7 +115,7 @@ def _test_method(values: Values, study: Values) -> tuple[Sbc, Description]:
     config = fit.config_for(defaults | values, data)
     chosen = {name: getattr(config, name) for name in CHOICES}
     result = sbc(data, rows=rows, training=config.training, **chosen, **study)
-    count = min(rows or len(data.x), len(data.x))
+    count = min(rows or len(data), len(data))
     inputs = f"{count:,} rows of {source.data}" if source.data else f"{count:,} rows at random"
     described = {name: describe(chosen[name], CHOICES[name]) for name in CHOICES}
     return result, described | {"inputs": inputs}

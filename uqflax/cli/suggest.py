@@ -16,12 +16,12 @@ uqflax suggest --workdir=out --bounds=mass=1:5,metal=iron:tin --training_range
 
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.predict import check_output, input_columns, load_model, open_rows, write_output
-from uqflax.data.reading import Reading
-from uqflax.data.table import Table, as_table
+from uqflax.data.inputs import take_rows
 from uqflax.errors import InputError
 from uqflax.options import Options, option
-from uqflax.studies.bounds import candidates_within, parse_bounds
-from uqflax.studies.suggest import Batch, suggest
+from uqflax.studies.suggest import Picking, candidates_within, parse_bounds, suggest
+from uqflax.tables.reader import Reading, as_table
+from uqflax.tables.table import Table
 
 
 class Candidates(Options):
@@ -36,7 +36,7 @@ class Candidates(Options):
 FLAGS = {
     "Suggestion": [
         *flags_of(Common, only="workdir trust_code output overwrite"),
-        *flags_of(Candidates, Batch),
+        *flags_of(Candidates, Picking),
     ],
     "Reading": flags_of(Reading),
 }
@@ -44,7 +44,7 @@ FLAGS = {
 
 def main(values: Values) -> None:
     common = build(Common, values, ["workdir"])
-    options, wanted = build(Candidates, values), build(Batch, values)
+    options, wanted = build(Candidates, values), build(Picking, values)
     if bool(options.candidates) == bool(options.bounds or options.training_range):
         raise InputError("Give either --candidates, or --bounds or --training_range.")
     check_output(common, options.candidates)
@@ -58,5 +58,5 @@ def main(values: Values) -> None:
         raise InputError("--candidates must be a table. For images, use uqflax.studies.suggest.")
     exclude = open_rows(model, options.exclude, values)[0] if options.exclude else None
     rows = suggest(model, table, wanted.count, exclude=exclude, seed=wanted.seed)
-    far = model.territory.is_outside(model.predictor.standardised(model.inputs(table)[rows]))
+    far = model.predictor.is_extrapolating(take_rows(model.inputs(table), rows))
     write_output(common, input_columns(table).iloc[rows], table, far.sum())

@@ -20,14 +20,13 @@ from uqflax.cli import fit
 from uqflax.cli.flags import Values, build, flags_of
 from uqflax.cli.printing import print_fit, say
 from uqflax.data.sources import Source
-from uqflax.engine.layout import Hardware
-from uqflax.engine.runtime import Runtime
+from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware
 from uqflax.model.config import Config
-from uqflax.model.fitting import Saving
 from uqflax.model.overrides import full_name
-from uqflax.model.workdir import TABLE
+from uqflax.model.run_files import TABLE
+from uqflax.model.store import Saving
 from uqflax.report.score_tables import plus_minus
-from uqflax.reporting.terminal import evaluation_of
 from uqflax.studies.search import Search
 from uqflax.studies.sweep import Swept, in_words, sweep_dataset
 from uqflax.tracking import Tracking
@@ -39,7 +38,7 @@ FLAGS = {"Search": flags_of(Search), **fit.FLAGS, "Devices and hosts": flags_of(
 def main(values: Values) -> str:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
     search = build(Search, values, ["search"])
-    runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners())
+    runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners(), progress=True)
     data = fit.read_data(values)
     test = fit.read_test_data(values, data)
     fit.print_data(source.data, data)
@@ -47,10 +46,10 @@ def main(values: Values) -> str:
     def configure(setting: Values) -> Config:
         return fit.config_for(values | {full_name(n): v for n, v in setting.items()}, data)
 
-    with saving.locked() as directory:
-        result = sweep_dataset(data, search, configure, test, True, saving, runtime, directory)
+    with saving.open() as store:
+        result = sweep_dataset(search, configure, data, test, store, runtime)
     _print_settings(result)
-    print_fit(evaluation_of(result.model))
+    print_fit(result.model.evaluation)
     say(f"\nThe winner, its report and {TABLE} are in {saving.workdir}")
     return result.model.verdict.status
 
