@@ -6,13 +6,14 @@ from flax import nnx
 
 import uqflax as uq
 from tests import small
-from uqflax.cli import compare, fit
-from uqflax.cli.flags import flags_of, parse
+from uqflax.cli import compare, fit, sweep
+from uqflax.cli.flags import build, flags_of, parse
 from uqflax.cli.main import COMMANDS
 from uqflax.errors import InputError
 from uqflax.model.config import CHOICES
 from uqflax.model.overrides import OWNERS, SHORT_NAMES
 from uqflax.options import option
+from uqflax.studies.search import Search, configured
 
 CLASHING, LAYERS = f"{__name__}.Clashing", f"{__name__}.Layers"
 
@@ -115,6 +116,16 @@ def test_a_config_file_nests_them_and_flags_override_it(tmp_path, monkeypatch):
     assert config_from("--members=5", config_file(tmp_path, *lines)).method.members == 5
     with pytest.raises(InputError, match=r"method\.members is set twice"):
         config_from("", config_file(tmp_path, *lines, "config.members = 4"))
+
+
+def test_a_search_tells_a_methods_option_from_the_flag_of_that_name(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    file = config_file(tmp_path, "config.search = dict(method=dict(steps=[2, 3]), steps=[30])")
+    settings = build(Search, parse("sweep", [file], sweep.FLAGS)).settings(seed=0)
+    data, config = small.dataset(*small.curve()), config_from(f"--method={CLASHING}")
+    for configure in fit.config_for, lambda values, data: configured(config, data, values):
+        configs = [configure({"method": CLASHING} | setting, data) for setting in settings]
+        assert [(c.method.steps, c.training.steps) for c in configs] == [(2, 30), (3, 30)]
 
 
 def test_a_comparison_gives_a_prefixed_option_to_the_methods_that_have_it():

@@ -30,7 +30,7 @@ from uqflax.errors import InputError
 from uqflax.files import METRICS, PAGE
 from uqflax.options import Options, option
 from uqflax.report import Report, render
-from uqflax.tables.names import listing
+from uqflax.tables.names import few, listing
 from uqflax.tables.reader import Reading, arrays_in, read_table
 from uqflax.tables.table import Table
 
@@ -88,7 +88,7 @@ def _check_predictions(table: Table, roles: Roles) -> Checked:
         unit = "line" if table.delimiter else "row"
         notes.append(
             f"Left out {len(missing):,} of {len(table):,} rows, which lack the truth or a "
-            f"prediction: {unit}{'s' * (len(missing) > 1)} {listing(missing)}."
+            f"prediction: {unit}{'s' * (len(missing) > 1)} {few(missing, 12)}."
         )
     if any(f"{target}_aleatoric_std" in table.names for target in columns["target"]):
         notes.append(AS_NORMAL)
@@ -161,9 +161,9 @@ def _check_chains(arrays: Arrays) -> Checked:
     lines += [f"Convergence: {result.status}", paragraph(result.summary)]
     metrics: dict[str, Any] = {"status": result.status, "summary": result.summary}
     metrics |= {"chains": chains, "draws": length}
-    if result.rhat is None:
+    if result.rhat is None or result.stuck is None:
         return Checked("\n".join(lines), {"convergence": metrics}, {})
-    values = np.column_stack([result.rhat, result.ess_bulk, result.ess_tail]).tolist()
+    values = np.array([result.rhat, result.ess_bulk, result.ess_tail]).T.tolist()
     by_name = {
         name: dict(zip(("rhat", "ess_bulk", "ess_tail"), map(non_finite_to_none, row), strict=True))
         for name, row in zip(quantities, values, strict=True)
@@ -193,7 +193,7 @@ def _check_log_lik(log_lik: np.ndarray) -> Checked:
     result, high = diagnostics.check_loo(loo), loo.influential.tolist()
     estimate = f"{loo}; p_loo {loo.p_loo:,.2f}"
     lines = [read, f"Leave-one-out: {result.status}", paragraph(result.summary), f"  {estimate}"]
-    lines += [paragraph(f"High k-hat, counting from 0: {listing(high)}")] if high else []
+    lines += [paragraph(f"High k-hat, counting from 0: {few(high, 12)}")] if high else []
     metrics = {"status": result.status, "summary": result.summary, "draws": draws}
     metrics |= {
         "elpd": loo.elpd,
