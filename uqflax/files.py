@@ -47,7 +47,6 @@ class Directory:
     def __init__(self, path: StrPath):
         self.name = os.fspath(path)  # as the user gave it, for messages
         self.path = resolve(path)
-        self.place = path  # SHIM
 
     def pointer(self) -> Pointer:
         try:

@@ -18,6 +18,7 @@ from uqflax.engine.hosts import any_host, barrier, write_once
 from uqflax.errors import FitError, InputError
 from uqflax.files import CELL, Content, StrPath, is_local, write
 from uqflax.model.migration import ADDED, began_in_format_1
+from uqflax.model.provenance import Provenance
 from uqflax.model.run_files import (
     CELLS,
     CONFIG,
@@ -35,7 +36,6 @@ from uqflax.model.run_files import (
 )
 from uqflax.options import Options, option
 
-Provenance = dict[str, Any]
 Result = dict[str, Any]  # the JSON values that a study keeps of one cell
 
 TOO_LONG_TO_QUOTE = ("data", "test data", "columns", "start")  # parts of a provenance
