@@ -24,12 +24,12 @@ def examples(page, section=None):
 
 def run(blocks, page, tmp_path, monkeypatch):
     """Run the blocks in order, as one script. Fits that leave `steps` to its default take 100."""
-    for_rows = uq.Training.for_rows
+    resolve = uq.Training.resolve
 
     def shortened(training, *args, **options):
-        return for_rows(training.replace(steps=training.steps or 100), *args, **options)
+        return resolve(training.replace(steps=training.steps or 100), *args, **options)
 
-    monkeypatch.setattr(uq.Training, "for_rows", shortened)
+    monkeypatch.setattr(uq.Training, "resolve", shortened)
     monkeypatch.setattr(uq, "use_all_cores", lambda: None)  # The tests have set up their devices.
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
