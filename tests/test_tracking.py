@@ -73,11 +73,7 @@ def log(folder, blocks, model=None, run_id="abc"):
 
 
 def with_evaluation(model, **changes):
-    evaluation = dataclasses.replace(tracking._evaluation_of(model), **changes)  # SHIM
-    return SimpleNamespace(
-        **{n: getattr(model, n) for n in ("temperature", "metrics", "verdict")},
-        evaluation=evaluation,
-    )
+    return dataclasses.replace(model, evaluation=dataclasses.replace(model.evaluation, **changes))
 
 
 def files(folder):

@@ -29,7 +29,7 @@ from uqflax.report.page import report_for
 if TYPE_CHECKING:
     import wandb
 
-    from uqflax.model import Model
+    from uqflax.model.model import Model
 
 Row = dict[str, Any]  # what one call logs, by key
 
@@ -101,7 +101,7 @@ class WandB(Listener):
         try:
             if model is not None and self._sender.is_alive():
                 temperature = {f"{CALIBRATION}/temperature": float(np.mean(model.temperature))}
-                self._sender.rows.put(results(_evaluation_of(model)) | temperature)  # SHIM
+                self._sender.rows.put(results(model.evaluation) | temperature)
         except Exception as error:
             self._sender.warning = f"The results are not logged to W&B: {error!r}."
         finally:
@@ -128,24 +128,6 @@ class WandB(Listener):
         if self._sender.warning and not self._has_warned:
             self._has_warned = True
             warnings.warn(self._sender.warning, UqflaxWarning, stacklevel=3)
-
-
-def _evaluation_of(model: Any) -> Evaluation:  # SHIM
-    if hasattr(model, "evaluation"):
-        return model.evaluation
-    page = model.page
-    rest = (
-        {"saved_report": page}
-        if isinstance(page, str)
-        else {
-            "evidence": page.evidence,
-            "history": page.history,
-            "chains": page.chains,
-            "pointwise_loo": page.loo,
-            "loo_lines": page.loo_lines,
-        }
-    )
-    return Evaluation.from_metrics(model.metrics, targets=model.schema.targets, **rest)
 
 
 def curves(block: Block, members: set[str]) -> Row:

@@ -192,7 +192,7 @@ assert not {"jax", "matplotlib.pyplot", "scipy.stats"} & set(sys.modules)
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_a_models_page_is_a_function_of_its_evaluation(undrawn, rng):
+def test_a_models_page_is_a_function_of_its_evaluation(real_report, undrawn, rng):
     evidence = with_z(rng.normal(size=30))
     evaluation = diagnostics.Evaluation(
         targets=evidence.names,

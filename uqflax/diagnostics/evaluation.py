@@ -12,6 +12,7 @@ import pandas as pd
 from uqflax.diagnostics.elpd import Loo
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.verdict import Verdict
+from uqflax.scores import interval_scores, of_classes, of_numbers, set_scores, worst_class
 
 Scores = dict[str, Any]  # by name, as in metrics.json
 WORST_CLASS = "worst_class", "worst_class_coverage", "worst_class_coverage_se", "worst_class_rows"
@@ -99,8 +100,6 @@ def _regression_scores(
     evidence: RegressionEvidence, target: int, units: np.ndarray | None
 ) -> tuple[Scores, dict[float, Scores]]:
     """One target's scores, and those of its intervals by level."""
-    from uqflax.scores import interval_scores, of_numbers
-
     arrays = evidence.y, evidence.mean, evidence.std, evidence.log_prob, evidence.crps, evidence.pit
     y = evidence.y[:, target]
     by_level = {
@@ -114,8 +113,6 @@ def _classification_scores(
     evidence: ClassEvidence, units: np.ndarray | None
 ) -> tuple[Scores, dict[float, Scores]]:
     """The scores of the probabilities, and those of the sets by level."""
-    from uqflax.scores import of_classes, set_scores, worst_class
-
     by_level = {
         level: set_scores(sets, evidence.y, units)
         | worst_class(sets, evidence.y, evidence.classes, units)

@@ -75,8 +75,6 @@ class Evidence:
 
         return cls(**join([vars(part) for part in parts]))
 
-    at, joined = take, concatenate  # SHIM
-
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class RegressionEvidence(Evidence):

@@ -57,11 +57,6 @@ class Territory(NamedTuple):
         contrast = None if channels is None else _least_contrast(reference, channels)
         return cls(reference, np.asarray(radius), low, high, _margin(distinct), gaps, contrast)
 
-    of = from_sample  # SHIM
-
-    def with_channels(self, channels: int) -> Self:  # SHIM
-        return self._replace(least_contrast=_least_contrast(self.reference, channels))
-
     def distance(self, x: np.ndarray) -> np.ndarray:
         """(rows,) the distance of (rows, inputs) to their fifth neighbour, in radii."""
         return _distance(x, self.reference, NEIGHBOURS) / (self.radius + 1e-6)

@@ -32,12 +32,6 @@ class Setting(NamedTuple):
         """Whether the flags hold this one. A bare "--folds" stands for every value."""
         return self.flag in flags or Setting(self.option).flag in flags
 
-    def partition(self, separator: str) -> tuple[str, str, str]:  # SHIM
-        return self.flag.partition(separator)
-
-    def removeprefix(self, prefix: str) -> str:  # SHIM
-        return self.flag.removeprefix(prefix)
-
 
 # Every setting that a verdict suggests.
 STUDENT_T, MIXTURE = Setting("likelihood", "student_t"), Setting("likelihood", "mixture")

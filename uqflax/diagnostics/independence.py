@@ -74,10 +74,6 @@ def find_independent_rows(evidence: Evidence) -> IndependentRows:
     return IndependentRows(units, _one_row_per_unit(units, len(evidence), rng), span, (name, drift))
 
 
-class Independent:  # SHIM
-    of = staticmethod(find_independent_rows)
-
-
 def detect_dependence(evidence: AnyEvidence) -> AnyEvidence:
     """Anyone's evidence, with the `units` and `times` that its rows show, unless it has them."""
     is_known = evidence.units is not None and evidence.times is not None
@@ -93,9 +89,6 @@ def detect_dependence(evidence: AnyEvidence) -> AnyEvidence:
     found = search_rows(search, rows, evidence.units, find_groups=bool(evidence.inputs))
     times = rows if evidence.times is None and found.order.is_telling else evidence.times
     return dataclasses.replace(evidence, units=found.groups, times=times)
-
-
-with_dependence = detect_dependence  # SHIM
 
 
 def _sort_keys(evidence: Evidence) -> tuple[np.ndarray, np.ndarray]:

@@ -55,10 +55,6 @@ class Report:
     ranks: RankCheck | None = None
     comparison: ComparisonTable | None = None
 
-    def __post_init__(self) -> None:  # SHIM
-        if type(old := vars(self)["comparison"]) is tuple:
-            vars(self)["comparison"] = ComparisonTable(old[0], old[1][0], old[1][1], old[2])
-
     @functools.cached_property
     def sections(self) -> list[gallery.Section]:
         """The pictures, drawn once for both the page and the logs."""

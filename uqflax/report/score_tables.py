@@ -65,10 +65,6 @@ def score_section(scores: Scores) -> ScoreSection:
     return ScoreSection(caption, overview, full, list(notes))
 
 
-def score_tables(scores: Scores) -> str:  # SHIM
-    return str(score_section(scores))
-
-
 def scored_rows(scores: Scores) -> str:
     """How many rows were scored, and how many of them were not new."""
     rows, seen = scores["rows"], scores.get("rows_seen_in_fit")
@@ -89,9 +85,6 @@ def level_notes(target: Scores) -> Iterator[str]:
 def describe_worst_class(scores: Scores) -> str:
     """The class that the sets of one level cover least, and on how many rows."""
     return f"{str(scores['worst_class'])!r} ({scores['worst_class_rows']:,} rows checked)"
-
-
-from uqflax.report.score_tables import describe_worst_class as worst_class  # noqa  # SHIM
 
 
 def plus_minus(value: float, error: float | None) -> str:
