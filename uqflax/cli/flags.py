@@ -38,7 +38,7 @@ OTHER_NAMES = {"--epochs": "--steps", "--lr": "--learning_rate", "--out": "--out
 class Common(Options):
     """The options that several commands have. Each command takes those that it needs."""
 
-    workdir: str = option("", "The directory that holds the model, or keeps the results.")
+    workdir: str = option("", "The directory that fit wrote, or one for a study's results.")
     output: str = option("", "A .csv, .tsv or .parquet file. Default: standard output.")
     overwrite: bool = option(False, "Replace what the command writes, if it exists.")
     config: str = option("", "A Python file whose get_config() sets any of the flags.")

@@ -101,7 +101,7 @@ def _regression_columns(
         f"{target}_{part}": values.reshape(len(p), -1)[:, t]
         for t, target in enumerate(model.schema.targets)
         for part, values in parts.items()
-        if part != "median" or logged[t]
+        if part != "median" or (logged is not None and logged[t])
     }
 
 

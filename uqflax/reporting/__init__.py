@@ -1,1 +1,1 @@
-"""What people read: terminal summaries and tables of predictions."""
+# SHIM FILE
