@@ -1,7 +1,6 @@
 """Every command saves in one way: locked, whole at any kill, and sparing the user's files."""
 
 import contextlib
-import dataclasses
 import importlib
 import itertools
 import json
@@ -21,6 +20,7 @@ import pytest
 import uqflax as uq
 from tests import small
 from tests.model.test_resume import stop
+from tests.model.test_run_files import marked
 from uqflax import files
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
@@ -170,9 +170,7 @@ def test_two_kills_of_any_save_leave_old_or_new_files(tmp_path, monkeypatch):
 
 def test_two_kills_of_a_models_save_leave_one_run_with_its_report(model, tmp_path, monkeypatch):
     def save(number):
-        dataclasses.replace(model, notes=(str(number),), page=str(number)).save(
-            "out", overwrite=True
-        )
+        marked(model, str(number)).save("out", overwrite=True)
 
     def check():
         loaded = uq.load("out")
@@ -217,7 +215,7 @@ def test_two_kills_of_a_command_leave_one_whole_result(uqflax, workdir, name, mo
     shutil.copytree(workdir, "run")
     for number in range(3):
         small.table(40, number + 1).assign(sd=1.0).to_csv(f"new{number}.csv", index=False)
-    for module in ("model.model", "cli.check", "cli.sbc", "cli.compare"):
+    for module in ("report.page", "cli.check", "cli.sbc", "cli.compare"):
         quick = lambda _: f"report {next(count)}"  # noqa: E731
         monkeypatch.setattr(importlib.import_module(f"uqflax.{module}"), "render", quick)
     count = itertools.count()
@@ -259,8 +257,7 @@ with Directory("out").locked() as directory:
 
 def test_loading_while_another_thread_saves_harms_neither(model, tmp_path):
     def save(number):
-        numbered = dataclasses.replace(model, notes=(str(number),), page=str(number))
-        numbered.save(tmp_path, overwrite=True)
+        marked(model, str(number)).save(tmp_path, overwrite=True)
 
     save(0)
     with ThreadPoolExecutor(1) as pool:

@@ -9,23 +9,38 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from flax import nnx
 
 import uqflax as uq
-from tests.small import fit, table
+from tests.small import ROWS, fit, table
 from uqflax.model.run_files import FORMAT
 
 HERE = Path(__file__).parent
 
 
+class Masked(nnx.Module):
+    def __init__(self, inputs, outputs, rngs):
+        self.embed = nnx.Embed(8, outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return (self.embed(x["ids"]) * x["mask"][..., None]).sum(axis=1)
+
+
+def tokens(rows, seed):
+    rng = np.random.default_rng(seed)
+    x = {"mask": rng.random((rows, 6)) < 0.8, "ids": rng.integers(0, 8, (rows, 6), np.int32)}
+    return x, (x["ids"] * x["mask"]).sum(axis=1) + rng.normal(size=rows)
+
+
 def answers(model):
-    rows = table(5, seed=1)
+    rows = table(5, seed=1) if model.schema.is_table else tokens(5, seed=1)[0]
     p, (lower, upper) = model.predict(rows), model.interval(rows, coverage=0.9)
     return {"mean": p.mean, "std": p.std, "lower": lower, "upper": upper}
 
 
-def freeze(directory):
-    model = fit(table(), "energy")
-    dataclasses.replace(model, page="").save(directory)
+def freeze(model, directory):
+    evaluation = dataclasses.replace(model.evaluation, saved_report="")
+    dataclasses.replace(model, evaluation=evaluation).save(directory)
     for marker in directory.rglob("commit_success.txt"):  # Orbax writes its absolute path there.
         marker.write_text("Checkpoint commit was successful\n")
     (directory / ".lock").unlink()
@@ -33,13 +48,22 @@ def freeze(directory):
     (directory / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
-def test_a_frozen_run_opens_and_predicts_as_it_did(version):
-    directory = HERE / f"format_{version}"
+def assert_predicts_as_it_did(directory, **own_code):
     expected = json.loads((directory / "expected.json").read_text())
-    for name, values in answers(uq.load(directory)).items():
+    for name, values in answers(uq.load(directory, **own_code)).items():
         np.testing.assert_allclose(values, expected[name], rtol=1e-5, err_msg=name)
 
 
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_frozen_run_opens_and_predicts_as_it_did(version):
+    assert_predicts_as_it_did(HERE / f"format_{version}")
+
+
+@pytest.mark.parametrize("version", range(3, FORMAT + 1))
+def test_a_frozen_run_on_a_dict_of_inputs_does_too(version):
+    assert_predicts_as_it_did(HERE / f"format_{version}_dict", network=Masked)
+
+
 if __name__ == "__main__":
-    freeze(HERE / f"format_{FORMAT}")
+    freeze(fit(table(), "energy"), HERE / f"format_{FORMAT}")
+    freeze(fit(*tokens(ROWS, seed=0), network=Masked), HERE / f"format_{FORMAT}_dict")

@@ -19,7 +19,8 @@ from tests import own, small
 from tests.model.released.make_runs import FINISHED, INTERRUPTED, answers
 from tests.model.test_resume import Heard
 from uqflax.cli.main import main
-from uqflax.model.migration import format_1_origin
+from uqflax.model.migration import format_1_provenance
+from uqflax.model.run_files import FORMAT
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 SOME = list(FINISHED) if os.getenv("UQFLAX_TEST_ALL") else ["wild"]
@@ -67,7 +68,7 @@ def test_it_answers_as_it_did_and_its_command_only_reprints_it(released, name, c
 def test_it_survives_being_saved_again(released, name, capsys):
     command = released(name)
     uq.load(name, trust_code=True).save(name, overwrite=True)
-    assert json.loads(Path(name, "config.json").read_text())["uqflax_format"] == 2
+    assert json.loads(Path(name, "config.json").read_text())["uqflax_format"] == FORMAT
     assert [entry.name for entry in Path(name, "checkpoints").iterdir()] == ["model-2"]
     assert Path(name, "log.jsonl").exists()
     assert_answers_as(name, uq.load(name, trust_code=True))
@@ -149,7 +150,7 @@ def test_a_call_keeps_the_features_and_missing_values_that_were_read_then(tmp_pa
         "scaling": uq.Scaling(robust=False),
     }
     model = small.fit(frame, "energy", sets="marginal", **as_then)
-    dataclasses.replace(model, origin=format_1_origin(model.origin), page="").save(tmp_path)
+    dataclasses.replace(model, provenance=format_1_provenance(model.provenance)).save(tmp_path)
     again = small.fit(frame, "energy", workdir=tmp_path)
     np.testing.assert_array_equal(again.predict(frame).mean, model.predict(frame).mean)
     for change in ({"columns": uq.Columns(drop="kepid")}, {"reading": uq.Reading(missing="NA")}):

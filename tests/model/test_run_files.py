@@ -18,6 +18,13 @@ from tests import own, small
 X = small.curve(20, seed=1)[0]
 
 
+def marked(model, mark):
+    """The model with a note, which config.json holds, and a report that is the same text."""
+    evaluation = dataclasses.replace(model.evaluation, saved_report=mark)
+    predictor = model.predictor.replace(notes=(mark,))
+    return dataclasses.replace(model, predictor=predictor, evaluation=evaluation)
+
+
 @pytest.fixture(scope="module")
 def original(model, tmp_path_factory):
     model.save(path := tmp_path_factory.mktemp("run"))
@@ -36,7 +43,7 @@ def test_a_fresh_process_with_other_devices_predicts_the_same(tmp_path, monkeypa
         x / 100 + shift, y, network=own.Flagged, method=uq.Dropout(members=2, passes=5)
     )
     assert model.metrics["r2"] > 0.8
-    assert model.predictor.arrays["state"]["norm.var"].std() > 0
+    assert model.predictor.draws.arrays["state"]["norm.var"].std() > 0
     monkeypatch.chdir(tmp_path)
     model.save("out/run1")
     np.save("x.npy", new := X / 100 + shift)
@@ -64,24 +71,28 @@ def test_a_loaded_ensemble_has_dropout_off_and_its_stored_statistics(tmp_path):
 def test_everything_survives_a_move(model, saved):
     loaded = uq.load(saved)
     pd.testing.assert_frame_equal(loaded.history, model.history, check_dtype=False)
-    assert (loaded.schema, loaded.origin, loaded.notes) == (model.schema, model.origin, model.notes)
-    for part in ("territory", "rows"):
-        assert all(map(np.array_equal, getattr(loaded, part), getattr(model, part)))
+    for part in ("schema", "provenance", "notes"):
+        assert getattr(loaded, part) == getattr(model, part)
+    assert all(map(np.array_equal, loaded.rows, model.rows))
+    assert all(map(np.array_equal, loaded.predictor.territory, model.predictor.territory))
 
 
 def test_empty_parts_and_numbered_keys_survive(model, tmp_path):
-    empty = {"history": pd.DataFrame(), "unseen": np.empty((0, 1), bool)}
-    dataclasses.replace(model, **empty, report={2: 0.5, 10: 0.1}).save(tmp_path)
+    odd = {"history": {}, "unseen": np.empty((0, 1), bool), "report": {2: 0.5, 10: 0.1}}
+    predictor = model.predictor.replace(draws=dataclasses.replace(model.predictor.draws, **odd))
+    evaluation = dataclasses.replace(model.evaluation, history=pd.DataFrame())
+    dataclasses.replace(model, predictor=predictor, evaluation=evaluation).save(tmp_path)
     loaded = uq.load(tmp_path)
     assert loaded.history.empty
-    assert loaded.unseen.shape == (0, 1)
+    assert loaded.predictor.draws.unseen.shape == (0, 1)
 
 
 def test_a_network_with_no_name_is_passed_again(model, tmp_path):
     def network(inputs, outputs, rngs):
         return model.config.network.build(inputs, outputs, rngs)
 
-    dataclasses.replace(model, config=model.config.replace(network=network)).save(tmp_path)
+    predictor = model.predictor.replace(config=model.config.replace(network=network))
+    dataclasses.replace(model, predictor=predictor).save(tmp_path)
     with pytest.raises(uq.InputError, match="pass network= to uqflax"):
         uq.load(tmp_path, trust_code=True)
     assert (uq.load(tmp_path, network=network).predict(X).mean == model.predict(X).mean).all()
@@ -96,7 +107,7 @@ def damage(file, how):
     elif how == "truncated":
         file.write_bytes(content[: len(content) // 2])
     else:
-        file.write_bytes(content.replace(b"3", b"5"))
+        file.write_bytes(content.replace(b"6", b"5"))
 
 
 @pytest.mark.parametrize("how", ["missing", "truncated", "altered"])
@@ -134,7 +145,7 @@ def test_a_newer_format_asks_for_an_upgrade(saved):
 
 
 def test_nothing_is_overwritten_unasked(model, saved, tmp_path):
-    other = dataclasses.replace(model, notes=("other",))
+    other = marked(model, "other")
     with pytest.raises(uq.InputError, match="already holds a run"):
         other.save(saved)
     other.save(saved, overwrite=True)
@@ -150,6 +161,6 @@ def test_a_failed_write_leaves_the_earlier_run(model, saved, monkeypatch):
 
     monkeypatch.setattr(ocp, "save", full_disk)
     with pytest.raises(OSError, match="No space"):
-        dataclasses.replace(model, notes=("other",)).save(saved, overwrite=True)
+        marked(model, "other").save(saved, overwrite=True)
     assert uq.load(saved).notes == model.notes
     assert not list(saved.glob(".uqflax*"))

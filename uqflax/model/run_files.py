@@ -30,7 +30,7 @@ from uqflax.files import (
     StrPath,
 )
 
-FORMAT = 2
+FORMAT = 3
 PACKAGES = ("uqflax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
 
 CONFIG, HISTORY, LOG = "config.json", "history.csv", "log.jsonl"
