@@ -278,10 +278,10 @@ def compile_program(program: Program, mesh: Mesh) -> Compiled:
             return program.advance(data if x is None else data._replace(x=x), replica, state, steps)
 
         active = is_real & jax.vmap(program.is_active)(states)
-        work = jax.jit(
-            functools.partial(_over_chunk, advance_one)
-        )  # so that it is traced only once
+        # `jit`, so that the block is traced once for both its shapes and the branch.
+        work = jax.jit(functools.partial(_over_chunk, advance_one))
         blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, chunk, states, streamed)[1])
+        # A chunk whose replicas have all stopped is skipped.
         states, record = jax.lax.cond(
             active.any(), work, lambda _, same, __: (same, blank), chunk, states, streamed
         )

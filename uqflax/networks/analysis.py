@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import ClosedJaxpr, Jaxpr, Var
+from jax.extend.core import ClosedJaxpr, Jaxpr, Var, subjaxprs
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.typing import DTypeLike
 
 from uqflax.data.inputs import Inputs
 from uqflax.networks.template import Arrays, Template, arrays_of
@@ -97,7 +98,7 @@ def analyse(forward: Callable, template: Template, x: Inputs) -> Analysis:
         frozen=frozenset(template.params.specs.keys() - trained),
         has_constants=bool(state),
         state_is_fixed=not (uses_x or arrays & trained),
-        has_custom_vjp="custom_lin" in str(traced),
+        has_custom_vjp="custom_lin" in primitives(traced.jaxpr),
         recorded=tuple(kinds),
         losses=tuple(losses),
         refusals=tuple(refusals),
@@ -126,7 +127,45 @@ def is_within(path: str, name: str) -> bool:
     return f"{path}.".startswith(f"{name}.")
 
 
-def only_multiplies(jaxpr: Jaxpr, inputs: Iterable[Var]) -> bool:
+def roundable_inputs(
+    forward: Callable, x: Inputs, specs: Arrays, dtype: DTypeLike
+) -> frozenset[int] | None:
+    """The indices of the leaves that `forward(x, arrays)` can take in `dtype`; None if it fails.
+
+    A leaf is rounded only if it is a float that is just multiplied by weights, so that token ids
+    stay distinct even as floats.
+    """
+
+    def trace(rounded: frozenset[int]) -> Jaxpr | None:
+        inputs = jax.eval_shape(lambda x: cast_leaves(x, rounded, dtype), x)
+        try:
+            return jax.make_jaxpr(forward)(inputs, specs).jaxpr
+        except (AssertionError, TypeError, ValueError):
+            return None  # An FFT, a scan's carry or the module's own check refuses the dtype.
+
+    leaves = enumerate(jax.tree.leaves(x))
+    floats = frozenset(i for i, leaf in leaves if jnp.issubdtype(leaf.dtype, jnp.floating))
+    if floats and dtype != jnp.float32 and (jaxpr := trace(floats)):
+        rounded = frozenset(i for i in floats if _only_multiplies(jaxpr, [jaxpr.invars[i]]))
+        if rounded == floats or (rounded and trace(rounded)):
+            return rounded
+    return frozenset() if trace(frozenset()) else None
+
+
+def cast_leaves(x: Inputs, chosen: frozenset[int], dtype: DTypeLike | None) -> Inputs:
+    """The inputs, with the leaves at these indices cast."""
+    leaves, structure = jax.tree.flatten(x)
+    cast = [leaf.astype(dtype) if i in chosen else leaf for i, leaf in enumerate(leaves)]
+    return structure.unflatten(cast)
+
+
+def primitives(jaxpr: Jaxpr) -> set[str]:
+    """The names of all that a program uses, at any depth."""
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    return names.union(*map(primitives, subjaxprs(jaxpr)))
+
+
+def _only_multiplies(jaxpr: Jaxpr, inputs: Iterable[Var]) -> bool:
     """Whether these inputs go nowhere but into matrix products, which would round them anyway."""
     raw = set(inputs)
     for equation in jaxpr.eqns:

@@ -10,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.extend.core import Jaxpr
 from jax.typing import DTypeLike
 
 from uqflax.data.inputs import Inputs, num_rows
@@ -19,9 +18,11 @@ from uqflax.factories import Factory
 from uqflax.networks.analysis import (
     Analysis,
     analyse,
+    cast_leaves,
     count_activations,
     is_within,
-    only_multiplies,
+    primitives,
+    roundable_inputs,
     total_loss,
 )
 from uqflax.networks.network import Network, set_dropout_rate
@@ -35,6 +36,7 @@ from uqflax.networks.template import (
     compute_in_float32,
     layers_with,
     set_mode,
+    stored_shape,
     to_storage,
     tracers_as_arrays,
 )
@@ -103,10 +105,9 @@ class Architecture:
         if isinstance(self.input_spec, tuple):  # SHIM
             vars(self).update(input_spec=jax.ShapeDtypeStruct(self.input_spec, jnp.float32))  # SHIM
         leaves, structure = jax.tree.flatten(self.input_spec)
-        narrow = (
-            jax.ShapeDtypeStruct(a.shape, jax.dtypes.canonicalize_dtype(a.dtype)) for a in leaves
-        )
-        vars(self).update(_flat_spec=(tuple(narrow), structure))
+        dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
+        narrowed = tuple(map(jax.ShapeDtypeStruct, [leaf.shape for leaf in leaves], dtypes))
+        vars(self).update(_flat_spec=(narrowed, structure))
         try:
             self._trace(is_eager=False)
         except (*NEEDS_VALUES, jax.errors.UnexpectedTracerError):
@@ -118,49 +119,6 @@ class Architecture:
                     "members cannot each have their own. Make it an attribute of a module."
                 ) from error
 
-    def _trace(self, is_eager: bool) -> None:
-        # A built-in network is fixed by its options, so a batch of tasks need trace it only once.
-        trace = _cached_template if self.is_built_in else _template
-        template = trace(self.network, self._flat_spec, self.outputs, is_eager)
-        vars(self).update(template=template, is_eager=is_eager)
-        vars(self).update(analysis=Analysis() if self.is_built_in else _analyse(self))
-
-    @property
-    def is_built_in(self) -> bool:
-        network = self.network
-        return isinstance(network, Network) and network.build.__module__.startswith("uqflax.")
-
-    @property
-    def needs_x64(self) -> bool:
-        """Whether the module has arrays that only JAX's 64-bit mode can hold."""
-        wide = "float64", "complex128", "int64", "uint64"
-        return any(str(spec.dtype) in wide for spec in self.template.specs.values())
-
-    input_shape = property(lambda self: self.input_spec.shape)  # SHIM
-    survey = property(lambda self: self.analysis)  # SHIM
-    check = property(lambda self: self.check_shapes)  # SHIM
-
-    def batch_spec(self, rows: int) -> Inputs:
-        """The shapes and dtypes of a batch of inputs."""
-        leaves, structure = self._flat_spec
-        return structure.unflatten([a.update(shape=(rows, *a.shape)) for a in leaves])
-
-    def cast_inputs(self, x: Inputs) -> Inputs:
-        """Raw host arrays in the network's dtypes. Their reader has checked that they fit."""
-        return jax.tree.map(lambda a, spec: np.asarray(a, spec.dtype), x, self.batch_spec(1))
-
-    def with_all_dropout(self) -> Self:
-        """Itself, unless some layers were built with their dropout off."""
-        if self.is_built_in:
-            return self
-        module = nnx.eval_shape(lambda: self.build(jax.random.key(0)))
-        is_same = not layers_with(module, "deterministic")
-        return self if is_same else dataclasses.replace(self, all_dropout=True)
-
-    def build(self, key: jax.Array) -> nnx.Module:
-        """A freshly initialised module."""
-        return _build(self.network, self._flat_spec, self.outputs, self.is_eager, key)
-
     def init(self, key: jax.Array) -> Weights:
         """Freshly initialised weights."""
         weights = self.weights_of(self.build(key))
@@ -168,12 +126,48 @@ class Architecture:
             return weights._replace(state=self.weights_of(self.build(jax.random.key(0))).state)
         return weights
 
+    def apply(
+        self,
+        weights: Weights,
+        x: Inputs,
+        key: jax.Array,
+        mode: Mode,
+        dtype: DTypeLike | None = None,
+        dropout: float | jax.Array | None = None,
+    ) -> tuple[jax.Array, Arrays]:
+        """A batch of inputs -> (rows, outputs + shared) in float32, and the updated state.
+
+        With a `dtype`, the network computes in it as far as it can. `dropout`, which may be
+        traced, replaces the rate of a built-in network.
+        """
+        if dtype:
+            rounded, dtype = _precision(self, dtype)
+            x = cast_leaves(x, rounded, dtype)
+        given = self.template.from_storage(weights.params | weights.state, dtype)
+        outputs, module = self._call(given, x, key, mode, dtype, dropout)
+        outputs = outputs.astype(jnp.float32)
+        if self.shared:
+            shared = jnp.broadcast_to(weights.params[SHARED], (num_rows(x), self.shared))
+            outputs = jnp.concatenate([outputs, shared], axis=-1)
+        state = dict(weights.state)
+        for path, after in arrays_of(module).items():
+            if path in state and after is not given[path]:
+                spec, old = self.template.specs[path], state[path]
+                state[path] = jnp.asarray(to_storage(after, spec), old.dtype)
+                if given[path].dtype != spec.dtype:  # Being rounded for this pass is no update.
+                    state[path] = jnp.where(after == given[path], old, state[path])
+        if mode == "train" and self.analysis.losses:
+            state[AUXILIARY_LOSS] = total_loss(module, self.analysis.losses)
+        return outputs, state
+
+    def build(self, key: jax.Array) -> nnx.Module:
+        """A freshly initialised module."""
+        return _build(self.network, self._flat_spec, self.outputs, self.is_eager, key)
+
     def weights_of(self, module: nnx.Module) -> Weights:
         """The weights of a module that has this architecture. Shared values start at 0."""
-        specs, trained = (
-            self.template.specs,
-            self.template.params.specs.keys() - self.analysis.frozen,
-        )
+        specs = self.template.specs
+        trained = self.template.params.specs.keys() - self.analysis.frozen
         sown = *self.analysis.recorded, *by_path(nnx.state(module, nnx.Intermediate))
         params: Arrays = {}
         state: Arrays = {}
@@ -197,47 +191,74 @@ class Architecture:
             )
         modules = []
         for number, values in enumerate(zip(*arrays.values(), strict=True)):
-            member = self.template.from_storage(
-                jax.device_put(dict(zip(arrays, values, strict=True)))
-            )
-            modules.append(
-                self._module(member, jax.random.fold_in(key, number), "predict", dropout)
-            )
+            stored = jax.device_put(dict(zip(arrays, values, strict=True)))
+            member, member_key = self.template.from_storage(stored), jax.random.fold_in(key, number)
+            modules.append(self._module(member, member_key, "predict", dropout))
         return modules
 
-    def apply(
-        self,
-        weights: Weights,
-        x: Inputs,
-        key: jax.Array,
-        mode: Mode,
-        dtype: DTypeLike | None = None,
-        dropout: float | jax.Array | None = None,
-    ) -> tuple[jax.Array, Arrays]:
-        """A batch of inputs -> (rows, outputs + shared) in float32, and the updated state.
+    def batch_spec(self, rows: int) -> Inputs:
+        """The shapes and dtypes of a batch of inputs."""
+        leaves, structure = self._flat_spec
+        return structure.unflatten([a.update(shape=(rows, *a.shape)) for a in leaves])
 
-        With a `dtype`, the network computes in it as far as it can. `dropout`, which may be
-        traced, replaces the rate of a built-in network.
-        """
-        if dtype:
-            rounded, dtype = _precision(self, dtype)
-            x = _with_dtype(x, rounded, dtype)
-        given = self.template.from_storage(weights.params | weights.state, dtype)
-        outputs, module = self._call(given, x, key, mode, dtype, dropout)
-        outputs = outputs.astype(jnp.float32)
-        if self.shared:
-            shared = jnp.broadcast_to(weights.params[SHARED], (num_rows(x), self.shared))
-            outputs = jnp.concatenate([outputs, shared], axis=-1)
-        state = dict(weights.state)
-        for path, after in arrays_of(module).items():
-            if path in state and after is not given[path]:
-                spec, old = self.template.specs[path], state[path]
-                state[path] = jnp.asarray(to_storage(after, spec), old.dtype)
-                if given[path].dtype != spec.dtype:  # Being rounded for this pass is no update.
-                    state[path] = jnp.where(after == given[path], old, state[path])
-        if mode == "train" and self.analysis.losses:
-            state[AUXILIARY_LOSS] = total_loss(module, self.analysis.losses)
-        return outputs, state
+    def cast_inputs(self, x: Inputs) -> Inputs:
+        """Raw host arrays in the network's dtypes. Their reader has checked that they fit."""
+        return jax.tree.map(lambda a, spec: np.asarray(a, spec.dtype), x, self.batch_spec(1))
+
+    def with_all_dropout(self) -> Self:
+        """Itself, unless some layers were built with their dropout off."""
+        if self.is_built_in:
+            return self
+        module = nnx.eval_shape(lambda: self.build(jax.random.key(0)))
+        is_same = not layers_with(module, "deterministic")
+        return self if is_same else dataclasses.replace(self, all_dropout=True)
+
+    def check_shapes(self, found: dict[str, list[int]], source: str) -> None:
+        """Refuse the shapes of some weights unless they are exactly this architecture's."""
+        wanted, declared = self.shapes, Weights(self.template.specs, {}).shapes
+        for path in sorted(found.keys() | wanted.keys()):
+            if found.get(path) not in (wanted.get(path), declared.get(path, "")):
+                raise InputError(
+                    f"The weight {path} is {found.get(path, 'absent')} in {source}, but "
+                    f"{wanted.get(path, 'absent')} in the network. Give the network that made it."
+                )
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """Of `Weights`, which hold complex values and keys with one more axis."""
+        shapes = {path: stored_shape(spec) for path, spec in self.template.specs.items()}
+        return shapes | ({SHARED: [self.shared]} if self.shared else {})
+
+    @property
+    def width(self) -> int:
+        """Of what `apply` returns."""
+        return self.outputs + self.shared
+
+    @property
+    def profile(self) -> Profile:
+        return _profile(self)
+
+    @property
+    def is_built_in(self) -> bool:
+        network = self.network
+        return isinstance(network, Network) and network.build.__module__.startswith("uqflax.")
+
+    @property
+    def needs_x64(self) -> bool:
+        """Whether the module has arrays that only JAX's 64-bit mode can hold."""
+        wide = "float64", "complex128", "int64", "uint64"
+        return any(str(spec.dtype) in wide for spec in self.template.specs.values())
+
+    input_shape = property(lambda self: self.input_spec.shape)  # SHIM
+    survey = property(lambda self: self.analysis)  # SHIM
+    check = property(lambda self: self.check_shapes)  # SHIM
+
+    def _trace(self, is_eager: bool) -> None:
+        # A built-in network is fixed by its options, so a batch of tasks need trace it only once.
+        trace = _cached_template if self.is_built_in else _template
+        template = trace(self.network, self._flat_spec, self.outputs, is_eager)
+        vars(self).update(template=template, is_eager=is_eager)
+        vars(self).update(analysis=Analysis() if self.is_built_in else _analyse(self))
 
     def _module(
         self, arrays: Arrays, key: jax.Array, mode: Mode, dropout: float | jax.Array | None
@@ -270,36 +291,6 @@ class Architecture:
         if jnp.iscomplexobj(outputs):
             raise InputError("The network's outputs are complex. Return real parts or magnitudes.")
         return outputs, module
-
-    @property
-    def shapes(self) -> dict[str, list[int]]:
-        """Of `Weights`, which hold complex values and keys with one more axis."""
-        shapes = {
-            path: list(
-                spec.shape if _is_real(spec) else jax.eval_shape(to_storage, spec, spec).shape
-            )
-            for path, spec in self.template.specs.items()
-        }
-        return shapes | ({SHARED: [self.shared]} if self.shared else {})
-
-    def check_shapes(self, found: dict[str, list[int]], source: str) -> None:
-        """Refuse the shapes of some weights unless they are exactly this architecture's."""
-        wanted, declared = self.shapes, Weights(self.template.specs, {}).shapes
-        for path in sorted(found.keys() | wanted.keys()):
-            if found.get(path) not in (wanted.get(path), declared.get(path, "")):
-                raise InputError(
-                    f"The weight {path} is {found.get(path, 'absent')} in {source}, but "
-                    f"{wanted.get(path, 'absent')} in the network. Give the network that made it."
-                )
-
-    @property
-    def width(self) -> int:
-        """Of what `apply` returns."""
-        return self.outputs + self.shared
-
-    @property
-    def profile(self) -> Profile:
-        return _profile(self)
 
 
 def _build(
@@ -346,18 +337,6 @@ def _template(
 _cached_template = functools.lru_cache(maxsize=256)(_template)
 
 
-def _is_real(spec: jax.ShapeDtypeStruct) -> bool:
-    return jnp.issubdtype(spec.dtype, jnp.floating)
-
-
-def _with_dtype(x: Inputs, chosen: frozenset[int], dtype: DTypeLike | None) -> Inputs:
-    """The inputs, with the leaves at these indices cast."""
-    leaves, structure = jax.tree.flatten(x)
-    return structure.unflatten(
-        [a.astype(dtype) if i in chosen else a for i, a in enumerate(leaves)]
-    )
-
-
 @functools.lru_cache(maxsize=256)
 def _analyse(architecture: Architecture) -> Analysis:
     def forward(arrays: Arrays, x: Inputs) -> tuple:
@@ -370,35 +349,18 @@ def _analyse(architecture: Architecture) -> Analysis:
 def _precision(
     architecture: Architecture, dtype: DTypeLike
 ) -> tuple[frozenset[int], DTypeLike | None]:
-    """Which input leaves to round to `dtype`, and the parameters' dtype, or None for their own.
-
-    A user's network has an input rounded only if it is a float that is just multiplied by weights,
-    so that token ids stay distinct even as floats.
-    """
-    template, x = architecture.template, architecture.batch_spec(2)
-    is_widening = dtype == jnp.float32
+    """Which input leaves to round to `dtype`, and the parameters' dtype, or None for their own."""
+    template, is_widening = architecture.template, dtype == jnp.float32
     if architecture.is_built_in:
         return frozenset(() if is_widening else [0]), dtype
+    mode: Mode = "predict" if is_widening else "train"
 
-    def trace(rounded: frozenset[int]) -> Jaxpr | None:
-        def forward(x: Inputs, arrays: Arrays) -> jax.Array:
-            given, key = template.from_storage(arrays, dtype), jax.random.key(0)
-            return architecture._call(given, x, key, "predict" if is_widening else "train", dtype)[
-                0
-            ]
+    def forward(x: Inputs, arrays: Arrays) -> jax.Array:
+        given = template.from_storage(arrays, dtype)
+        return architecture._call(given, x, jax.random.key(0), mode, dtype)[0]
 
-        inputs = jax.eval_shape(lambda x: _with_dtype(x, rounded, dtype), x)
-        try:
-            return jax.make_jaxpr(forward)(inputs, template.specs).jaxpr
-        except (TypeError, ValueError):  # An FFT, or a scan's carry, refuses some precisions.
-            return None
-
-    floats = frozenset(i for i, leaf in enumerate(jax.tree.leaves(x)) if _is_real(leaf))
-    if floats and not is_widening and (jaxpr := trace(floats)):
-        rounded = frozenset(i for i in floats if only_multiplies(jaxpr, [jaxpr.invars[i]]))
-        if rounded == floats or (rounded and trace(rounded)):
-            return rounded, dtype
-    return frozenset(), dtype if trace(frozenset()) else None
+    rounded = roundable_inputs(forward, architecture.batch_spec(2), template.specs, dtype)
+    return (frozenset(), None) if rounded is None else (rounded, dtype)
 
 
 @functools.lru_cache(maxsize=256)
@@ -407,9 +369,10 @@ def _profile(architecture: Architecture) -> Profile:
     weights = Weights(architecture.template.specs | shared, {})
     program = jax.make_jaxpr(lambda w, x: architecture.apply(w, x, jax.random.key(0), "dropout"))
     jaxpr = program(weights, architecture.batch_spec(2))
+    used = primitives(jaxpr.jaxpr)
     return Profile(
         weights=sum(map(math.prod, architecture.shapes.values())),
         activations=count_activations(jaxpr, nested=not architecture.is_built_in) // 2,
-        convolves="conv_general_dilated" in (text := str(jaxpr)),
-        is_random="random_bits" in text,
+        convolves="conv_general_dilated" in used,
+        is_random="random_bits" in used,
     )

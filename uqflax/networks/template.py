@@ -99,6 +99,11 @@ def to_storage(array: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
     return jnp.asarray(array, jnp.float32 if _is_narrow(dtype) else dtype)
 
 
+def stored_shape(spec: jax.ShapeDtypeStruct) -> list[int]:
+    is_real = jnp.issubdtype(spec.dtype, jnp.floating)
+    return list(spec.shape if is_real else jax.eval_shape(to_storage, spec, spec).shape)
+
+
 def _is_narrow(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
 
@@ -139,7 +144,8 @@ def call_module(module: nnx.Module, x: Inputs, key: jax.Array, mode: Mode) -> An
             f"The network cannot be called on a batch of inputs: {error}. Besides those, it can "
             f"be given only {', '.join(offered)}."
         ) from None
-    return module(x, **given)
+    # A module may change the dict that it is given, and the same inputs may be used again.
+    return module(jax.tree.map(lambda array: array, x), **given)
 
 
 def set_mode(module: nnx.Module, mode: Mode, all_dropout: bool = False) -> None:
