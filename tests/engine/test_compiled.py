@@ -66,6 +66,6 @@ def test_bfloat16_multiplies_in_it_and_keeps_float32_weights(lowered):
     model = fit(*curve(), training=short)
     products = re.findall(r"dot_general.*: \((.*)\)", lowered[0].as_text())
     assert products and all(operands.count("bf16") == 2 for operands in products)
-    assert {a.dtype.name for a in jax.tree.leaves(model.predictor.arrays)} == {"float32"}
+    assert {a.dtype.name for a in jax.tree.leaves(model.predictor.draws.arrays)} == {"float32"}
     x, y = curve(seed=1)
     assert np.std(model.predict(x).mean - y) < 1.5  # The noise has sd 1.

@@ -1,12 +1,18 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
+from jax.sharding import PartitionSpec
 from scipy import stats
 
 from tests import small
 from tests.tasks import make_task
-from uqflax.engine.feed import DeviceData, Order, permute
+from uqflax.engine.feed import DeviceData, Order, data_for, permute
+from uqflax.engine.mesh import AXIS, Hardware, Layout, put
+from uqflax.networks import Architecture, as_network
 
 SIZE, STEPS = 8, 60
 
@@ -67,3 +73,22 @@ def test_each_task_sees_its_own_scale_whatever_the_others_hold():
         (y[140:] - y[140:].mean()) / y[140:].std(), abs=1e-5
     )
     assert on_device.x.shape == x.shape
+
+
+def test_a_streamed_dict_reaches_the_devices_in_its_own_dtypes():
+    x = {"ids": 2**24 + np.arange(600).reshape(200, 3), "is_odd": np.arange(200) % 2 == 1}
+    spec = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), x)
+    reader = Architecture(as_network(lambda rngs: Constant()), spec, 2)
+    task = make_task(*small.curve(), range(199, 99, -1))
+    task = dataclasses.replace(task, recipe=task.recipe.replace(architecture=reader), x_scaler=None)
+    positions, layout = np.arange(4 * jax.device_count()).reshape(-1, 4), Layout.balanced(99, 1)
+    wanted = put((0 * positions[:, 0], positions), layout.mesh, PartitionSpec(AXIS))
+    read = data_for(x, [task], Hardware(stream=True)).read(*wanted)
+    assert (read["ids"].dtype, read["is_odd"].dtype) == (np.int32, bool)
+    for name, array in x.items():
+        np.testing.assert_array_equal(read[name], array[199 - positions])
+
+
+class Constant(nnx.Module):
+    def __call__(self, x):
+        return jnp.zeros((len(x["ids"]), 2))

@@ -3,7 +3,7 @@ import jax
 from tests import small
 from tests.tasks import make_task
 from uqflax.engine.task import replicate, split_by_task
-from uqflax.studies.replicates import Replicates
+from uqflax.studies.sbc import Replicates
 
 
 def task(seed=0, stream=0, rows=range(100)):

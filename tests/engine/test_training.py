@@ -46,6 +46,7 @@ def test_only_images_get_the_image_defaults():
     def steps(shape):
         x, y = small.curve()
         data = small.dataset(x.repeat(8, axis=1).reshape(-1, *shape), y)
-        return small.config().replace(training=Training()).for_data(data, 140).training.steps
+        config = small.config().replace(training=Training())
+        return config.resolve(data, [config.split(data)]).training.steps
 
     assert [steps(shape) for shape in ((16,), (4, 4), (4, 4, 1))] == [4000, 4000, 1000]

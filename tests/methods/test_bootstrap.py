@@ -35,8 +35,10 @@ def test_out_of_bag_predictions_come_from_the_members_that_never_saw_a_row(model
     small.fit(x, y, method=METHOD).save(tmp_path)
     bagged = uq.load(tmp_path)
     rows, p = bagged.out_of_bag(x, y)
-    unseen = bagged.unseen[:, [bagged.rows.train.tolist().index(row) for row in rows]]
-    assert len(rows) == (bagged.unseen.sum(axis=0) >= 2).sum() > 10
+    unseen = bagged.predictor.draws.unseen[
+        :, [bagged.rows.train.tolist().index(row) for row in rows]
+    ]
+    assert len(rows) == (bagged.predictor.draws.unseen.sum(axis=0) >= 2).sum() > 10
     means = bagged.predict(x[rows]).outputs.read(slice(None))[..., 0].mean(axis=0, where=unseen)
     assert p.mean == pytest.approx(y[bagged.rows.train].mean() + y[bagged.rows.train].std() * means)
     with pytest.raises(uq.InputError, match="in their order"):

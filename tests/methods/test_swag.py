@@ -41,5 +41,5 @@ def test_batches_with_no_noise_are_noted():
 
 def test_draws_keep_the_trained_batch_statistics():
     model = small.fit(X, Y, method=uq.SWAG(draws=20), network=normalised)
-    assert (model.predictor.arrays["state"]["layers.1.var"] != 1).all()
+    assert (model.predictor.draws.arrays["state"]["layers.1.var"] != 1).all()
     assert model.metrics["rmse"] < 0.5 * Y.std()

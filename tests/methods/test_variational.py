@@ -19,7 +19,7 @@ def test_a_weight_that_the_data_never_touch_returns_to_its_prior():
         scaling=uq.Scaling(standardise=False),
         training=training,
     )
-    seen, unseen = model.predictor.arrays["params"]["head.kernel"][:, 0].T
+    seen, unseen = model.predictor.draws.arrays["params"]["head.kernel"][:, 0].T
     assert unseen.std() == pytest.approx(4.0, rel=0.06)
     slope, _ = np.polyfit(X[model.rows.train, 0], Y[model.rows.train], deg=1)
     assert seen.std() < 1 and seen.mean() == pytest.approx(slope, rel=0.05)
@@ -33,5 +33,5 @@ def test_too_many_draws_are_refused():
 
 def test_draws_keep_the_trained_batch_statistics():
     model = small.fit(X, Y, method=uq.Variational(draws=20), network=normalised)
-    assert (model.predictor.arrays["state"]["layers.1.var"] != 1).all()
+    assert (model.predictor.draws.arrays["state"]["layers.1.var"] != 1).all()
     assert model.metrics["rmse"] < 0.5 * Y.std()

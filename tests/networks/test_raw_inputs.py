@@ -50,6 +50,7 @@ def test_a_dict_is_fitted_saved_and_loaded(method, tmp_path):
     np.testing.assert_array_equal(loaded.predict(X).std, model.predict(X).std)
 
 
+@pytest.mark.slow
 def test_a_streamed_dict_gives_the_same_members():
     held, streamed = (
         small.fit(X, Y, network=Reader, method=METHODS["ensemble"], hardware=uq.Hardware(stream=on))

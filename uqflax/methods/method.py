@@ -126,7 +126,7 @@ class Method(Options):
         return network
 
     def training_for(self, training: Training) -> Training:
-        """The training that this method makes of one whose defaults are resolved."""
+        """The training that this method makes of a resolved one, which may be its own result."""
         return training
 
     def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
