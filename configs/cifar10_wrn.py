@@ -3,7 +3,7 @@
 uqflax fit --config=configs/cifar10_wrn.py --workdir=runs/cifar10_wrn
 
 NOT RUN IN FULL: only for a few steps on a CPU, so it has no measured time or score.
-The recipe is that of Zagoruyko and Komodakis (2016). docs/images.md says where it differs from
+The recipe is that of Zagoruyko and Komodakis (2016). docs/networks.md says where it differs from
 theirs, and how to prepare the data.
 """
 

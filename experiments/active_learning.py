@@ -10,9 +10,10 @@ from scipy.stats import qmc
 import uqflax as uq
 from experiments.speed.timing import print_header, print_row
 from uqflax.data.dataset import Dataset
-from uqflax.data.splits import Rows
-from uqflax.model import Config
-from uqflax.model.batches import Plan, fit_many
+from uqflax.data.splits import Split
+from uqflax.engine.loop import Runtime
+from uqflax.model.config import Config
+from uqflax.model.fit import fit_batch
 
 
 def exponential(u: np.ndarray) -> np.ndarray:
@@ -45,10 +46,12 @@ TEST = qmc.Sobol(2, seed=2**31).random(2048)
 def fit_each(designs: list[np.ndarray], seeds: list[int]) -> list[uq.Model]:
     """A model for each design, as one batch."""
     x, none = np.vstack(designs), np.arange(0)
-    data = Dataset.infer(x, FUNCTIONS[FUNCTION.value](x), uq.Columns(), uq.Reading())
+    data = Dataset.read(x, FUNCTIONS[FUNCTION.value](x))
     each = np.split(np.arange(len(x)), np.cumsum([len(design) for design in designs])[:-1])
-    pairs = zip(each, seeds, strict=True)
-    return fit_many(data, [Plan(CONFIG.replace(seed=s), Rows(r, none, none)) for r, s in pairs])
+    splits = [Split(rows, none, none) for rows in each]
+    config = CONFIG.resolve(data, splits)
+    fits = [(config.replace(seed=seed), split) for seed, split in zip(seeds, splits, strict=True)]
+    return fit_batch(data, fits, Runtime(progress=True))
 
 
 def errors_of(models: list[uq.Model]) -> np.ndarray:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run uqflax on GPU nodes under Slurm. docs/launching.md is the manual.
+# Run uqflax on GPU nodes under Slurm. docs/scaling.md is the manual.
 #
 #   sbatch --nodes=2 --gpus-per-node=8 scripts/slurm.sbatch fit --config=... --workdir=/shared/run
 #   scripts/slurm.sbatch --dry-run fit --config=... --workdir=/shared/run

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run uqflax on a Cloud TPU VM or slice. docs/launching.md is the manual.
+# Run uqflax on a Cloud TPU VM or slice. docs/scaling.md is the manual.
 #
 #   export TPU_NAME=uq TPU_ZONE=us-west4-a TPU_TYPE=v5litepod-16 TPU_SPOT=1
 #   scripts/tpu.sh [--dry-run] create | install | logs [WORKER] | stop | delete

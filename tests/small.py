@@ -1,11 +1,15 @@
 """Small data and settings. Tests that keep these shapes share their compiled programs."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 
 import uqflax as uq
 from uqflax.data.dataset import Dataset
+from uqflax.engine.loop import Runtime
 from uqflax.model.config import Config
+from uqflax.model.fit import fit_batch
 
 ROWS = 200
 TRAINING = {"steps": 200, "batch_size": 32, "check_every": 20, "learning_rate": 0.02}
@@ -49,3 +53,19 @@ def config(seed=0, method=SETTINGS["method"], **training):
 
 def dataset(x, y):
     return Dataset.read(x, y)
+
+
+def fit_each(data, fits):
+    """A model or an error for each (config, split), from one batch."""
+    return fit_batch(data, [(c.resolve(data, [split]), split) for c, split in fits], Runtime())
+
+
+def with_draws(model, **changes):
+    draws = dataclasses.replace(model.predictor.draws, **changes)
+    return dataclasses.replace(model, predictor=model.predictor.replace(draws=draws))
+
+
+def with_recalibration(model, **changes):
+    recalibration = model.calibration.recalibration._replace(**changes)
+    calibration = model.calibration._replace(recalibration=recalibration)
+    return dataclasses.replace(model, calibration=calibration)

@@ -2,7 +2,7 @@
 
 python -m experiments.images [--mnist=mnist.npz:test] [--data_dir=~/tensorflow_datasets]
 
-docs/images.md says how to get both sets. --quick makes up its own images, and needs neither.
+docs/results.md says how to get both sets. --quick makes up its own images, and needs neither.
 """
 
 import sys

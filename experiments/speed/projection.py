@@ -17,13 +17,14 @@ import uqflax as uq
 from experiments.speed.timing import print_header, print_row
 from experiments.speed.workloads import WORKLOADS
 from uqflax.data.dataset import Dataset
-from uqflax.engine.compiled import compiled
-from uqflax.engine.descent import Descent, members_of
-from uqflax.engine.devices import AXIS
-from uqflax.engine.layout import Layout
-from uqflax.engine.tasks import DeviceData, Task
-from uqflax.model import Config
-from uqflax.model.preparation import prepare
+from uqflax.data.splits import NO_ROWS, Split
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import compile_program
+from uqflax.engine.mesh import AXIS, Layout
+from uqflax.engine.sgd import SGD
+from uqflax.engine.task import Task, replicate
+from uqflax.model.config import Config
+from uqflax.model.train import tasks_for
 
 CHIPS, BLOCK_STEPS, WORK = 256, 100, WORKLOADS["huge"]
 COLLECTIVE = r"= (.*?) (?:all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)\("
@@ -43,7 +44,7 @@ def exchanged(program: str) -> int:
 
 
 def figures(data: DeviceData, task: Task, members: int, data_axis: int) -> dict[str, str]:
-    layout, stacked = Layout.of(members, None, data_axis), members_of([task], members)
+    layout, stacked = Layout.balanced(members, None, data_axis), replicate([task], members)
     slots = layout.slots()[0]
 
     def like(arrays: object, *spec: str) -> object:
@@ -52,7 +53,7 @@ def figures(data: DeviceData, task: Task, members: int, data_axis: int) -> dict[
             lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
         )
 
-    block = compiled(Descent(int(stacked.window_size.max()), resample=False), layout.mesh)
+    block = compile_program(SGD(validation_rows=int(stacked.window_size.max())), layout.mesh)
     given = like(data), like(jax.tree.map(lambda a: a[slots % members], stacked), AXIS)
     states = like(block.start.eval_shape(*given), AXIS)
     steps = np.arange(BLOCK_STEPS, dtype=np.int32)
@@ -66,7 +67,7 @@ def figures(data: DeviceData, task: Task, members: int, data_axis: int) -> dict[
         "Collectives, to a chip in a step": exchanged(program.as_text()),
         "Records, to each host in a block": size(lowered.out_info[1]),
         "One checkpoint, from all hosts": size(states),
-        "Final weights, to each host": size(states.outcome),
+        "Final weights, to each host": size(states.best_weights),
     }
     shape = f"{layout.mesh.shape[AXIS]} × {data_axis}"
     placed = {"Replica axis × data axis": shape, "Members on a chip": str(layout.chunk)}
@@ -81,13 +82,14 @@ def in_words(count: int) -> str:
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", CHIPS)
-    data = Dataset.infer(*WORK.data(), uq.Columns(), uq.Reading())
+    data = Dataset.read(*WORK.data())
     config = Config(
         network=uq.MLP(width=WORK.width, depth=WORK.depth, activation="relu"),
         training=uq.Training(batch_size=WORK.batch_size, precision="bfloat16"),
     )
-    task = prepare(data, config, data.usable).task
-    resident = DeviceData.of(data.x, [task])
+    split = Split(data.usable, NO_ROWS, NO_ROWS)
+    (task,) = tasks_for(config.resolve(data, [split]), data, split)
+    resident = DeviceData.from_tasks(data.x, [task])
     columns = figures(resident, task, 1000, data_axis=1), figures(resident, task, 32, data_axis=8)
     print_header(f"Projection for {CHIPS} chips", "1,000 members", "32 members")
     for name in columns[0]:

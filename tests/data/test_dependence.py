@@ -10,8 +10,7 @@ from scipy.signal import lfilter
 from tests import small
 from uqflax import InputError, Splits
 from uqflax.data.dataset import Dataset
-from uqflax.data.splits import folds_of
-from uqflax.studies.folds import Folding, plans_for
+from uqflax.studies.kfold import Folding, fits_within
 from uqflax.tables.roles import Columns
 
 SEEDS = range(3)
@@ -228,8 +227,8 @@ def test_no_split_or_fold_parts_a_group_or_loses_a_row(seed):
     y[rng.integers(len(y))] = np.nan
     splits, rows = Splits(groups=group, folds=int(rng.choice([0, 3]))), np.flatnonzero(~np.isnan(y))
     dependence = splits.dependence(small.dataset(x, y))
-    train, *held_out = splits.divide(rows, seed, dependence)
-    parts = [*(folds_of(train, splits.folds, dependence) or [train]), *held_out]
+    train, *held_out = split = splits.divide(rows, seed, dependence)
+    parts = [*(split.folds or [train]), *held_out]
     assert np.array_equal(np.sort(np.concatenate(parts)), rows)
     assert sum(len(set(group[part])) for part in parts) == len(set(group[rows]))
 
@@ -263,11 +262,10 @@ def test_a_study_of_few_groups_still_calibrates(time_ordered):
     data, splits = small.dataset(*small.curve(300)), Splits(groups=np.arange(300) // 100)
     config = small.config().replace(splits=splits.replace(time_ordered=time_ordered))
     dependence = config.splits.dependence(data)
-    for plan in plans_for(
-        data, config, Folding(folds=2).divide(data, dependence, config), dependence
-    ):
-        assert len(plan.rows.train) == 4 * len(plan.rows.calibration)
-        assert "fewer than 5 groups" in plan.dependence.notes[0]
+    outer = Folding(folds=2).divide(data, dependence, config)
+    for _, split in fits_within(config, data, outer, dependence):
+        assert len(split.train) == 4 * len(split.calibration)
+        assert "fewer than 5 groups" in split.dependence.notes[0]
 
 
 @pytest.mark.parametrize(

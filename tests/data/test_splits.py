@@ -33,7 +33,7 @@ def test_fractions_are_kept_or_refused():
 
 
 def test_small_tables_are_cross_fitted_unless_a_fraction_is_given():
-    assert [Splits().for_rows(rows).folds for rows in (499, 500)] == [5, 0]
+    assert [Splits().resolve(rows).folds for rows in (499, 500)] == [5, 0]
     for given in ({"test_fraction": 0.1}, {"calibration_fraction": 0.0}, {"folds": 0}):
-        assert Splits(**given).for_rows(100).folds == 0
-    assert list(map(len, Splits().for_rows(100).divide(np.arange(100), 0))) == [100, 0, 0]
+        assert Splits(**given).resolve(100).folds == 0
+    assert list(map(len, Splits().resolve(100).divide(np.arange(100), 0))) == [100, 0, 0]

@@ -22,7 +22,7 @@ def test_the_network_is_wrn_28_10():
 
 
 def test_the_recipe_is_nesterov_sgd_with_weight_decay_and_three_drops():
-    training = build(uq.Training, VALUES).for_rows(45_000, images=True)
+    training = build(uq.Training, VALUES).resolve(45_000, images=True)
     epochs = jnp.array([0, 59, 61, 119, 121, 159, 161, 199])
     rates = training.rate_at(epochs * 45_000 // 128)
     assert np.asarray(rates) == pytest.approx(np.repeat([0.1, 0.02, 0.004, 0.0008], 2))

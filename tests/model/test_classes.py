@@ -12,9 +12,9 @@ from scipy.special import softmax
 import uqflax as uq
 from tests import small
 from uqflax.calibration import fit_temperature
-from uqflax.model.calibrating import temperature_for
-from uqflax.report.score_tables import score_tables
-from uqflax.reporting import terminal
+from uqflax.calibration import robust_temperature
+from uqflax.report import Report, render
+from uqflax.cli.printing import print_fit, print_results
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sets of")
 
@@ -51,7 +51,7 @@ def test_a_class_with_too_few_rows_for_a_level_is_named(rare):
 
 
 def test_rows_moved_to_calibration_set_neither_the_temperature_nor_the_overall_threshold(rare):
-    (fold,) = rare.folds
+    (fold,) = rare.calibration.folds
     rows = rare.rows.calibration[fold.is_random]
     assert (Y[rare.rows.calibration] == "rare").sum() == 19 > (Y[rows] == "rare").sum()
     again = rare.recalibrate(X[rows], Y[rows])
@@ -61,8 +61,8 @@ def test_rows_moved_to_calibration_set_neither_the_temperature_nor_the_overall_t
 
 
 def test_probabilities_allow_for_the_rows_that_left_training(rare):
-    plain = dataclasses.replace(rare.predictor, logit_offsets=None).uncalibrated()
-    moved, trained = rare.folds[0].is_extra.sum(), (Y[rare.rows.train] == "rare").sum()
+    plain = rare.predictor.replace(logit_offsets=None)
+    moved, trained = rare.calibration.folds[0].is_extra.sum(), (Y[rare.rows.train] == "rare").sum()
     each = softmax(plain.predict(USUAL).outputs.read(slice(None)), -1) * [1 + moved / trained, 1]
     expected = (each / each.sum(axis=-1, keepdims=True)).mean(axis=0)
     np.testing.assert_allclose(rare.predict(USUAL).uncalibrated().probs, expected, rtol=1e-4)
@@ -82,9 +82,9 @@ def test_sets_and_probabilities_survive_saving(rare, tmp_path):
 def test_the_worst_class_is_told_everywhere(capsys):
     model = small.fit(X, Y, **OPTIONS, sets="marginal").tested(*one_in_200(1))
     assert (model.metrics["worst_class"], model.metrics["worst_class_coverage"]) == ("rare", 0)
-    terminal.print_results(model)
+    print_results(model.evaluation)
     assert "90% sets cover 0.0% of 'rare' (50 rows checked)" in capsys.readouterr().out
-    assert "worst class: " in "".join(score_tables(model.metrics))
+    assert "worst class: " in render(Report(title="", metrics=model.metrics))
 
 
 def test_cross_fitted_sets_cover_a_class_that_is_thin_in_each_fold():
@@ -99,7 +99,7 @@ def test_a_few_mild_mistakes_leave_the_temperature_near_one(rare):
     for copies, (low, high) in {1: (0.5, 1), 100: (0, 0.2)}.items():
         p = uq.ClassPredictive.from_logits([np.tile(margins, copies)])
         assert fit_temperature(p, np.ones(len(p), int)) < 0.15
-        assert low < temperature_for(rare.schema, p, np.ones(len(p), int)) < high
+        assert low < robust_temperature(p, np.ones(len(p), int)) < high
 
 
 class Ordered(uq.Categorical):

@@ -7,7 +7,7 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.cli.main import main
-from uqflax.engine import descent
+from uqflax.engine import loop
 
 SPECIMEN = np.random.default_rng(0).permutation(np.arange(50).repeat(4))
 
@@ -28,15 +28,15 @@ def assert_apart(*parts):
 @pytest.fixture
 def windows(monkeypatch):
     """For each member that is trained, its rows to stop early on and its rows to train on."""
-    seen, members_of = [], descent.members_of
+    seen, replicate = [], loop.replicate
 
     def spy(tasks, count):
         for task in tasks:
             for start, size in zip(*task.validation_windows(count), strict=True):
                 seen.append(np.split(np.roll(task.rows, -start), [size]))
-        return members_of(tasks, count)
+        return replicate(tasks, count)
 
-    monkeypatch.setattr(descent, "members_of", spy)
+    monkeypatch.setattr(loop, "replicate", spy)
     return seen
 
 
@@ -84,7 +84,7 @@ def test_a_drift_is_held_out_in_blocks_and_named():
     x, y = small.curve()
     with pytest.warns(uq.UqflaxWarning, match="held out in 20 blocks"):
         model = small.fit(x, y + np.linspace(0, 6, 200), splits=uq.Splits())
-    assert len(model.folds) == 5
+    assert len(model.calibration.folds) == 5
     assert model.verdict.status == "fail"
     assert "drift" in model.verdict.sentence
     assert "--time_ordered" in model.verdict.sentence

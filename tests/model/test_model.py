@@ -4,7 +4,7 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.model import predictor
-from uqflax.predictive import base, chunks
+from uqflax.predictive import distribution
 
 X, Y = small.curve(100, seed=1)
 
@@ -23,8 +23,8 @@ def test_predictions_match_each_member_alone(model):
 def test_lazy_chunks_equal_held_outputs(model, monkeypatch):
     held = model.predict(X)
     expected = held.mean, held.std, held.log_prob(Y)
-    monkeypatch.setattr(chunks, "HELD_VALUES", 0)
-    monkeypatch.setattr(base, "CHUNK_VALUES", 32 * 6)
+    monkeypatch.setattr(distribution, "HELD_VALUES", 0)
+    monkeypatch.setattr(distribution, "CHUNK_VALUES", 32 * 6)
     monkeypatch.setattr(predictor, "CPU_VALUES", 1)
     lazy = model.predict(X)
     np.testing.assert_allclose((lazy.mean, lazy.std, lazy.log_prob(Y)), expected, rtol=1e-4)

@@ -19,7 +19,8 @@ from tests.model.host import outcome
 from tests.model.test_resume import Heard, stop
 from uqflax.cli.main import main
 from uqflax.factories import Factory
-from uqflax.model import workdir
+from uqflax.model.run_files import read_run
+from uqflax.model.store import Store
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 X, Y = small.curve()
@@ -52,12 +53,12 @@ def forged(model, tmp_path, monkeypatch):
     def forge(**changes):
         model.save("k")
         Path("k/helper.py").write_text("from optax import adamw as opt\nopen('ran', 'w').close()")
-        run = workdir.read("k")
+        run = read_run("k")
         config = run.description["config"]
         for name, text in changes.items():
             (config if name in config else config["training"])[name] = text
-        with workdir.locked("k") as directory:
-            workdir.write(directory, run, {}, ())
+        with Store.open("k", overwrite=True) as store:
+            store.save(run)
 
     yield forge
     for name in ("k", "k.helper"):
@@ -140,7 +141,7 @@ def test_a_changed_lambda_is_refused_when_resuming_repeating_and_loading(tmp_pat
 
 def test_a_sweep_reuses_no_cell_of_a_changed_lambda(tmp_path, monkeypatch):
     settings = small.SETTINGS | {"search": {"learning_rate": [0.02]}, "workdir": tmp_path}
-    monkeypatch.setattr("uqflax.model.fitting.fit_many", lambda *_: sys.exit())
+    monkeypatch.setattr("uqflax.model.fit.train", lambda *_: sys.exit())
     with pytest.raises(SystemExit):
         uq.studies.sweep(X, Y, **settings | {"network": TANH})
     with pytest.raises(uq.InputError, match=r"different sweep.*other outputs"):

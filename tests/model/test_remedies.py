@@ -4,35 +4,37 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.data.dataset import Dataset
-from uqflax.data.splits import Rows
-from uqflax.model.remedies import is_accepted, ruled_out_by
+from uqflax.data.splits import Split
+from uqflax.diagnostics.findings import Setting
+from uqflax.model.remedies import accepts, ruled_out_by
 
 X, Y = small.curve()
 LOGGED = {"scaling": uq.Scaling(log_targets="y")}
 
 
 @pytest.mark.parametrize(
-    ("flag", "changes", "errors", "rows"),
+    ("setting", "changes", "errors", "rows"),
     [
-        ("--log_targets", {}, np.ones(len(X)), 140),
-        ("--log_targets", {"likelihood": "student_t"}, None, 140),
-        ("--likelihood=student_t", {}, np.ones(len(X)), 140),
-        ("--likelihood=student_t", LOGGED, None, 140),
-        ("--method=mcmc", {}, None, 10**7),
-        ("--folds=5", {"splits": uq.Splits(calibration_fraction=0.2)}, None, 140),
-        ("--folds=5", {}, None, 10),
-        ("--time_ordered", {"splits": uq.Splits(independent=True)}, None, 140),
+        (("log_targets", True), {}, np.ones(len(X)), 140),
+        (("log_targets", True), {"likelihood": "student_t"}, None, 140),
+        (("likelihood", "student_t"), {}, np.ones(len(X)), 140),
+        (("likelihood", "student_t"), LOGGED, None, 140),
+        (("method", "mcmc"), {}, None, 10**7),
+        (("folds", 5), {"splits": uq.Splits(calibration_fraction=0.2)}, None, 140),
+        (("folds", 5), {}, None, 10),
+        (("time_ordered", True), {"splits": uq.Splits(independent=True)}, None, 140),
     ],
 )
-def test_a_flag_is_accepted_unless_something_rules_it_out(flag, changes, errors, rows):
-    def accepts(changes, errors, rows):
-        data = Dataset.infer(X, Y, uq.Columns(), uq.Reading(), errors)
+def test_a_setting_is_accepted_unless_something_rules_it_out(model, setting, changes, errors, rows):
+    def is_accepted(changes, errors, rows):
+        data = Dataset.read(X, Y, errors=errors)
         config = small.config().replace(**{"splits": uq.Splits(folds=0)} | changes)
-        divided = Rows(np.broadcast_to(0, rows), np.arange(2), np.arange(2))
-        return is_accepted(flag, config.for_data(data, rows), data.schema, divided)
+        split = Split(np.broadcast_to(0, rows), np.arange(2), np.arange(2), config.splits)
+        fitted = {"config": config.resolve(data, [split]), "schema": data.schema, "split": split}
+        return accepts(model.predictor.replace(**fitted), Setting(*setting))
 
-    assert accepts({}, None, 140)
-    assert not accepts(changes, errors, rows)
+    assert is_accepted({}, None, 140)
+    assert not is_accepted(changes, errors, rows)
 
 
 def test_streamed_data_and_few_groups_rule_flags_out():

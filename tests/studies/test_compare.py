@@ -3,10 +3,9 @@ import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.model.batches import fit_many
 from uqflax.studies import compare, kfold
-from uqflax.studies.folds import plans_for
-from uqflax.studies.paired import Repeats
+from uqflax.studies.kfold import fits_within
+from uqflax.studies.compare import Repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 X, Y = small.curve()
@@ -49,14 +48,14 @@ def test_scores_are_those_of_kfold_and_of_the_plain_formulas(result):
 
 def test_a_task_in_a_batch_matches_it_alone(result):
     data = small.dataset(X, Y)
-    (alone,) = fit_many(data, [plans_for(data, GOOD, result.splits)[2]])
+    (alone,) = small.fit_each(data, [fits_within(GOOD, data, result.splits)[2]])
     together = result.scored["good"].models[2]
     np.testing.assert_allclose(alone.predict(X).mean, together.predict(X).mean, rtol=1e-4)
     np.testing.assert_allclose(alone.predict(X).std, together.predict(X).std, rtol=1e-3)
 
 
 def test_no_scaling_stopping_or_calibration_sees_its_own_test_rows(result):
-    tests = [split.held_out for split in result.splits]
+    tests = [split.test for split in result.splits]
     x, y = X.copy(), Y.copy()
     x[tests[0]], y[tests[0]] = 3 * X[tests[0]] + 1, Y[tests[0]] + 20
     before, after = result.scored["good"].models, scores(x=x, y=y, test_rows=tests).scored["it"][0]

@@ -5,11 +5,11 @@ import pandas as pd
 import pytest
 
 import uqflax as uq
-from tests.small import curve
+from tests.small import curve, with_draws
 from tests.studies.linear import SETTINGS, Conjugate, X, Y
 from uqflax.diagnostics.convergence import check_chains
 from uqflax.methods import Draws
-from uqflax.reporting.terminal import print_results
+from uqflax.cli.printing import print_results
 from uqflax.studies import convergence
 
 
@@ -25,26 +25,25 @@ def test_a_linear_model_converges(chains, path, capsys):
     result = convergence(chains, path, "y")
     assert result.status == "pass"
     assert result.rhat.shape == (1 + len(chains.rows.train),)  # The known sd is left out.
-    assert result.rhat[0] == uq.diagnostics.rhat(chains.predictor.arrays["log_density"])
+    assert result.rhat[0] == uq.diagnostics.rhat(chains.predictor.draws.arrays["log_density"])
     assert result.step_size.tolist() == chains.report["step_size"]
     assert chains.metrics["convergence"]["rhat"] == result.rhat.max()
-    print_results(chains)
+    print_results(chains.evaluation)
     assert "3 chains of 500 draws agree" in capsys.readouterr().out
 
 
 def test_a_chain_that_predicts_otherwise_fails(chains, path):
-    arrays = chains.predictor.arrays
+    arrays = chains.predictor.draws.arrays
     bias = arrays["params"]["head.bias"] + 0.1 * (np.arange(1500) < 500)[:, None]
     moved = arrays | {"params": arrays["params"] | {"head.bias": np.float32(bias)}}
-    predictor = dataclasses.replace(chains.predictor, arrays=moved)
-    result = convergence(dataclasses.replace(chains, predictor=predictor), path)
+    result = convergence(with_draws(chains, arrays=moved), path)
     assert result.status == "fail"
     assert result.rhat[0] < result.rhat_limit < result.rhat[1:].min()
 
 
 def test_the_data_may_come_in_any_form_but_must_be_the_fits(chains, path):
     frame = pd.DataFrame({"x": X, "y": Y})
-    forms = [(frame, ["y"]), (frame[["x"]], Y), (chains.read(path),)]
+    forms = [(frame, ["y"]), (frame[["x"]], Y), (path,)]
     assert {convergence(chains, *form).status for form in forms} == {"pass"}
     for other in (frame[::-1], frame[1:], frame.assign(y=Y + 1)):
         with pytest.raises(uq.InputError, match="not the data of the fit"):
@@ -108,5 +107,5 @@ class Gibbs(Conjugate):
 def test_chains_need_not_report_on_their_sampler(capsys):
     model = uq.fit(X, Y, method=Gibbs(), **SETTINGS)
     assert convergence(model, X, Y).step_size is None
-    print_results(model)
+    print_results(model.evaluation)
     assert "Convergence: pass" in capsys.readouterr().out

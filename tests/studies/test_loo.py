@@ -6,22 +6,19 @@ import numpy as np
 import pytest
 
 import uqflax as uq
-from tests.small import curve
+from tests.small import curve, with_draws, with_recalibration
 from tests.studies.linear import NOISE, OUTLIER, SETTINGS, Conjugate, X, Y, held_out
 from uqflax.data import scaling
-from uqflax.model.posterior import Posterior
-from uqflax.reporting.terminal import print_results
+from uqflax.model.posterior_checks import Posterior
+from uqflax.data.dataset import Dataset
+from uqflax.cli.printing import print_results
 from uqflax.studies import loo, to_arviz
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
 
 
-def changed(model, **changes):
-    return dataclasses.replace(model, predictor=dataclasses.replace(model.predictor, **changes))
-
-
 def test_psis_matches_the_closed_form_and_names_the_line_where_it_cannot(chains, path, capsys):
-    hot = changed(chains, temperature=np.array([3.0]))  # which must play no part
+    hot = with_recalibration(chains, temperature=np.array([3.0]))  # which must play no part
     with pytest.warns(uq.UqflaxWarning, match=f"most of all for line {OUTLIER + 3}"):
         result = loo(hot, path)
     assert result.influential_lines.tolist() == [OUTLIER + 3]
@@ -30,16 +27,16 @@ def test_psis_matches_the_closed_form_and_names_the_line_where_it_cannot(chains,
     np.testing.assert_allclose(result.waic.pointwise[sound], log_prob[sound], atol=0.1)
     np.testing.assert_allclose(result.pit[sound, 0], pit[sound], atol=0.02)
     assert chains.metrics["loo"]["elpd"] == pytest.approx(result.elpd)
-    print_results(chains)
+    print_results(chains.evaluation)
     assert f"Most influential lines: {OUTLIER + 3}\n" in capsys.readouterr().out
 
 
 def test_a_refit_is_the_same_model_with_one_row_less(monkeypatch):
     model = uq.fit(X, Y, method=Conjugate(), **SETTINGS)
-    too_few = jax.tree.map(lambda draws: draws[:10], model.predictor.arrays)  # Every k-hat is inf.
+    too_few = jax.tree.map(lambda draws: draws[:10], model.predictor.draws.arrays)  # Every k-hat is inf.
     batches, fit = [], Conjugate.fit
     monkeypatch.setattr(Conjugate, "fit", lambda *a: batches.append(a[2]) or fit(*a))
-    result = loo(changed(model, arrays=too_few), X, Y, refit=True, max_refits=100)
+    result = loo(with_draws(model, arrays=too_few), X, Y, refit=True, max_refits=100)
     assert result.refitted.all() and not result.notes
     (log_prob, pit), sound = held_out(model), result.rows != OUTLIER
     np.testing.assert_allclose(result.pointwise[sound], log_prob[sound], atol=0.03)
@@ -56,7 +53,7 @@ def test_a_failed_refit_leaves_its_row_flagged():
 
 def test_weights_that_have_no_distribution_are_owned_up_to():
     model = uq.fit(X, Y, method=Conjugate(), **SETTINGS)
-    model = dataclasses.replace(model, report={"weights": ["head.bias"]})
+    model = with_draws(model, report={"weights": ["head.bias"]})
     assert "flatters" in loo(model, X, Y).notes[0]
     with pytest.raises(uq.NotAssessableError, match="another model"):
         loo(model, X, Y, refit=True)
@@ -69,7 +66,7 @@ def test_an_approximation_is_corrected_for_its_own_density():
     np.testing.assert_allclose(result.pointwise[sound], log_prob[sound], atol=0.05)
     np.testing.assert_allclose(result.pit[sound, 0], pit[sound], atol=0.01)
     assert result.waic is None
-    plain = uq.diagnostics.loo(Posterior.of(model, X, Y).log_lik(result.rows))
+    plain = uq.diagnostics.loo(Posterior(model.predictor, Dataset.read(X, Y)).log_lik(result.rows))
     assert plain.pointwise[sound].sum() < log_prob[sound].sum() - 1
 
 
@@ -83,7 +80,7 @@ def test_refits_stop_at_their_limit_and_take_the_worst_rows():
 def test_chunks_change_nothing(chains, path, monkeypatch):
     whole = loo(chains, path)
     monkeypatch.setattr(scaling, "CHUNK_VALUES", 1500 * 20)
-    assert len(Posterior.of(chains, path).chunks()) == 2
+    assert len(Posterior(chains.predictor, Dataset.read(path, "y"))._chunks()) == 2
     chunked = loo(chains, path)
     for name in ("pointwise", "pareto_k", "pit"):
         np.testing.assert_allclose(getattr(chunked, name), getattr(whole, name), atol=1e-4)
@@ -92,7 +89,7 @@ def test_chunks_change_nothing(chains, path, monkeypatch):
 def test_the_likelihood_is_in_the_targets_units_with_its_known_errors():
     errors = np.linspace(1, 5, len(Y))
     model = uq.fit(X, Y, errors=errors, method=Conjugate(), **SETTINGS)
-    posterior = Posterior.of(model, X, Y, errors)
+    posterior = Posterior(model.predictor, Dataset.read(X, Y, errors=errors))
     rows = posterior.rows
     mean, variance = posterior.predictions(rows)["mean"][..., 0], NOISE**2 + errors[rows] ** 2
     expected = -((Y[rows] - mean) ** 2 / variance + np.log(2 * np.pi * variance)) / 2

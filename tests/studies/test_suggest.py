@@ -66,8 +66,7 @@ def test_no_row_comes_twice_and_none_that_is_known(model):
 
 
 def test_a_cdf_map_changes_nothing(model):
-    predictor = dataclasses.replace(model.predictor, cdf_map=np.array([[0.3, 0.7]]))
-    mapped = dataclasses.replace(model, predictor=predictor)
+    mapped = small.with_recalibration(model, cdf_map=np.array([[0.3, 0.7]]))
     assert list(suggest(mapped, GRID)) == list(suggest(model, GRID))
 
 

@@ -1,12 +1,13 @@
 import importlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.model.batches import Plan, fit_many
-from uqflax.model.workdir import PROGRESS
+from uqflax.model.fit import fit_batch
+from uqflax.model.run_files import PROGRESS
 from uqflax.studies.search import Search
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
@@ -37,23 +38,19 @@ def test_calibration_and_test_rows_have_no_part_in_the_choice():
 
 
 def test_a_small_table_is_not_cross_fitted():
-    data, search = small.dataset(X, Y), Search(search={"width": [4]})
-    (cell,) = module._cells(data, search, lambda _: uq.model.Config(), None).values()
-    assert cell.config.splits.for_rows(200).folds == 0 and sum(map(len, cell.plan.rows)) == 120
+    result = sweep(splits=uq.Splits())
+    assert result.model.config.splits.folds == 0 and len(result.model.rows.train) == 120
+    assert len(result.validation_rows) == 24
 
 
 def test_floats_share_one_program(compilations, monkeypatch):
-    monkeypatch.setattr(module, "fit_dataset", lambda *_: small.Config())  # Only cells count.
+    monkeypatch.setattr(module, "fit_dataset", lambda *_: SimpleNamespace(notes=()))  # Only cells count.
     method = uq.Dropout(members=1, passes=4)
 
     def table(**search):
-        how, config = Search(search=search, cells_at_once=3), small.config(method=method)
-        configure = lambda setting: module.configured(config, data, setting)  # noqa: E731
-        return module.sweep_dataset(
-            data, how, configure, None, False, module.Saving(), module.Runtime()
-        ).table
+        settings = small.SETTINGS | {"method": method, "search": search, "cells_at_once": 3}
+        return uq.studies.sweep(X, Y, **settings).table
 
-    data = small.dataset(X, Y)
     first = table(dropout=[0.01, 0.1, 0.6])
     assert compilations and first.validation_nll.nunique() == 3
     compilations.clear()
@@ -62,11 +59,9 @@ def test_floats_share_one_program(compilations, monkeypatch):
     assert not compilations
 
     config = small.config(method=method).replace(network=uq.MLP(width=16, depth=1, dropout=0.6))
-    cell = next(
-        iter(module._cells(data, Search(search={"width": [16]}), lambda _: config, None).values())
-    )
-    (model, *_) = fit_many(data, [Plan(config, cell.plan.rows)] * 3)
-    rows = cell.plan.rows.calibration
+    data = small.dataset(X, Y)
+    split, _ = module._cells(Search(search={"width": [16]}), lambda _: config, data, None)
+    (model, *_), rows = small.fit_each(data, [(config, split)] * 3), split.calibration
     in_batch = first.set_index("dropout").validation_nll[0.6]
     assert -model.predict(X[rows]).log_prob(Y[rows]).mean() == pytest.approx(in_batch)
     assert model.networks()[0].dropout.rate == 0.6
@@ -75,20 +70,20 @@ def test_floats_share_one_program(compilations, monkeypatch):
 def test_shapes_are_grouped():
     data, search = small.dataset(X, Y), {"dropout": [0, 0.1, 0.2], "width": [4, 8]}
     configure = lambda setting: module.configured(small.config(), data, setting)  # noqa: E731
-    cells = module._cells(data, Search(search=search), configure, None)
+    _, cells = module._cells(Search(search=search), configure, data, None)
     assert [size for _, size in module._batches(data, cells, 16)] == [1, 1, 2, 2]
 
 
 def test_finished_cells_survive_a_kill_and_serve_a_larger_grid(tmp_path, monkeypatch):
     batches = []
 
-    def killed_once(data, plans, *more):
-        batches.append([plan.config.training.learning_rate for plan in plans])
+    def killed_once(data, fits, *more):
+        batches.append([config.training.learning_rate for config, _ in fits])
         if len(batches) == 2:
             raise KeyboardInterrupt
-        return fit_many(data, plans, *more)
+        return fit_batch(data, fits, *more)
 
-    monkeypatch.setattr(module, "fit_many", killed_once)
+    monkeypatch.setattr(module, "fit_batch", killed_once)
     rates = [1e-5, 2e-5, 3e-5, 4e-5]
     with pytest.raises(KeyboardInterrupt):
         sweep(rates, workdir=tmp_path)
@@ -132,12 +127,12 @@ def test_a_range_gives_whole_numbers_where_the_option_needs_them():
 
 
 def fail_the_winner(monkeypatch, workdir, error):
-    def fail(data, plans, progress, runtime):
+    def fail(config, data, split, runtime, start):
         runtime.checkpoints.begin()
         (workdir / PROGRESS).mkdir(parents=True, exist_ok=True)
         raise error
 
-    monkeypatch.setattr("uqflax.model.fitting.fit_many", fail)
+    monkeypatch.setattr("uqflax.model.fit.train", fail)
 
 
 def test_a_larger_grid_replaces_a_winner_that_was_killed(tmp_path, monkeypatch):

@@ -42,5 +42,5 @@ def test_every_task_has_the_methods_training(study, fits, monkeypatch):
     ],
 )
 def test_a_method_with_a_prior_trains_without_weight_decay(method, expected):
-    training = method.training_for(uq.Training().for_rows(100))
+    training = method.training_for(uq.Training().resolve(100))
     assert (training.weight_decay, training.validation_fraction, training.clip_norm) == expected

@@ -5,7 +5,6 @@ import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.model.batches import Plan, fit_many
 
 CROSSED = uq.Splits(folds=5)
 
@@ -22,8 +21,8 @@ def test_the_whole_pipeline_covers_fresh_rows(folds, tables):
     # The temperature cannot matter here, as the next test shows.
     config = small.config().replace(splits=splits, recalibration="none")
     each = np.split(data.usable, tables)
-    plans = [Plan(config, splits.divide(rows, 0), k) for k, rows in enumerate(each)]
-    bounds = np.array([model.interval(x) for model in fit_many(data, plans, progress=False)])
+    fits = [(config, splits.divide(rows, 0).replace(stream=k)) for k, rows in enumerate(each)]
+    bounds = np.array([model.interval(x) for model in small.fit_each(data, fits)])
     covered = np.mean((bounds[:, 0] <= y) & (y <= bounds[:, 1]))
     assert 0.875 < covered < (0.97 if folds else 0.935)
 
@@ -36,8 +35,8 @@ def test_no_recalibration_moves_an_interval(crossed):
 
 
 def test_small_tables_are_cross_fitted_by_default():
-    assert [uq.Splits().for_rows(rows).folds for rows in (499, 500)] == [5, 0]
-    assert uq.Splits(test_fraction=0.2).for_rows(100).folds == 0
+    assert [uq.Splits().resolve(rows).folds for rows in (499, 500)] == [5, 0]
+    assert uq.Splits(test_fraction=0.2).resolve(100).folds == 0
 
 
 def test_every_row_trains_calibrates_and_is_scored(crossed):
@@ -54,11 +53,11 @@ def test_a_row_has_no_say_in_its_own_prediction(crossed):
     (x, y), row = small.curve(110), crossed.rows.train[0]
     y[row] += 30
     changed = small.fit(x, y, splits=CROSSED)
-    before, after = (m.folds[0].predictor.predict(x[[row]]) for m in (crossed, changed))
+    before, after = (m.calibration.folds[0].predictor.predict(x[[row]]) for m in (crossed, changed))
     assert (before.mean, before.std) == (after.mean, after.std)
     assert changed.evidence.mean[row] == pytest.approx(before.mean)
     # Nor does its score set the temperature or the interval that it is judged by.
-    others = changed.folds[1:]
+    others = changed.calibration.folds[1:]
     held_out = [fold.predictor.predict(fold.x) for fold in others]
     temperature = uq.calibration.fit_temperature(held_out, [fold.y for fold in others])
     threshold = uq.conformal.threshold(np.vstack([fold.summary for fold in others]))
@@ -68,7 +67,7 @@ def test_a_row_has_no_say_in_its_own_prediction(crossed):
 
 def test_intervals_are_cv_plus_over_the_folds(crossed):
     x = small.curve(20, seed=1)[0]
-    parts = [(f.predictor.predict(x), f.predictor.predict(f.x), f.y) for f in crossed.folds]
+    parts = [(f.predictor.predict(x), f.predictor.predict(f.x), f.y) for f in crossed.calibration.folds]
     expected = uq.conformal.cv_plus(*zip(*parts, strict=True), 0.8, score="quantile")
     np.testing.assert_allclose(crossed.interval(x, 0.8, score="quantile"), expected)
     with pytest.raises(uq.InputError, match="folds=0"):

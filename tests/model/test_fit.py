@@ -5,9 +5,8 @@ from scipy import stats
 
 import uqflax as uq
 from tests import own, small
-from uqflax.data.splits import Rows
-from uqflax.model import batches
-from uqflax.model.batches import Plan, fit_many
+from uqflax.data.splits import Split
+from uqflax.model.calibrate import calibrate
 
 NEW_X, NEW_Y = small.curve(2000, seed=1)
 
@@ -21,7 +20,7 @@ def test_the_fit_comes_near_the_truth(model):
 @pytest.mark.slow
 def test_sixty_rows_work_untuned():
     model = uq.fit(*small.curve(60))
-    assert (len(model.folds), model.metrics["rows"]) == (5, 60)
+    assert (len(model.calibration.folds), model.metrics["rows"]) == (5, 60)
     metrics = model.evaluate(NEW_X, NEW_Y)
     assert metrics["rmse"] < 2
     assert metrics["nll"] < 2.3
@@ -76,27 +75,26 @@ def test_float64_mode_gives_the_same_fit(model):
 def test_conformal_coverage_over_many_splits(task):
     x, y = small.curve(5000)
     y = small.labels(y) if task == "classification" else y + stats.t(2).rvs(5000, random_state=0)
-    data, plans = small.dataset(x, y), []
+    data, fits = small.dataset(x, y), []
     for seed in range(60):
         rows = np.random.default_rng(seed).permutation(5000)
         config = small.config(seed, uq.Ensemble(members=1))
-        plans.append(Plan(config, Rows(*np.split(rows[:300], [140, 172]))))
-    coverages = [model.metrics["levels"]["0.68"]["coverage"] for model in fit_many(data, plans)]
+        fits.append((config, Split(*np.split(rows[:300], [140, 172]))))
+    coverages = [model.metrics["levels"]["0.68"]["coverage"] for model in small.fit_each(data, fits)]
     expected = np.ceil(0.68 * (32 + 1)) / (32 + 1)  # All 32 calibration rows give a score.
     assert np.mean(coverages) == pytest.approx(expected, abs=3 * stats.sem(coverages))
 
 
-def test_a_failed_plan_stops_no_other(model, monkeypatch):
-    data, finish = small.dataset(*small.curve()), batches._finish
-
-    def fail_at_seed_one(data, plan, *rest):
-        if plan.config.seed == 1:
+def test_a_failed_fit_stops_no_other(model, monkeypatch):
+    def fail_at_seed_one(predictor, *rest):
+        if predictor.config.seed == 1:
             raise uq.FitError("A prediction is not finite.")
-        return finish(data, plan, *rest)
+        return calibrate(predictor, *rest)
 
-    monkeypatch.setattr(batches, "_finish", fail_at_seed_one)
+    monkeypatch.setattr("uqflax.model.fit.calibrate", fail_at_seed_one)
+    data = small.dataset(*small.curve())
     configs = small.config(learning_rate=1e20), small.config(seed=1), small.config()
-    diverged, failed, good = fit_many(data, [Plan(config, model.rows) for config in configs])
+    diverged, failed, good = small.fit_each(data, [(config, model.rows) for config in configs])
     assert isinstance(failed, uq.FitError)
     assert "member 0" in str(diverged)
     assert good.metrics["nll"] == pytest.approx(model.metrics["nll"], rel=1e-3)

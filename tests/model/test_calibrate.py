@@ -5,7 +5,7 @@ import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.model.overlap import Overlap
+from uqflax.model.evaluate import check_new_rows
 
 X, Y = small.curve(2000, seed=1)
 SECOND = small.curve(2000, seed=2)
@@ -110,11 +110,14 @@ def test_a_feature_that_is_constant_in_a_fold_wrecks_nothing(tmp_path):
     assert (upper - lower).max() < 100
 
 
-def test_rows_that_repeat_by_chance_are_still_new():
-    data = small.dataset(*small.curve())
-    assert Overlap.of(data, data.row_hashes).is_most
-    few_values = small.dataset(np.arange(200) % 2, np.arange(200) % 4.0)
-    assert not Overlap.of(few_values, few_values.row_hashes).is_most
+@pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
+def test_rows_that_repeat_by_chance_are_still_new(model):
+    def is_mostly_seen(x, y):
+        data = small.dataset(x, y)
+        return check_new_rows(model.predictor.replace(row_hashes=data.row_hashes), data).is_most
+
+    assert is_mostly_seen(*small.curve())
+    assert not is_mostly_seen(np.arange(400).reshape(200, 2) % 4, np.arange(200) % 4.0)
 
 
 def test_a_temperature_at_its_bound_stays_in_the_notes(model):

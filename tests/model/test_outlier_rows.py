@@ -7,8 +7,7 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.cli.main import main
-from uqflax.model.wild_cells import without_wild
-from uqflax.studies.bounds import candidates_within
+from uqflax.studies import candidates_within
 
 X, Y = small.curve()
 NEW_X, NEW_Y = small.curve(500, seed=1)
@@ -29,7 +28,7 @@ def tamed():
     """Too many rows have a wild cell to leave them out."""
     x = X.copy()
     x[np.arange(12), np.arange(12) % 2] = [-9999, 1e30, 99999] * 4
-    with pytest.warns(uq.UqflaxWarning, match="Wild input.* Each is clipped"):
+    with pytest.warns(uq.UqflaxWarning, match="Input outlier.* Each is clipped"):
         return small.fit(x, Y)
 
 
@@ -37,7 +36,7 @@ def tamed():
 def test_wild_inputs_cost_nothing_and_are_named_wherever_they_fell(clean, value):
     x, rows = X.copy(), [part[0] for part in clean.rows]  # The first also stops a member early.
     x[rows, [0, 1, 0]] = value, value, -value
-    with pytest.warns(uq.UqflaxWarning, match=r"Wild input.* Left out 3 row\(s\)"):
+    with pytest.warns(uq.UqflaxWarning, match=r"Input outlier.* Left out 3 row\(s\)"):
         model = small.fit(x, Y)
     assert f"'x0' is {value:g} in row {rows[0] + 1}" in model.notes[0]
     assert sorted(map(int, re.findall(r"in row (\d+)", model.notes[0]))) == sorted(np.add(rows, 1))
@@ -58,7 +57,7 @@ def test_many_wild_cells_are_clipped_and_their_rows_kept(clean, tamed):
 def test_cross_fitting_and_streaming_take_wild_cells_too(cells, stream):
     x, y = small.curve(110)
     x[np.arange(cells), np.arange(cells) % 2] = [-9999, 1e12] * (cells // 2)
-    with pytest.warns(uq.UqflaxWarning, match="Wild input"):
+    with pytest.warns(uq.UqflaxWarning, match="Input outlier"):
         model = small.fit(x, y, splits=uq.Splits(folds=5), hardware=uq.Hardware(stream=stream))
     assert rmse(model) < (1.3 if cells == 2 else 2) and model.extrapolating(FAR).all()
 
@@ -113,7 +112,7 @@ def test_a_gap_is_flagged_and_the_flag_is_saved(tmp_path):
     small.fit(x, Y).save(tmp_path / "run")
     within = NEW_X * [0.4, 1]
     assert uq.load(tmp_path / "run").extrapolating(within).mean() > 0.85
-    assert small.fit(x, Y, scaling=uq.Scaling(robust=False)).territory.gaps is None
+    assert small.fit(x, Y, scaling=uq.Scaling(robust=False)).predictor.territory.gaps is None
 
 
 @pytest.mark.parametrize("trained_on", ["images", "sequences"])
@@ -152,7 +151,7 @@ def test_an_unstable_mean_points_to_the_median():
 
 
 def kept(x, y):
-    return len(without_wild(small.dataset(x, y), np.arange(len(x)), small.config()))
+    return len(x) - len(small.config().rows_left_out(small.dataset(x, y)))
 
 
 @pytest.mark.parametrize("shift", [25, 1e4])

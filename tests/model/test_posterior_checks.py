@@ -8,8 +8,9 @@ import pytest
 
 import uqflax as uq
 from tests import small
-from uqflax.model.assessment import with_convergence
-from uqflax.reporting import terminal
+from uqflax.model.evaluate import evaluate
+from uqflax.model.posterior_checks import check_posterior
+from uqflax.cli.printing import print_fit, print_results
 
 CHAINS, DRAWS = 3, 100
 
@@ -23,7 +24,7 @@ def chains():
 @pytest.mark.usefixtures("real_report")
 def test_every_status_is_in_the_summary_the_metrics_and_the_report(chains, tmp_path, capsys):
     chains.save(tmp_path / "run")
-    terminal.print_fit(uq.load(tmp_path / "run"))
+    print_fit(uq.load(tmp_path / "run").evaluation)
     summary, page = capsys.readouterr().out, (tmp_path / "run/report.html").read_text()
     metrics = json.loads((tmp_path / "run/metrics.json").read_text())
     for key, label in {"verdict": "Verdict", "convergence": "Convergence", "loo": "-out"}.items():
@@ -39,10 +40,11 @@ def test_a_stuck_chain_fails_the_verdict_on_any_rows(chains):
         by_chain[0] = by_chain[0, 0]
         return by_chain.reshape(array.shape)
 
-    arrays = jax.tree.map(freeze_first_chain, chains.predictor.arrays)
-    predictor = dataclasses.replace(chains.predictor, arrays=arrays)
-    stuck = dataclasses.replace(chains, predictor=predictor)
-    stuck, new = with_convergence(stuck, small.dataset(*small.curve())), small.curve(20, seed=1)
+    arrays = jax.tree.map(freeze_first_chain, chains.predictor.draws.arrays)
+    predictor, data = small.with_draws(chains, arrays=arrays).predictor, small.dataset(*small.curve())
+    posterior = check_posterior(predictor, data)
+    evaluation = evaluate(predictor, chains.calibration, data, chains.rows, posterior)
+    stuck, new = uq.Model(predictor, chains.calibration, evaluation), small.curve(20, seed=1)
     assert "loo" not in stuck.metrics
     for model in stuck, stuck.tested(*new), stuck.recalibrate(*new):
         assert model.verdict.status == "fail"
