@@ -175,7 +175,7 @@ def time_search() -> None:
     for case in MILLION:
         given, seconds = case.simulate(np.random.default_rng(0))[0], []
         for _ in range(3):
-            data = Dataset.infer(given, "y", uq.Columns(), uq.Reading())
+            data = Dataset.read(given, "y")
             started = time.perf_counter()
             found = uq.Splits().dependence(data)
             seconds.append(time.perf_counter() - started)

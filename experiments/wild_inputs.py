@@ -14,7 +14,7 @@ from absl import app, flags
 
 import uqflax as uq
 from experiments.study import Study, print_table, with_error
-from uqflax.data.wild import Wild
+from uqflax.data.outliers import find_outliers
 from uqflax.diagnostics import Territory
 
 TABLES = flags.DEFINE_integer("tables", 20, "Tables of each kind and size.", lower_bound=1)
@@ -42,7 +42,7 @@ def flag_rates(draw: Draw, rows: int, inputs: int, seed: int) -> dict[str, float
     train, fresh = np.split((x - shift) / scale, [rows])
     within = fresh.copy()
     within[:, 0] = (rng.uniform(-GAP, GAP, FRESH_ROWS) - shift[0]) / scale[0]
-    known = Territory.of(train, train.min(axis=0), train.max(axis=0))
+    known = Territory.from_sample(train, train.min(axis=0), train.max(axis=0))
     return {
         "Ordinary rows": known.is_outside(fresh).mean(),
         "Rows in the gap": known.is_outside(within).mean(),
@@ -55,8 +55,8 @@ def wild_rates(draw: Draw, rows: int, seed: int) -> dict[str, float]:
     x = draw(np.random.default_rng(seed), (rows, COLUMNS))
 
     def share(first_row: np.ndarray) -> float:
-        wild = Wild.find(np.vstack([first_row, x[1:]]))
-        return 0.0 if wild is None else wild.has_wild.any(axis=0).mean()
+        wild = find_outliers(np.vstack([first_row, x[1:]]))
+        return 0.0 if wild is None else wild.has_outliers.any(axis=0).mean()
 
     far = x.mean(axis=0) + 20 * x.std(axis=0)
     return {"Nothing": share(x[0]), "20 sds": share(far), "−9999": share(np.full(COLUMNS, -9999))}

@@ -14,12 +14,12 @@ import numpy as np
 import optax
 
 from experiments.speed.timing import best_times, print_header, print_row
-from uqflax.engine.devices import compiler_options, on_cpu
+from uqflax.engine.mesh import compiler_options, on_cpu
 from uqflax.networks import CNN, convolution
 from uqflax.networks.architecture import Architecture, Arrays, Weights
 
 MEMBERS, BATCH_SIZE = 4, 64
-ARCHITECTURE = Architecture(CNN(), (28, 28, 1), outputs=10)
+ARCHITECTURE = Architecture(CNN(), jax.ShapeDtypeStruct((28, 28, 1), "float32"), outputs=10)
 OPTIMIZER = optax.adam(1e-3)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests import small
-from uqflax.cli import choices, fit, sweep
+from uqflax.cli import fit, sweep
 from uqflax.cli.flags import build, parse
 from uqflax.data.schema import Columns
 from uqflax.data.sources import Source
@@ -38,10 +38,10 @@ def test_the_experiments_import():
 def test_a_config_sets_valid_options(file, monkeypatch):
     monkeypatch.syspath_prepend(file.parent)  # so that what parsing adds to the path is undone
     name, command = ("sweep", sweep) if "uqflax sweep" in file.read_text() else ("fit", fit)
-    values = parse(name, [f"--config={file}"], command)
+    values = parse(name, [f"--config={file}"], command.FLAGS)
     assert build(Source, values).data == values["data"]
     assert build(Columns, values).target == values.get("target", ())
     x, y = small.curve()
     if values["data"].startswith("tfds:"):
         x, y = x.repeat(32, axis=1).reshape(-1, 8, 8, 1), small.labels(y)
-    assert choices.config_from(values, small.dataset(x, y)).seed == values.get("seed", 0)
+    assert fit.config_for(values, small.dataset(x, y)).seed == values.get("seed", 0)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ VALUES = cifar10_wrn.get_config().to_dict()
 
 
 def test_the_network_is_wrn_28_10():
-    shapes = Architecture(build(uq.ResNet, VALUES), (32, 32, 3), 10).shapes
+    shapes = Architecture(
+        build(uq.ResNet, VALUES), jax.ShapeDtypeStruct((32, 32, 3), "float32"), 10
+    ).shapes
     learned = [shape for path, shape in shapes.items() if not path.endswith(("mean", "var"))]
     assert sum(map(np.prod, learned)) == 36_479_194
 

@@ -1,6 +1,5 @@
 """A fitted classifier: its sets, its temperature and its likelihood."""
 
-import dataclasses
 import pickle
 
 import jax
@@ -11,10 +10,9 @@ from scipy.special import softmax
 
 import uqflax as uq
 from tests import small
-from uqflax.calibration import fit_temperature
-from uqflax.calibration import robust_temperature
+from uqflax.calibration import fit_temperature, robust_temperature
+from uqflax.cli.printing import print_results
 from uqflax.report import Report, render
-from uqflax.cli.printing import print_fit, print_results
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sets of")
 

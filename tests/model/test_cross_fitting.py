@@ -67,7 +67,9 @@ def test_a_row_has_no_say_in_its_own_prediction(crossed):
 
 def test_intervals_are_cv_plus_over_the_folds(crossed):
     x = small.curve(20, seed=1)[0]
-    parts = [(f.predictor.predict(x), f.predictor.predict(f.x), f.y) for f in crossed.calibration.folds]
+    parts = [
+        (f.predictor.predict(x), f.predictor.predict(f.x), f.y) for f in crossed.calibration.folds
+    ]
     expected = uq.conformal.cv_plus(*zip(*parts, strict=True), 0.8, score="quantile")
     np.testing.assert_allclose(crossed.interval(x, 0.8, score="quantile"), expected)
     with pytest.raises(uq.InputError, match="folds=0"):

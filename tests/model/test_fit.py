@@ -80,7 +80,9 @@ def test_conformal_coverage_over_many_splits(task):
         rows = np.random.default_rng(seed).permutation(5000)
         config = small.config(seed, uq.Ensemble(members=1))
         fits.append((config, Split(*np.split(rows[:300], [140, 172]))))
-    coverages = [model.metrics["levels"]["0.68"]["coverage"] for model in small.fit_each(data, fits)]
+    coverages = [
+        model.metrics["levels"]["0.68"]["coverage"] for model in small.fit_each(data, fits)
+    ]
     expected = np.ceil(0.68 * (32 + 1)) / (32 + 1)  # All 32 calibration rows give a score.
     assert np.mean(coverages) == pytest.approx(expected, abs=3 * stats.sem(coverages))
 

@@ -1,4 +1,3 @@
-import dataclasses
 import html
 import json
 
@@ -8,9 +7,9 @@ import pytest
 
 import uqflax as uq
 from tests import small
+from uqflax.cli.printing import print_fit
 from uqflax.model.evaluate import evaluate
 from uqflax.model.posterior_checks import check_posterior
-from uqflax.cli.printing import print_fit, print_results
 
 CHAINS, DRAWS = 3, 100
 
@@ -41,7 +40,10 @@ def test_a_stuck_chain_fails_the_verdict_on_any_rows(chains):
         return by_chain.reshape(array.shape)
 
     arrays = jax.tree.map(freeze_first_chain, chains.predictor.draws.arrays)
-    predictor, data = small.with_draws(chains, arrays=arrays).predictor, small.dataset(*small.curve())
+    predictor, data = (
+        small.with_draws(chains, arrays=arrays).predictor,
+        small.dataset(*small.curve()),
+    )
     posterior = check_posterior(predictor, data)
     evaluation = evaluate(predictor, chains.calibration, data, chains.rows, posterior)
     stuck, new = uq.Model(predictor, chains.calibration, evaluation), small.curve(20, seed=1)

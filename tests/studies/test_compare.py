@@ -4,8 +4,8 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.studies import compare, kfold
-from uqflax.studies.kfold import fits_within
 from uqflax.studies.compare import Repeats
+from uqflax.studies.kfold import fits_within
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 X, Y = small.curve()

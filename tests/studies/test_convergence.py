@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,9 +5,9 @@ import pytest
 import uqflax as uq
 from tests.small import curve, with_draws
 from tests.studies.linear import SETTINGS, Conjugate, X, Y
-from uqflax.diagnostics.convergence import check_chains
-from uqflax.methods import Draws
 from uqflax.cli.printing import print_results
+from uqflax.diagnostics.chains import check_chains
+from uqflax.methods import Draws
 from uqflax.studies import convergence
 
 

@@ -1,4 +1,3 @@
-import dataclasses
 import sys
 
 import jax
@@ -8,10 +7,10 @@ import pytest
 import uqflax as uq
 from tests.small import curve, with_draws, with_recalibration
 from tests.studies.linear import NOISE, OUTLIER, SETTINGS, Conjugate, X, Y, held_out
-from uqflax.data import scaling
-from uqflax.model.posterior_checks import Posterior
-from uqflax.data.dataset import Dataset
 from uqflax.cli.printing import print_results
+from uqflax.data import scaling
+from uqflax.data.dataset import Dataset
+from uqflax.model.posterior_checks import Posterior
 from uqflax.studies import loo, to_arviz
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.UqflaxWarning")
@@ -33,7 +32,9 @@ def test_psis_matches_the_closed_form_and_names_the_line_where_it_cannot(chains,
 
 def test_a_refit_is_the_same_model_with_one_row_less(monkeypatch):
     model = uq.fit(X, Y, method=Conjugate(), **SETTINGS)
-    too_few = jax.tree.map(lambda draws: draws[:10], model.predictor.draws.arrays)  # Every k-hat is inf.
+    too_few = jax.tree.map(
+        lambda draws: draws[:10], model.predictor.draws.arrays
+    )  # Every k-hat is inf.
     batches, fit = [], Conjugate.fit
     monkeypatch.setattr(Conjugate, "fit", lambda *a: batches.append(a[2]) or fit(*a))
     result = loo(with_draws(model, arrays=too_few), X, Y, refit=True, max_refits=100)

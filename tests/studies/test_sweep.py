@@ -44,7 +44,9 @@ def test_a_small_table_is_not_cross_fitted():
 
 
 def test_floats_share_one_program(compilations, monkeypatch):
-    monkeypatch.setattr(module, "fit_dataset", lambda *_: SimpleNamespace(notes=()))  # Only cells count.
+    monkeypatch.setattr(
+        module, "fit_dataset", lambda *_: SimpleNamespace(notes=())
+    )  # Only cells count.
     method = uq.Dropout(members=1, passes=4)
 
     def table(**search):
