@@ -11,7 +11,7 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from uqflax.calibration import MIN_TEMPERATURE_ROWS
+from uqflax.calibration import MIN_ROWS
 from uqflax.data.splits import MIN_TRAINING_ROWS, Splits
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, UqflaxWarning
@@ -98,7 +98,7 @@ class _Estimator(BaseEstimator):
         seed = options.pop("random_state")
         if not isinstance(seed, int | np.integer):
             seed = check_random_state(seed).randint(2**31)
-        if self.splits is None and len(X) < MIN_TEMPERATURE_ROWS:  # too few to hold any out
+        if self.splits is None and len(X) < MIN_ROWS:  # too few to hold any out
             options["splits"] = Splits(test_fraction=0.0, calibration_fraction=0.0)
             options["recalibration"] = "none"
             warnings.warn(

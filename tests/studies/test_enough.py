@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -26,7 +24,7 @@ def test_a_size_scores_as_its_groups_of_draws_do(method, of, most, size, groups)
     def each_group(rows):
         p = model.predict(x[rows]).uncalibrated()
         masks = [np.tile(np.equal(groups, g)[:, None], len(rows)) for g in (0, 1)]
-        return [dataclasses.replace(p, included=mask) for mask in masks]
+        return [p.including(mask) for mask in masks]
 
     _, calibration, test = model.rows
     temperature = fit_temperature(each_group(calibration), [y[calibration]] * 2)

@@ -1,3 +1,4 @@
+import functools
 import importlib
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from uqflax.studies.search import Search
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 module = importlib.import_module("uqflax.studies.sweep")
 X, Y = small.curve()
+CONFIGURE = functools.partial(module.configured, small.config(), small.dataset(X, Y))
 
 
 def sweep(rates=(1e-4, 0.02), y=Y, **more):
@@ -71,8 +73,7 @@ def test_floats_share_one_program(compilations, monkeypatch):
 
 def test_shapes_are_grouped():
     data, search = small.dataset(X, Y), {"dropout": [0, 0.1, 0.2], "width": [4, 8]}
-    configure = lambda setting: module.configured(small.config(), data, setting)  # noqa: E731
-    _, cells = module._cells(Search(search=search), configure, data, None)
+    _, cells = module._cells(Search(search=search), CONFIGURE, data, None)
     assert [size for _, size in module._batches(data, cells, 16)] == [1, 1, 2, 2]
 
 
@@ -100,7 +101,7 @@ def test_finished_cells_survive_a_kill_and_serve_a_larger_grid(tmp_path, monkeyp
 
 def test_more_trials_keep_the_earlier_ones():
     space = {"learning_rate": {"min": 1e-4, "max": 1, "log": True}, "width": [4, 8]}
-    few, many = (Search(search=space, trials=trials).settings(0) for trials in (5, 400))
+    few, many = (Search(search=space, trials=trials).settings(0, CONFIGURE) for trials in (5, 400))
     rates = np.array([setting["learning_rate"] for setting in many])
     assert few == many[:5] and {setting["width"] for setting in many} == {4, 8}
     assert np.quantile(np.log10(rates), [0, 0.5, 1]) == pytest.approx([-4, -2, 0], abs=0.3)
@@ -124,7 +125,7 @@ def test_impossible_searches_are_refused(arguments, words):
 
 def test_a_range_gives_whole_numbers_where_the_option_needs_them():
     space = {"width": {"min": 8, "max": 64}, "beta": {"min": 0, "max": 1}}
-    for setting in Search(search=space, trials=5).settings(0):
+    for setting in Search(search=space, trials=5).settings(0, CONFIGURE):
         assert isinstance(setting["width"], int) and 0 < setting["beta"] < 1
 
 

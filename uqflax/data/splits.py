@@ -1,7 +1,7 @@
 """Which rows train, which calibrate and which test."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -135,8 +135,8 @@ def _masks(place: np.ndarray, test: int, calibration: int) -> list[np.ndarray]:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Split:
-    """Disjoint row indices. Each set is shuffled, but with the rows of a group adjacent."""
+class Split(Sequence):
+    """Three disjoint sets of row indices. Each is shuffled, but with a group's rows adjacent."""
 
     train: np.ndarray
     calibration: np.ndarray
@@ -147,8 +147,11 @@ class Split:
     oversampled: np.ndarray = dataclasses.field(default_factory=NO_ROWS.copy)
     stream: int = 0  # Fits with one seed and one stream make the same random choices.
 
-    def __iter__(self) -> Iterator[np.ndarray]:
-        return iter((self.train, self.calibration, self.test))
+    def __getitem__(self, index: Any) -> Any:
+        return (self.train, self.calibration, self.test)[index]
+
+    def __len__(self) -> int:
+        return 3
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -4,7 +4,7 @@ import ast
 import itertools
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,14 +65,15 @@ class Search(Options):
     )
     cells_at_once: int = option(16, "Most settings in a batch; a kill loses one batch.", at_least=1)
 
-    def settings(self, seed: int) -> list[Setting]:
+    def settings(self, seed: int, configure: Callable[[Setting], Config]) -> list[Setting]:
         """More trials, or more options, leave the earlier draws as they were."""
         space = self.search
         if not space:
             raise InputError("There is nothing to search. Give search={'width': [32, 64]}, say.")
         if self.trials:
             rngs = {n: np.random.default_rng([seed, zlib.crc32(n.encode())]) for n in space}
-            return [{n: _draw(n, space[n], rngs[n]) for n in space} for _ in range(self.trials)]
+            trials = ({n: _draw(space[n], rngs[n]) for n in space} for _ in range(self.trials))
+            return [_rounded(setting, space, configure) for setting in trials]
         if any(map(_is_range, space.values())):
             raise InputError("A grid takes lists. To draw from a range, set trials.")
         return [dict(zip(space, each, strict=True)) for each in itertools.product(*space.values())]
@@ -97,21 +98,27 @@ def _is_range(values: Any) -> bool:
     return are_numbers and (0 if values.get("log") else -math.inf) < values["min"] < values["max"]
 
 
-def _draw(name: str, values: Any, rng: np.random.Generator) -> Any:
+def _draw(values: Any, rng: np.random.Generator) -> Any:
     """A number has three digits, so that it can be typed again exactly."""
     if not _is_range(values):
         return values[rng.integers(len(values))]
     low, high, share = values["min"], values["max"], rng.random()
     value = low * (high / low) ** share if values.get("log") else low + (high - low) * share
-    value = min(max(float(f"{value:.3g}"), low), high)
-    return round(value) if _is_whole(name, low, high) else value
+    return min(max(float(f"{value:.3g}"), low), high)
 
 
-def _is_whole(name: str, low: float, high: float) -> bool:
-    """By the option's type if it is built in. For the user's own, by whether both ends are ints."""
-    choice, _, option = short_name(full_name(name)).rpartition(".")
-    built_in = [Training, *(cls for known in CHOICES.values() for cls in known.values())]
-    types = [] if choice else [option_types(cls).get(option) for cls in built_in]
-    if any(types):
-        return any(kind in (int, int | None) for kind in types)
-    return isinstance(low, int) and isinstance(high, int)
+def _rounded(
+    setting: Setting, space: dict[str, Any], configure: Callable[[Setting], Config]
+) -> Setting:
+    """Round what a range gave for a whole-number option, or for an untyped one between two ints."""
+    config = configure({name: setting[name] for name in CHOICES if name in setting})
+
+    def is_whole(name: str) -> bool:
+        choice, _, option = full_name(name).rpartition(".")
+        kind = option_types(getattr(config, choice or "training")).get(option, Any)
+        if kind is Any:
+            return all(isinstance(space[name][end], int) for end in ("min", "max"))
+        return kind in (int, int | None)
+
+    ranges = [name for name in space if _is_range(space[name])]
+    return setting | {name: round(setting[name]) for name in ranges if is_whole(name)}

@@ -184,7 +184,7 @@ def _cells(
     search: Search, configure: Callable[[Setting], Config], data: Dataset, test: Dataset | None
 ) -> tuple[Split, dict[str, Cell]]:
     """The cells by key, and their split, whose calibration rows are the validation rows."""
-    first = configure(search.settings(0)[0])  # All have its seed and its splits.
+    first = configure(search.settings(0, configure)[0])  # All have its seed and its splits.
     if first.splits.folds:
         raise InputError("Cross-fitting would calibrate on the rows that choose. Leave out folds.")
     outer = first.replace(splits=first.splits.replace(folds=0)).split(data, test is not None)
@@ -193,7 +193,7 @@ def _cells(
     if len(split.calibration) < 2:
         raise InputError("Too few rows would score the settings. Raise selection_fraction.")
     cells: dict[str, Cell] = {}
-    for setting in search.settings(first.seed):
+    for setting in search.settings(first.seed, configure):
         config = configure(setting).replace(splits=outer.options)
         provenance = provenance_of(config.resolve(data, [outer]), data, test, None)
         cell = Cell(setting, config, provenance, config.resolve(data, [split]))
