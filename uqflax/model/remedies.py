@@ -44,7 +44,7 @@ def accepts(predictor: Predictor, setting: Setting) -> bool:
             return False
     try:
         config = _changed(config, setting, schema.targets)
-        getattr(config.likelihood, "check_options", lambda *_: 0)(  # SHIM
+        config.likelihood.check_options(
             len(schema.targets), bool(config.scaling.log_targets), bool(schema.errors)
         )
         config.method.check_cost(config.recipe(schema), rows, 1 + (config.splits.folds or 0))
