@@ -11,7 +11,7 @@ ROOT = Path(uqflax.__file__).parent
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "reporting",
+    "tracking",
     "studies sklearn",
     "model",
     "report",
@@ -22,7 +22,9 @@ LAYERS = [
     "methods",
     "predictive",
     "engine",
-    "networks likelihoods data",
+    "networks likelihoods",
+    "data",
+    "tables",
     "factories files",
     "options",
     "errors",
@@ -61,6 +63,11 @@ def test_imports_point_down():
     ]
     assert not upward
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(FILES)  # no cycle
+
+
+def test_only_a_command_shares_the_name_of_a_file():
+    names = [file.name for name, file in FILES.items() if part_of(name) != "cli"]
+    assert {name for name in names if names.count(name) > 1} == {"__init__.py"}
 
 
 def test_only_methods_name_a_method():

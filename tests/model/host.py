@@ -10,6 +10,7 @@ import numpy as np
 
 import uqflax as uq
 from tests.small import SETTINGS, curve, fit
+from uqflax.report import page
 
 MCMC = uq.MCMC(chains=3, draws=8, warmup=8, thin=1, step_size=0.02)
 SHORT = {"training": SETTINGS["training"].replace(steps=60)}
@@ -36,7 +37,7 @@ def main(directory, job, devices, port=None, process=0):
     jax.config.update("jax_disable_most_optimizations", True)
     if port:
         uq.join_hosts(f"127.0.0.1:{port}", 2, int(process))
-    sys.modules[uq.Model.__module__].render = lambda report: ""
+    page.render = lambda report: ""
     root = Path(directory)
 
     def keep(name, **changes):

@@ -53,7 +53,8 @@ def test_recalibration_follows_new_noise(model):
     (x, y), (new, truth) = noisier(*(a[:500] for a in SECOND), 3), noisier(X, Y, 3)
     assert model.tested(new, truth).verdict.status == "fail"
     notes = ("Scaling merges many values of 'temperature'.", "No temperature was fitted: why.")
-    again = dataclasses.replace(model, notes=notes).recalibrate(x, y)
+    noted = dataclasses.replace(model, predictor=model.predictor.replace(notes=notes[:1]))
+    again = small.with_recalibration(noted, note=notes[1]).recalibrate(x, y)
     assert (again.verdict.status, again.notes) == ("too little data", notes[:1])
     metrics = again.evaluate(new, truth)
     assert metrics["z_std"] == pytest.approx(1, abs=0.08)

@@ -124,8 +124,8 @@ def test_a_comparison_gives_the_mean_of_each_seeds_calibration_error():
     )
     (scored,), each = found.scored.values(), []
     for models in scored.models[:2], scored.models[2:]:
-        parts = [m.predict(x[s.held_out]).probs for m, s in zip(models, found.splits, strict=True)]
+        parts = [m.predict(x[s.test]).probs for m, s in zip(models, found.splits, strict=True)]
         p = uq.ClassPredictive.from_probs([np.vstack(parts)], models[0].schema.classes)
-        truth = small.labels(y)[np.concatenate([s.held_out for s in found.splits])]
+        truth = small.labels(y)[np.concatenate([s.test for s in found.splits])]
         each.append(uq.scores.class_scores(p, truth)["ece"])
     assert found.table.ece[0] == pytest.approx(np.mean(each))
