@@ -43,8 +43,6 @@ class Factory:
     function: Callable[..., Any]
     arguments: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
-    of = staticmethod(lambda *given: as_factory(*given))  # SHIM
-
     def __repr__(self) -> str:
         return self.text()
 

@@ -120,3 +120,12 @@ def test_built_in_networks_take_integer_images_and_refuse_a_dict(kind):
     assert Architecture(kind(), image, 2).profile.activations > 0
     with pytest.raises(uq.InputError, match="takes one array, not a dict of 'image'"):
         Architecture(kind(), {"image": image}, 2)
+
+
+@pytest.mark.slow
+def test_the_mlp_fits_unscaled_integers_as_it_does_the_same_floats():
+    raw, floats = (
+        small.fit(x, Y, scaling=uq.Scaling(standardise=False)).predict(x).mean
+        for x in (TOKENS, TOKENS.astype(float))
+    )
+    np.testing.assert_allclose(raw, floats, atol=1e-3)

@@ -32,8 +32,6 @@ class DeviceData(NamedTuple):
     y: Any  # (tasks, rows, targets)
     errors: Any  # like y, or None
 
-    of = classmethod(lambda cls, *given: cls.from_tasks(*given))  # SHIM
-
     @classmethod
     def from_tasks(cls, x: Inputs, tasks: Sequence[Task]) -> Self:
         convert, scaler = _device_format(x, tasks)
@@ -106,7 +104,9 @@ class StreamedData:
             return jax.make_array_from_callback(shape, positions.sharding, shard)
 
         leaves, structure = jax.tree.flatten(self.first_row)
-        return structure.unflatten([assemble(number, leaf) for number, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(
+            structure, [assemble(number, leaf) for number, leaf in enumerate(leaves)]
+        )
 
 
 def data_for(x: Inputs, tasks: Sequence[Task], hardware: Hardware) -> DeviceData | StreamedData:

@@ -93,8 +93,6 @@ class Layout(NamedTuple):
     waves: int
     chunk: int
 
-    of = classmethod(lambda cls, *a, **k: cls.balanced(*a, **k))  # SHIM
-
     @classmethod
     def balanced(cls, replicas: int, max_chunk: int | None, data_axis: int = 1) -> Self:
         """The fewest waves that keep to `max_chunk`, all of one size."""

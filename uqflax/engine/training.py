@@ -109,8 +109,6 @@ class Training(Options):
             weight_decay=decay if decays else self.weight_decay,
         )
 
-    for_rows = resolve  # SHIM
-
     def validation_rows(self, rows: int) -> int:
         """How many of a task's training rows each member keeps for early stopping."""
         return min(math.ceil(round(self.validation_fraction * rows, 6)), MAX_VALIDATION_ROWS)

@@ -20,16 +20,7 @@ from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.methods import curvature, prior
 from uqflax.methods.method import Method, map_draws
-from uqflax.methods.prior import (
-    DRAWS_HELP,
-    MAX_DRAWS,
-    PRIOR_HELP,
-    log_normal,
-    predict,
-    ravel,
-    row_chunks,
-    unravel_draws,
-)
+from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
 from uqflax.networks.architecture import SHARED, Arrays, Weights
 from uqflax.options import option
 
@@ -83,7 +74,7 @@ class Laplace(Method):
         weights, offsets = prior.first(Weights.from_arrays(arrays)), arrays["offsets"]
 
         def at(chosen: Arrays) -> jax.Array:
-            return predict(recipe, weights._replace(params=weights.params | chosen), x)
+            return prior.predict(recipe, weights._replace(params=weights.params | chosen), x)
 
         chosen = {path: jnp.asarray(weights.params[path]) for path in offsets}
         if recipe.architecture.analysis.has_custom_vjp:  # It has no forward mode, so transpose.
@@ -130,8 +121,8 @@ class Curvature(NamedTuple):
 
     def log_occam_factor(self, centre: np.ndarray, prior_scale: float) -> float:
         """The log evidence, less the log-likelihood at the centre."""
-        at_peak = log_normal(np.zeros_like(centre), self.sds(prior_scale), np)
-        return log_normal(centre, prior_scale, np) - at_peak
+        at_peak = prior.log_normal(np.zeros_like(centre), self.sds(prior_scale), np)
+        return prior.log_normal(centre, prior_scale, np) - at_peak
 
     def best_prior_scale(self, centre: np.ndarray) -> float:
         """The evidence peaks where precision × |centre|² is the number of determined weights."""
@@ -170,15 +161,17 @@ def _draws(
         return Draws({}, trained.history, f"{failure} Check its weights and its inputs.")
 
     chosen = {path: fit.weights.params[path] for path in paths}
-    centre, spectrum = np.asarray(ravel(chosen)[0], np.float64), Curvature.from_matrix(matrix)
+    centre, spectrum = np.asarray(prior.ravel(chosen)[0], np.float64), Curvature.from_matrix(matrix)
     prior_scale = method.prior_scale or spectrum.best_prior_scale(centre)
     sds = spectrum.sds(prior_scale)
     along = sds * prior.generator(task).standard_normal((math.ceil(method.draws / 2), len(sds)))
     offsets = along if spectrum.vectors is None else along @ spectrum.vectors.T
     arrays = jax.tree.map(lambda array: array[None], fit.weights)._asdict() | {
-        "offsets": unravel_draws(offsets.astype(np.float32), chosen),
-        "log_q": np.tile(log_normal(along, sds, np), 2),
-        "log_prior": log_normal(centre + np.concatenate([offsets, -offsets]), prior_scale, np),
+        "offsets": prior.unravel_draws(offsets.astype(np.float32), chosen),
+        "log_q": np.tile(prior.log_normal(along, sds, np), 2),
+        "log_prior": prior.log_normal(
+            centre + np.concatenate([offsets, -offsets]), prior_scale, np
+        ),
     }
     evidence = float(fit.log_likelihood) + spectrum.log_occam_factor(centre, prior_scale)
     report = {"weights": list(paths), "prior_scale": prior_scale, "log_evidence": float(evidence)}
@@ -200,12 +193,12 @@ def _measure_fit(
 ) -> TrainingFit:
     """With `fits_shared`, first fit the likelihood's own values, which a user's network lacks."""
     architecture, likelihood = recipe.architecture, recipe.likelihood
-    chunks = row_chunks(data.rows.shape[1], architecture.profile.activations)
-    is_real, chunks = chunks.ravel() < rows, jnp.minimum(chunks, rows - 1)
-    batch = data.take(task, chunks.ravel())  # Its x is never used, and so never computed.
+    chunks = prior.row_chunks(data.rows.shape[1], architecture.profile.activations)
+    is_real, positions = chunks.ravel() < rows, jnp.minimum(chunks, rows - 1)
+    batch = data.take(task, positions.ravel())  # Its x is never used, and so never computed.
     with jax.default_matmul_precision("highest"):
         outputs = jax.lax.map(
-            lambda part: predict(recipe, weights, data.take(task, part).x), chunks
+            lambda part: prior.predict(recipe, weights, data.take(task, part).x), positions
         )
         outputs = outputs.reshape(-1, architecture.width)
         if fits_shared and architecture.shared:

@@ -21,14 +21,7 @@ from uqflax.engine.task import INIT_KEY, Draws, Recipe, Replica, Task, replicate
 from uqflax.errors import InputError
 from uqflax.methods import prior
 from uqflax.methods.method import MAX_REPLICAS, Method
-from uqflax.methods.prior import (
-    DRAWS_HELP,
-    MAX_DRAWS,
-    PRIOR_HELP,
-    log_normal,
-    ravel,
-    unravel_draws,
-)
+from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
 from uqflax.networks import MLP
 from uqflax.networks.architecture import Weights
 from uqflax.options import option
@@ -131,6 +124,8 @@ class MCMC(Method):
 
 
 class Tuning(NamedTuple):
+    """What the warm-up adapts."""
+
     step_size: jax.Array
     metric: jax.Array  # (weights,) posterior variances, over their geometric mean
     length: jax.Array  # how far MCLMC goes before it forgets its direction
@@ -154,6 +149,8 @@ class Window(NamedTuple):
 
 
 class ChainState(NamedTuple):
+    """One chain between rounds. Checkpoints number its arrays in this order."""
+
     point: Any  # BlackJAX's state, with `position` and `logdensity`
     tuning: Tuning
     window: Window
@@ -170,6 +167,8 @@ class Record(NamedTuple):
 
 
 class Move(NamedTuple):
+    """One step of a kernel."""
+
     point: Any
     diverged: jax.Array
     slack: jax.Array  # positive if the step could have been longer; 0 on average when tuned
@@ -186,17 +185,16 @@ class Chain(Program):
         import blackjax
 
         assert replica.start
-        method, (position, _) = replica.recipe.method, ravel(replica.start.params)
+        method, (position, _) = replica.recipe.method, prior.ravel(replica.start.params)
         with jax.default_matmul_precision("highest"):
             log_density = _log_posterior(data, replica)
             if method.sampler == "nuts":
                 point = blackjax.mcmc.nuts.init(position, log_density)
             else:
                 point = blackjax.mcmc.mclmc.init(position, log_density, replica.key(MOMENTUM_KEY))
+        step_size = FIRST_STEP_SIZE if method.step_size is None else method.step_size
         tuning = Tuning(
-            step_size=jnp.float32(
-                FIRST_STEP_SIZE if method.step_size is None else method.step_size
-            ),
+            step_size=jnp.float32(step_size),
             metric=jnp.ones_like(position),
             length=jnp.float32(method.prior_scale * position.size**0.5),
         )
@@ -279,11 +277,13 @@ def _log_posterior(data: DeviceData, replica: Replica) -> Callable[[jax.Array], 
     """Of (weights,) positions, less the log evidence."""
     start, prior_scale = replica.start, replica.recipe.method.prior_scale
     assert start
-    _, unravel = ravel(start.params)
+    _, unravel = prior.ravel(start.params)
 
     def log_density(position: jax.Array) -> jax.Array:
         weights = start._replace(params=unravel(position))
-        return prior.log_likelihood(data, replica, weights) + log_normal(position, prior_scale)
+        return prior.log_likelihood(data, replica, weights) + prior.log_normal(
+            position, prior_scale
+        )
 
     return log_density
 
@@ -296,9 +296,8 @@ def _rescaled(state: ChainState) -> ChainState:
     typical = jnp.exp(jnp.log(variance).mean())
     measured = tuning._replace(metric=variance / typical, length=jnp.sqrt(typical * variance.size))
     is_usable = (window.steps >= 10) & (typical > 0)
-    return ChainState(
-        point, optax.tree.where(is_usable, measured, tuning), Window.empty(point.position)
-    )
+    tuning = optax.tree.where(is_usable, measured, tuning)
+    return ChainState(point, tuning, Window.empty(point.position))
 
 
 def _weight_count(recipe: Recipe) -> int:
@@ -323,7 +322,7 @@ def _draws(members: Draws, records: Record, steps: int) -> Draws:
     chains, draws, weights = records.position.shape
     shapes, state = prior.first(members.weights).params, _one_state(members.weights).state
     arrays = {
-        "params": unravel_draws(records.position.reshape(chains * draws, weights), shapes),
+        "params": prior.unravel_draws(records.position.reshape(chains * draws, weights), shapes),
         "state": {path: np.repeat(array, draws, axis=0) for path, array in state.items()},
         "log_density": records.log_density,
     }

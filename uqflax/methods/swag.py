@@ -14,13 +14,7 @@ from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.methods import prior
 from uqflax.methods.method import Method
-from uqflax.methods.prior import (
-    DRAWS_HELP,
-    MAX_DRAWS,
-    PRIOR_HELP,
-    log_normal,
-    ravel,
-)
+from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
 from uqflax.networks.architecture import Arrays, Weights
 from uqflax.options import option
 
@@ -76,7 +70,7 @@ class Snapshots(SGD):
         self, data: DeviceData, replica: Replica, state: TrainState, steps: jax.Array
     ) -> tuple[TrainState, jax.Array]:
         state, _ = super().advance(data, replica, state, steps)
-        return state, ravel(state.weights.params)[0]
+        return state, prior.ravel(state.weights.params)[0]
 
 
 def _continued(task: Task, trained: Draws) -> Task:
@@ -121,5 +115,5 @@ def sample(
     # Woodbury's identity leaves only a (snapshots, snapshots) matrix to factorise.
     root = np.linalg.cholesky(np.eye(count) + factor @ factor.T)
     explained = (np.linalg.solve(root, factor @ noise.T) ** 2).sum(axis=0)
-    log_q = log_normal(sd * noise, sd, np) + explained / 2 - np.log(np.diag(root)).sum()
+    log_q = prior.log_normal(sd * noise, sd, np) + explained / 2 - np.log(np.diag(root)).sum()
     return mean + sd * noise, log_q

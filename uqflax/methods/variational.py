@@ -14,13 +14,7 @@ from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.methods import prior
 from uqflax.methods.method import Method
-from uqflax.methods.prior import (
-    DRAWS_HELP,
-    MAX_DRAWS,
-    PRIOR_HELP,
-    log_normal,
-    ravel,
-)
+from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
 from uqflax.networks import MLP
 from uqflax.networks.architecture import Arrays, Weights
 from uqflax.options import option
@@ -61,7 +55,7 @@ class Variational(Method):
         """Minus the bound for each row, from one draw of the weights."""
         recipe, (means, log_sd) = replica.recipe, _parts(weights)
         noise_key, network_key = jax.random.split(key)
-        (mean, unravel), sd = ravel(means.params), jnp.exp(log_sd)
+        (mean, unravel), sd = prior.ravel(means.params), jnp.exp(log_sd)
         values = mean + sd * jax.random.normal(noise_key, mean.shape, mean.dtype)
         drawn = means._replace(params=unravel(values))
         outputs, state = self.apply(recipe, drawn, batch.x, network_key, "train")
@@ -80,6 +74,9 @@ def _draws(task: Task, trained: Draws) -> Draws:
     method, (means, log_sd) = task.recipe.method, _parts(prior.first(trained.weights))
     sd = np.exp(log_sd, dtype=np.float64)
     offsets = sd * prior.generator(task).standard_normal((method.draws, len(sd)))
-    values, log_q = np.asarray(ravel(means.params)[0]) + offsets, log_normal(offsets, sd, np)
+    values, log_q = (
+        np.asarray(prior.ravel(means.params)[0]) + offsets,
+        prior.log_normal(offsets, sd, np),
+    )
     arrays = prior.independent_draws(values, log_q, means, method.prior_scale)
     return Draws(arrays, trained.history, trained.failure)

@@ -28,6 +28,3 @@ def split_dropout_rate(network: Network | Factory) -> tuple[Network | Factory, f
     if isinstance(network, Network) and type(network) in NETWORKS.values() and network.dropout:
         return network.replace(dropout=PLACEHOLDER_RATE), network.dropout
     return network, None
-
-
-from uqflax.networks import split_dropout_rate as apart_from_rate  # noqa: E402, F401  # SHIM

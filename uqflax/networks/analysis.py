@@ -156,7 +156,7 @@ def cast_leaves(x: Inputs, chosen: frozenset[int], dtype: DTypeLike | None) -> I
     """The inputs, with the leaves at these indices cast."""
     leaves, structure = jax.tree.flatten(x)
     cast = [leaf.astype(dtype) if i in chosen else leaf for i, leaf in enumerate(leaves)]
-    return structure.unflatten(cast)
+    return jax.tree.unflatten(structure, cast)
 
 
 def primitives(jaxpr: Jaxpr) -> set[str]:

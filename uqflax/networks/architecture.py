@@ -102,8 +102,6 @@ class Architecture:
     _flat_spec: FlatSpec = dataclasses.field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.input_spec, tuple):  # SHIM
-            vars(self).update(input_spec=jax.ShapeDtypeStruct(self.input_spec, jnp.float32))  # SHIM
         leaves, structure = jax.tree.flatten(self.input_spec)
         dtypes = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in leaves]
         narrowed = tuple(map(jax.ShapeDtypeStruct, [leaf.shape for leaf in leaves], dtypes))
@@ -141,7 +139,7 @@ class Architecture:
         traced, replaces the rate of a built-in network.
         """
         if dtype:
-            rounded, dtype = _precision(self, dtype)
+            rounded, dtype = _precision(self, jnp.dtype(dtype))
             x = cast_leaves(x, rounded, dtype)
         given = self.template.from_storage(weights.params | weights.state, dtype)
         outputs, module = self._call(given, x, key, mode, dtype, dropout)
@@ -199,7 +197,7 @@ class Architecture:
     def batch_spec(self, rows: int) -> Inputs:
         """The shapes and dtypes of a batch of inputs."""
         leaves, structure = self._flat_spec
-        return structure.unflatten([a.update(shape=(rows, *a.shape)) for a in leaves])
+        return jax.tree.unflatten(structure, [a.update(shape=(rows, *a.shape)) for a in leaves])
 
     def cast_inputs(self, x: Inputs) -> Inputs:
         """Raw host arrays in the network's dtypes. Their reader has checked that they fit."""
@@ -249,10 +247,6 @@ class Architecture:
         wide = "float64", "complex128", "int64", "uint64"
         return any(str(spec.dtype) in wide for spec in self.template.specs.values())
 
-    input_shape = property(lambda self: self.input_spec.shape)  # SHIM
-    survey = property(lambda self: self.analysis)  # SHIM
-    check = property(lambda self: self.check_shapes)  # SHIM
-
     def _trace(self, is_eager: bool) -> None:
         # A built-in network is fixed by its options, so a batch of tasks need trace it only once.
         trace = _cached_template if self.is_built_in else _template
@@ -297,7 +291,7 @@ def _build(
     network: Network | Factory, flat_spec: FlatSpec, outputs: int, is_eager: bool, key: jax.Array
 ) -> nnx.Module:
     leaves, structure = flat_spec
-    inputs = structure.unflatten([leaf.shape for leaf in leaves])
+    inputs = jax.tree.unflatten(structure, [leaf.shape for leaf in leaves])
     if isinstance(inputs, tuple) and len(inputs) == 1:  # A table's factory gets a column count.
         (inputs,) = inputs
     rngs = nnx.Rngs(key)
@@ -347,7 +341,7 @@ def _analyse(architecture: Architecture) -> Analysis:
 
 @functools.lru_cache(maxsize=256)
 def _precision(
-    architecture: Architecture, dtype: DTypeLike
+    architecture: Architecture, dtype: np.dtype
 ) -> tuple[frozenset[int], DTypeLike | None]:
     """Which input leaves to round to `dtype`, and the parameters' dtype, or None for their own."""
     template, is_widening = architecture.template, dtype == jnp.float32
