@@ -18,7 +18,8 @@ MAX_PAIRED = 32  # normal components; beyond this, a quadrature is cheaper than 
 NODES_PER_PAIR = 8  # that cost as much as one term of that sum
 NORMAL_REACH = 7.0  # in sds of each component
 
-MAX_TERMS, TAIL = 1 << 16, 1e-9  # of a sum over whole numbers, and the probability beyond each end
+MAX_TERMS, TAIL = 1 << 16, 1e-7  # of a sum over whole numbers, and the probability beyond each end
+BLOCK = 32  # terms of that sum in one step, which share the work that depends on the draw alone
 
 MAX_PANELS, TOLERANCE = 64, 1e-4
 REACH = 5.0  # An integral covers its split point, and sinh(REACH) = 74 sds around each part's mean.
@@ -113,21 +114,31 @@ def _squared_gap(y: jax.Array, cdf: jax.Array, limit: jax.Array) -> jax.Array:
 def _discrete_crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
     """The CDF is flat between whole numbers, so the integral is a sum.
 
-    It adds up masses, which cost far less than CDFs. Where it would need too many terms, the steps
-    are so small that a quadrature does not notice them.
+    It adds up masses, which cost far less than CDFs, from well below every draw until they reach
+    1. Where that needs too many terms, the steps are so small that a quadrature does not see them.
     """
-    first, last = jax.lax.map(mixture.quantile, jnp.array([TAIL, 1 - TAIL]))
-    is_summed = last - first <= MAX_TERMS
+    draws = mixture.draw_summaries()
+    lowest = (draws["mean"] - 6 * draws["sd"]).min(axis=1) - BLOCK
+    first = jnp.maximum(jnp.floor(lowest), mixture.support.low)
+    before = mixture.cdf(first - 1)
+    is_hopeless = (before > TAIL) | ~(draws["mean"].max(axis=1) - first < MAX_TERMS)
 
-    def add(step: jax.Array, state: tuple) -> tuple:
-        cdf, total = state
-        below = jnp.clip(y - (k := first + step), 0, 1)  # the share of [k, k + 1) that is below y
-        term = jnp.where(k < last, below * cdf**2 + (1 - below) * (1 - cdf) ** 2, 0)
-        return cdf + jnp.exp(mixture.log_prob(k + 1)), total + term
+    def add_block(state: tuple) -> tuple:
+        terms, cdf, total = state
+        k = first + terms + jnp.arange(BLOCK)[:, None, None]
+        masses = jax.vmap(lambda k: mixture.average([part.mass(k) for part in mixture.parts]))(k)
+        cdfs = cdf + masses.cumsum(axis=0)
+        below = jnp.clip(y - k, 0, 1)  # the share of [k, k + 1) that lies below y
+        squares = below * cdfs**2 + (1 - below) * (1 - cdfs) ** 2
+        return terms + BLOCK, cdfs[-1], total + squares.sum(axis=0)
 
-    terms = jnp.where(is_summed, last - first, 0).max().astype(int)
-    beyond = jnp.maximum(first - y, 0) + jnp.maximum(y - last, 0)
-    total = jax.lax.fori_loop(0, terms, add, (mixture.cdf(first), beyond))[1]
+    def is_open(state: tuple) -> jax.Array:
+        terms, cdf, _ = state
+        return (terms < MAX_TERMS) & ((cdf < 1 - TAIL) & ~is_hopeless).any()
+
+    terms, cdf, total = jax.lax.while_loop(is_open, add_block, (0, before, jnp.zeros_like(y)))
+    total += jnp.maximum(first - y, 0) + jnp.maximum(y - first - terms, 0)
+    is_summed = (cdf >= 1 - TAIL) & ~is_hopeless
     return jax.lax.cond(
         is_summed.all(),
         lambda: total,

@@ -50,6 +50,18 @@ class Part(NamedTuple):
     def log_prob(self, y: jax.Array) -> jax.Array:
         return self._in_units(self._own_log_prob(self.to_own(y)), y)
 
+    def mass(self, k: jax.Array) -> jax.Array:
+        """The probability of whole numbers, under a discrete likelihood.
+
+        Unlike `log_prob`, it finds what depends on `k` alone, such as a factorial, only once.
+        """
+
+        def one_draw(outputs: jax.Array) -> jax.Array:
+            return self.likelihood.log_prob(self._replace(outputs=outputs).learned, k)
+
+        masses = self.average(jnp.exp(jax.vmap(one_draw)(self.outputs)))
+        return jnp.where(self.likelihood.support.contains(k), masses, 0)
+
     def draw_log_probs(self, y: jax.Array) -> jax.Array:
         """(draws, rows) that of all of a row's targets together."""
         joint = self.likelihood.joint_log_prob(self.observed, self._for_each_draw(self.to_own(y)))

@@ -18,6 +18,7 @@ from uqflax.likelihoods import Support
 from uqflax.likelihoods.gaussian import NormalFamily, Normals
 from uqflax.likelihoods.likelihood import require_real_line
 from uqflax.predictive.distribution import Outputs, Predictive
+from uqflax.predictive.integrals import BLOCK
 from uqflax.predictive.mixture import Mapped, Mixture
 from uqflax.predictive.part import Moments, Part
 from uqflax.tables.containers import as_floats, as_pandas, column_names, require_same_rows
@@ -127,7 +128,7 @@ class RegressionPredictive(Predictive):
 
     def crps(self, y: ArrayLike) -> np.ndarray:
         """The continuous ranked probability score; lower is better."""
-        return self._at("crps", y)
+        return self._at("crps", y, cost=BLOCK if self.support.discrete else 1)
 
     def quantile(self, q: Any) -> np.ndarray:
         """The mixture's own quantile. A list of levels adds a leading axis."""
@@ -235,8 +236,8 @@ class RegressionPredictive(Predictive):
     def _moments(self) -> Moments:
         return Moments(*map(self._from_matrix, self.evaluate("moments")))
 
-    def _at(self, method: str, y: ArrayLike) -> np.ndarray:
-        return self._from_matrix(self.evaluate(method, self.as_matrix(y)))
+    def _at(self, method: str, y: ArrayLike, cost: int = 1) -> np.ndarray:
+        return self._from_matrix(self.evaluate(method, self.as_matrix(y), cost=cost))
 
     def _from_matrix(self, values: np.ndarray) -> np.ndarray:
         return values[..., 0] if self.is_flat else values
