@@ -28,7 +28,6 @@ STAGED = r"\.uqflax-\w+/(old|new)-[\w.-]+"  # Only ever read, since its folder m
 
 StrPath = str | os.PathLike[str]
 Content = str | bytes
-Place = StrPath  # SHIM
 
 
 class Pointer(NamedTuple):

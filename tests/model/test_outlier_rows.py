@@ -45,7 +45,7 @@ def test_wild_inputs_cost_nothing_and_are_named_wherever_they_fell(clean, value)
     assert model.extrapolating(FAR).all() and model.extrapolating(NEW_X).mean() < 0.05
 
 
-def test_many_wild_cells_are_clipped_and_their_rows_kept(clean, tamed):
+def test_many_outliers_are_clipped_and_their_rows_kept(clean, tamed):
     assert sum(map(len, tamed.rows[:3])) == len(X) and tamed.notes[0].count(" in row ") == 12
     assert rmse(tamed) < 1.5 * rmse(clean)
     assert tamed.extrapolating(FAR).all() and tamed.extrapolating(NEW_X).mean() < 0.05
@@ -54,7 +54,7 @@ def test_many_wild_cells_are_clipped_and_their_rows_kept(clean, tamed):
 @pytest.mark.slow
 @pytest.mark.parametrize("cells", [2, 8])
 @pytest.mark.parametrize("stream", [False, True])
-def test_cross_fitting_and_streaming_take_wild_cells_too(cells, stream):
+def test_cross_fitting_and_streaming_take_outliers_too(cells, stream):
     x, y = small.curve(110)
     x[np.arange(cells), np.arange(cells) % 2] = [-9999, 1e12] * (cells // 2)
     with pytest.warns(uq.UqflaxWarning, match="Input outlier"):
@@ -80,7 +80,7 @@ def test_clean_columns_are_scaled_as_ever(clean, tamed):
     assert tamed.predictor.x_scaler.scale == pytest.approx(train.std(axis=0), rel=0.05)
 
 
-def test_without_robust_scaling_a_wild_cell_sets_the_scale(clean):
+def test_without_robust_scaling_a_outlier_sets_the_scale(clean):
     x = X.copy()
     x[clean.rows.train[50], 0] = -9999
     model = small.fit(x, Y, scaling=uq.Scaling(robust=False))
@@ -99,7 +99,7 @@ def test_a_wild_target_is_named_by_its_line_and_kept(clean, part, tmp_path):
     assert model.metrics["rows"] == clean.metrics["rows"]
 
 
-def test_new_rows_are_all_scored_and_their_wild_cells_named(clean):
+def test_new_rows_are_all_scored_and_their_outliers_named(clean):
     x = NEW_X.copy()
     x[6, 1] = 99999
     with pytest.warns(uq.UqflaxWarning, match="'x1' is 99999 in row 7"):
@@ -161,7 +161,7 @@ def test_far_rows_stay_only_if_their_targets_stand_apart(shift):
     x[is_far, 0] += shift
     assert kept(x, y) == kept(x, small.labels(y)) == 3980
     assert kept(x, np.where(is_far, "fault", "ok")) == kept(x, y + 15 * is_far) == 4000
-    assert small.dataset(x, y + 100 * x[:, 0]).wild is None  # Clipping would hide the trend.
+    assert small.dataset(x, y + 100 * x[:, 0]).outliers is None  # Clipping would hide the trend.
     x[is_far, 0] = y[is_far] = -9999
     assert kept(x, y) == 3980
 

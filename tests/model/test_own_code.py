@@ -18,7 +18,7 @@ from tests import small
 from tests.model.host import outcome
 from tests.model.test_resume import Heard, stop
 from uqflax.cli.main import main
-from uqflax.factories import Factory
+from uqflax.factories import Factory, as_factory
 from uqflax.model.run_files import read_run
 from uqflax.model.store import Store
 
@@ -176,7 +176,7 @@ def test_arguments_are_told_apart_by_content():
     assert texts() == texts() and " at 0x" not in str(texts())
     assert not set(texts()) & set(texts(0.2))
     for act in (nnx.relu, nnx.tanh, jax.nn.gelu):
-        assert Factory.of(Factory(Net, {"act": act}).text()).arguments["act"] is act
+        assert as_factory(Factory(Net, {"act": act}).text()).arguments["act"] is act
 
 
 @pytest.mark.slow

@@ -110,34 +110,6 @@ class Dataset:
             table = join(as_table(self.x, schema.reading), table)
         return _encode(schema, table.with_missing(schema.reading.missing), None)
 
-    # SHIM from here
-    reading = property(lambda self: self.schema.reading)
-    is_flat = property(lambda self: self.schema.is_flat)
-    wild = property(lambda self: self.outliers)
-
-    @staticmethod
-    def of(x, y, task, errors, columns, reading, groups=None):  # type: ignore
-        from uqflax.errors import warn
-
-        data = Dataset.read(
-            x, y, task=task, errors=errors, columns=columns, reading=reading, groups=groups
-        )
-        warn(() if data is x else data.warnings, stacklevel=3)
-        return data
-
-    @staticmethod
-    def infer(x, y, columns, reading, errors=None, groups=None):  # type: ignore
-        return Dataset.read(x, y, errors=errors, columns=columns, reading=reading, groups=groups)
-
-    @staticmethod
-    def following(schema, reading, *parts):  # type: ignore
-        return Dataset.read_like(schema.replace(reading=reading), *parts)
-
-    def in_order_of(self, classes):  # type: ignore
-        return self.reread(self.schema.replace(classes=tuple(classes), numbered=False))
-
-    # SHIM to here
-
     def __len__(self) -> int:
         return len(self.y)
 
@@ -288,16 +260,3 @@ def _encode(schema: Schema, table: Table, x: Inputs | None) -> Dataset:
     if not len(data.usable):
         raise InputError(f"No row has a value for all of {listing(schema.targets)}.")
     return data
-
-
-# SHIM from here
-def inputs(schema, x):  # type: ignore
-    return schema.read_inputs(x)[0]
-
-
-def inputs_with_errors(schema, reading, x, errors):  # type: ignore
-    return schema.replace(reading=reading).read_inputs(x, errors)
-
-
-index_of = Schema.row_index
-# SHIM to here

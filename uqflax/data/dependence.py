@@ -39,13 +39,6 @@ class Dependence(NamedTuple):
     is_serial: bool = False  # Errors were found to depend on the order.
     notes: tuple[str, ...] = ()  # what was found unasked
 
-    @staticmethod
-    def of(*arguments: Any) -> "Dependence":  # SHIM
-        return find_dependence(*arguments)
-
-    def of_rows(self, rows: np.ndarray) -> dict[str, Any]:  # SHIM
-        return self.evidence_fields(rows)
-
     def evidence_fields(self, rows: np.ndarray) -> dict[str, Any]:
         """The `units` and `times` of an `Evidence` about these rows."""
         arrays = {"units": self.groups, "times": self.times}

@@ -138,9 +138,7 @@ def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
     low, high = _range(array)
     if not np.isfinite([low, high]).all():
         row = np.isfinite(array).reshape(len(array), -1).all(axis=1).argmin()
-        raise InputError(
-            f"{name} has a missing or infinite value in row {row + 1}. Fill it in."
-        )
+        raise InputError(f"{name} has a missing or infinite value in row {row + 1}. Fill it in.")
     if _is_float(array.dtype) and not _is_float(dtype):
         raise InputError(
             f"{name} holds {array.dtype}, but the model takes {dtype}. Convert it yourself."

@@ -37,17 +37,6 @@ class Outliers(NamedTuple):
     columns: np.ndarray
     values: np.ndarray
 
-    @staticmethod
-    def find(values: np.ndarray) -> "Outliers | None":  # SHIM
-        return find_outliers(values)
-
-    @property
-    def has_wild(self) -> np.ndarray:  # SHIM
-        return self.has_outliers
-
-    def only(self, cells: np.ndarray) -> Self:  # SHIM
-        return self.select(cells)
-
     @property
     def ends(self) -> np.ndarray:
         """(cells,) 0 for those below the other values, and 1 for those above."""

@@ -1,3 +1,1 @@
 """A fit from data to a `Model`. Start at fit.py, whose steps each have a file here."""
-
-from uqflax.model.model import Model, load  # noqa: F401  # SHIM

@@ -16,7 +16,7 @@ from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import Hardware
 from uqflax.engine.training import Training
 from uqflax.errors import FitError, warn
-from uqflax.files import Place
+from uqflax.files import StrPath
 from uqflax.model import migration
 from uqflax.model.calibrate import calibrate
 from uqflax.model.config import Config, Scaling
@@ -51,7 +51,7 @@ def fit(
     start: Start | None = None,
     columns: Columns | None = None,
     reading: Reading | None = None,
-    workdir: Place | None = None,
+    workdir: StrPath | None = None,
     overwrite: bool = False,
     checkpoint_every: float = Saving.checkpoint_every,
     hardware: Hardware | None = None,

@@ -38,8 +38,8 @@ def accepts(predictor: Predictor, setting: Setting) -> bool:
                 return False
         case ("time_ordered", _) if config.splits.groups is not None:
             return False  # Their rows may be interleaved.
-        case ("likelihood" | "log_targets", _) if config.likelihood.support.discrete:
-            return False  # A density cannot stand in for probabilities.
+        case ("likelihood" | "log_targets", _) if not config.likelihood.support.is_real_line:
+            return False  # They would model values that cannot occur.
         case ("log_targets", _) if schema.errors:
             return False
     try:

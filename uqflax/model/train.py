@@ -99,8 +99,10 @@ def check_targets(likelihood: Likelihood, logged: np.ndarray | None, data: Datas
 
     def refuse_any(is_bad: np.ndarray, subject: str, problem: str) -> None:
         for row, target in np.argwhere(is_bad)[:1]:
-            name, value = data.schema.targets[target], data.y[row, target]
-            raise InputError(f"{subject} {name!r} is {value:g} in {data.table.where(row)}{problem}")
+            name, where = data.schema.targets[target], data.table.where(row)
+            raise InputError(
+                f"{subject} {name!r} is {data.y[row, target]:.15g} in {where}{problem}"
+            )
 
     if logged is not None:
         problem = ". It must be above 0: remove the row, or drop log_targets."

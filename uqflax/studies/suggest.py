@@ -185,6 +185,3 @@ def _number(given: Any) -> Any:
         with contextlib.suppress(ValueError):
             return kind(str(given))
     return math.nan
-
-
-Batch = Picking  # SHIM

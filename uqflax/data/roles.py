@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.tables.roles import ASKED, DROPPED, Columns

@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.engine.callbacks import Block, Listener, LocalLog

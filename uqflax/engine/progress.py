@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.engine.callbacks import progress_bar

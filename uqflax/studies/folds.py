@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.studies.kfold import Folding

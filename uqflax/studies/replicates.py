@@ -1,3 +1,0 @@
-# SHIM FILE
-# ruff: noqa
-from uqflax.studies.sbc import Replicates, Sbc, sbc_custom
