@@ -9,6 +9,7 @@ import pytest
 from tests.examples import FENCED, PAGES, ROOT, SLOW_PAGES, examples, run
 
 EXTENDING = ROOT / "docs" / "extending.md"
+PRIVATE = re.compile(r"_(?!_|replace$|asdict$)")  # A named tuple's methods are public.
 
 
 def prose(page):
@@ -46,7 +47,7 @@ def uqflax_names(code):
                 yield from (tuple(path.rsplit(".", 1)) for path in paths)
             case ast.Attribute(value=ast.Name(id="uq" | "uqflax")):
                 yield "uqflax", node.attr
-            case ast.Attribute(attr=attribute) if re.match("_[^_]", attribute):
+            case ast.Attribute(attr=attribute) if PRIVATE.match(attribute):
                 yield "uqflax", attribute
 
 
