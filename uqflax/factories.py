@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from uqflax.errors import InputError
-from uqflax.options import Options
+from uqflax.options import Options, saved_values
 
 T = TypeVar("T", bound=Options)
 ADDRESS = re.compile(" at 0x[0-9a-fA-F]+")
@@ -139,7 +139,7 @@ def choose(given: Any, base: type[T], known: Mapping[str, type[T]]) -> T:
 def describe(chosen: Options | Factory, known: Mapping[str, Any], brief: bool = False) -> str:
     """The text that `choose` or `as_factory` reads back; if `brief`, only what is set."""
     if isinstance(chosen, Options):
-        values = {f.name: getattr(chosen, f.name) for f in dataclasses.fields(chosen) if f.repr}
+        values = saved_values(chosen)
         hidden = {f.name for f in dataclasses.fields(chosen) if "traced" in f.metadata}
         shown = {k: v for k, v in values.items() if v is not None and k not in hidden}
         chosen = Factory(type(chosen), shown if brief else values)

@@ -27,6 +27,7 @@ def option(
     *,
     choices: Iterable[str] = (),
     convert: Callable[[Any], Any] | None = None,
+    omit_default: bool = False,
     **bounds: float,
 ) -> Any:
     """Declare an option of a method, network or likelihood, as in `rate: float = option(...)`.
@@ -34,9 +35,12 @@ def option(
     `help` is the sentence that `--help` shows. The value is checked against the field's type, the
     `choices`, and the bounds `above`, `at_least`, `below` and `at_most`; or `convert` takes what
     is given and returns what is kept. An option typed `float` is traced in compiled code.
+
+    Give `omit_default` when you add an option to a class that saved runs already use. It is then
+    saved only when it is set, so those runs still load and resume.
     """
     metadata = {"help": help, "choices": tuple(choices), "convert": convert, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"omit_default": omit_default})
 
 
 def traced(**arguments: Any) -> Any:
@@ -83,6 +87,16 @@ class Options:
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
+
+
+def saved_values(options: Options) -> dict[str, Any]:
+    """The fields that a run records, and that tell it from another."""
+    return {
+        field.name: value
+        for field in dataclasses.fields(options)
+        for value in [getattr(options, field.name)]
+        if field.repr and not (field.metadata.get("omit_default") and value == field.default)
+    }
 
 
 def _is_optional(field: dataclasses.Field) -> bool:

@@ -1,5 +1,6 @@
 """The options of training by gradient descent, and the optimiser that they describe."""
 
+import contextlib
 import math
 from typing import Any, Self
 
@@ -8,13 +9,14 @@ import jax.numpy as jnp
 import optax
 
 from uqflax.errors import InputError
-from uqflax.factories import Factory, as_factory
+from uqflax.factories import Deferred, Factory, as_factory, importing
 from uqflax.options import Options, option
 
 OPTAX = {name: getattr(optax, name) for name in optax.__all__ if name in vars(optax)}
 DEFAULT_LEARNING_RATE, IMAGE_LEARNING_RATE = 5e-3, 3e-3
 WARM_UP = 0.02  # share of the steps
 MAX_VALIDATION_ROWS = 2048
+FUNCTIONS = "optimizer", "schedule", "augment", "metrics"  # the options that may be a user's code
 
 
 def _from_optax(given: Any) -> Factory:
@@ -70,6 +72,44 @@ class Training(Options):
         "bfloat16 also keeps activations in it. Weights keep their precision.",
         choices=("default", "high", "highest", "bfloat16"),
     )
+    trainable: tuple[str, ...] = option(
+        (),
+        "Patterns of the weights that members own, as in 'head.*'. The rest are frozen and shared. "
+        "Default: all.",
+        omit_default=True,
+    )
+    augment: Any = option(
+        None,
+        "A JAX function (batch, key) -> batch for training, as in 'my_module.mixup(alpha=0.2)'.",
+        convert=as_factory,
+        omit_default=True,
+    )
+    label_smoothing: float | None = option(
+        None,
+        "The share of each training label that is spread evenly over the classes.",
+        at_least=0,
+        below=1,
+        omit_default=True,
+    )
+    ema: float | None = option(
+        None,
+        "The decay a step of a moving average of the weights, which is validated and kept.",
+        at_least=0,
+        at_most=0.999_999,  # float32 resolves little more.
+        omit_default=True,
+    )
+    accumulate: int = option(
+        1,
+        "Split each batch into this many parts and add up their gradients, to save memory.",
+        at_least=1,
+        omit_default=True,
+    )
+    metrics: Any = option(
+        None,
+        "A JAX function (outputs, batch) -> dict of numbers to log, as in 'my_module.accuracy'.",
+        convert=as_factory,
+        omit_default=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,6 +126,19 @@ class Training(Options):
             if factory and not factory.accepts(*leading):
                 names = ", ".join(list(factory.parameters)[len(leading) :])
                 raise InputError(f"{factory.text(OPTAX)} has wrong arguments. It takes: {names}.")
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any], is_trusted: bool = False) -> Self:
+        """Prediction calls none of the functions that these options name, so none is imported."""
+        decays = saved["weight_decay"] is not None
+        signature: Any = (lambda rate=0, weight_decay=0: None) if decays else (lambda rate=0: None)
+
+        def deferred(text: str) -> Factory:
+            with contextlib.suppress(InputError), importing(False):
+                return as_factory(text, OPTAX)
+            return Deferred(signature, saved=text, known=OPTAX, is_trusted=is_trusted)
+
+        return cls(**saved | {name: deferred(saved[name]) for name in FUNCTIONS if saved.get(name)})
 
     def resolve(self, rows: int, images: bool = False, step_factor: int = 1) -> Self:
         """These options with every default resolved, for a task with this many training rows."""

@@ -21,7 +21,7 @@ from uqflax.factories import Factory, choose, describe
 from uqflax.likelihoods import LIKELIHOODS, Likelihood
 from uqflax.methods import METHODS, Method
 from uqflax.networks import NETWORKS, Architecture, as_network, split_dropout_rate
-from uqflax.options import Options, option
+from uqflax.options import Options, option, saved_values
 from uqflax.tables.containers import as_array
 
 CHOICES: dict[str, Any] = {"method": METHODS, "network": NETWORKS, "likelihood": LIKELIHOODS}
@@ -164,11 +164,11 @@ class Config(Options):
     def to_json(self) -> dict[str, Any]:
         """Choices and factories become text that `from_json`, flags and config files all read."""
         saved: dict[str, Any] = {}
-        for name, value in vars(self).items():
+        for name, value in saved_values(self).items():
             if name in CHOICES:
                 saved[name] = describe(value, CHOICES[name])
             elif isinstance(value, Options):
-                saved[name] = {key: _plain(item) for key, item in vars(value).items()}
+                saved[name] = {key: _plain(item) for key, item in saved_values(value).items()}
             else:
                 saved[name] = value
         if not isinstance(groups := self.splits.groups, str | None):
@@ -178,7 +178,9 @@ class Config(Options):
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {name: group(**saved[name]) for name, group in _groups().items()})
+        """Any entry may be an object in place of its saved form."""
+        as_text = {name: group for name, group in _groups().items() if type(saved[name]) is dict}
+        return cls(**saved | {name: group(**saved[name]) for name, group in as_text.items()})
 
 
 def _groups() -> dict[str, Any]:
