@@ -26,6 +26,7 @@ from uqflax.data.inputs import (
 from uqflax.data.outliers import Outliers, find_outliers, mark_real_outliers
 from uqflax.data.repeats import hash_rows
 from uqflax.data.schema import Schema, are_names, named_errors
+from uqflax.data.targets import OutputShape, at_one_position
 from uqflax.errors import InputError
 from uqflax.tables.containers import as_array, as_pandas, require_same_rows, row_labels
 from uqflax.tables.names import few, find_columns, listing, match
@@ -41,8 +42,10 @@ class Dataset:
     schema: Schema
     table: Table  # the cells of the targets, and of the inputs if they are a table
     x: Inputs  # unscaled. For a table, (rows, inputs) float64 with NaN for gaps.
-    y: np.ndarray  # (rows, targets) float64, or (rows, 1) class indices; NaN where missing
+    # (rows, *positions, targets) float64, or one class index; NaN where missing or masked
+    y: np.ndarray
     errors: np.ndarray | None  # (rows, targets) known measurement sds
+    soft_labels: np.ndarray | None = None  # (rows, *positions, classes), from which y was drawn
 
     @staticmethod
     def read(
@@ -56,6 +59,9 @@ class Dataset:
         groups: Any = None,
         standardise: bool = True,
         own_network: bool = False,
+        mask: Any = None,
+        has_classes: bool | None = None,
+        output_shape: OutputShape | None = None,
     ) -> "Dataset":
         """Read data to fit, and infer their schema. A `Dataset` is given back as it is.
 
@@ -63,6 +69,9 @@ class Dataset:
             y, errors, groups: Each a value for each row, or the names of columns of `x`.
             standardise: Without it, a single array of integers or booleans is raw.
             own_network: With it, a dict that has an array of two axes or more is raw.
+            mask: (rows, *positions) True where a position counts.
+            has_classes: Whether the likelihood is one of classes, if one was chosen.
+            output_shape: That of the user's own network, which tells positions from targets.
         """
         if isinstance(x, Dataset):
             return x
@@ -83,7 +92,9 @@ class Dataset:
         return _encode(schema.replace(shape=shape, raw=raw, is_flat=is_flat), table, arrays)
 
     @staticmethod
-    def read_like(schema: Schema, x: Any, y: Any = None, errors: Any = None) -> "Dataset":
+    def read_like(
+        schema: Schema, x: Any, y: Any = None, errors: Any = None, mask: Any = None
+    ) -> "Dataset":
         """Read further data as a fit read its own. Without `y`, the targets are columns of `x`."""
         if isinstance(x, Dataset):
             return x
@@ -114,9 +125,14 @@ class Dataset:
         return len(self.y)
 
     @cached_property
+    def y_by_row(self) -> np.ndarray:
+        """(rows, targets) `y`. Where rows have positions, one that counts stands for each row."""
+        return at_one_position(self.y) if self.schema.positions else self.y
+
+    @cached_property
     def usable(self) -> np.ndarray:
-        """The indices of the rows that have all their targets."""
-        return np.flatnonzero(~np.isnan(self.y).any(axis=1))
+        """The indices of the rows that have all their targets, at one position or more."""
+        return np.flatnonzero(~np.isnan(self.y_by_row).any(axis=1))
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -150,7 +166,7 @@ class Dataset:
         Raw inputs have none, since a token id is no magnitude and nothing scales it.
         """
         found = None if self.schema.is_raw else find_outliers(self.x)
-        return found and mark_real_outliers(found, self.x, self.y, bool(self.schema.classes))
+        return found and mark_real_outliers(found, self.x, self.y_by_row, bool(self.schema.classes))
 
     @cached_property
     def input_hashes(self) -> np.ndarray:

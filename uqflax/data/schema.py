@@ -60,6 +60,8 @@ class Schema:
     shape: tuple[int, ...] = ()  # of one row, if the inputs are one array and no table
     numbered: bool = False  # The classes came with their order, so 0, 1, 2, ... also name them.
     raw: tuple[ArraySpec, ...] = ()
+    positions: tuple[int, ...] = ()  # as (steps,) or (height, width), if each has its own targets
+    masks: tuple[str, ...] = ()  # what kept some of those from counting, such as "x['mask']"
     reading: Reading = GUESS  # with any sentinels that the fit found
     is_flat: bool = False  # y was (rows,), so predictions are too.
 
@@ -90,7 +92,7 @@ class Schema:
         """All but `reading` and `is_flat`, which do not tell one run from another."""
         saved = dataclasses.asdict(self)
         # Formats 1 and 2 lack these keys, and their runs resume only if this is equal.
-        unused = [name for name in ("numbered", "raw") if not saved[name]]
+        unused = [name for name in ("numbered", "raw", "positions", "masks") if not saved[name]]
         return {k: v for k, v in saved.items() if k not in ("reading", "is_flat", *unused)}
 
     def replace(self, **changes: Any) -> Self:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uqflax.data.scaling import Scaler
+from uqflax.data.targets import observed
 from uqflax.errors import InputError
 from uqflax.likelihoods.likelihood import Likelihood, check_shape
 from uqflax.likelihoods.support import Support
@@ -16,7 +17,10 @@ NO_ERRORS = "Classes have no measurement errors. Leave out errors."
 
 
 class Categorical(Likelihood):
-    """A softmax over the outputs. `targets` counts the classes; `y` is (..., 1) class indices."""
+    """A softmax over the outputs. `targets` counts the classes.
+
+    `y` is (..., 1) class indices, or (..., classes) soft labels, which have an expected `log_prob`.
+    """
 
     support = Support(0, discrete=True)
     is_classification = True
@@ -29,10 +33,12 @@ class Categorical(Likelihood):
         return jax.nn.log_softmax(outputs)
 
     def log_prob(self, p: jax.Array, y: jax.Array) -> jax.Array:
+        if y.shape[-1] > 1:
+            return (y * jnp.where(y > 0, p, 0)).sum(axis=-1, keepdims=True)
         return jnp.where(y == jnp.arange(p.shape[-1]), p, 0).sum(axis=-1, keepdims=True)
 
     def loss(self, p: jax.Array, y: jax.Array) -> jax.Array:
-        check_shape(p[..., :1], y)
+        check_shape(p if y.shape[-1] > 1 else p[..., :1], y)
         return -self.log_prob(p, y).mean()
 
     def sample(self, p: jax.Array, key: jax.Array) -> jax.Array:
@@ -50,8 +56,8 @@ class Categorical(Likelihood):
     def for_training(
         self, y: np.ndarray, y_scaler: Scaler, standardise: bool = True, has_errors: bool = False
     ) -> Self:
-        self.check_options(y.shape[1], y_scaler.logged is not None, has_errors)
-        return self.adapted(y, y_scaler.scale)
+        self.check_options(y.shape[-1], y_scaler.logged is not None, has_errors)
+        return self.adapted(observed(y), y_scaler.scale)
 
     def for_prediction(self, outputs: jax.Array, targets: int) -> jax.Array:
         """(..., classes) finite logits, whose softmax is the distribution of `parameters`."""
@@ -77,3 +83,8 @@ class Categorical(Likelihood):
     @property
     def _is_softmax(self) -> bool:
         return type(self).parameters is Categorical.parameters
+
+
+def soft_labels(y: jax.Array, classes: int) -> jax.Array:
+    """(..., classes) from class indices or soft labels. A masked position stays NaN."""
+    return y if y.shape[-1] > 1 else jnp.where(jnp.isnan(y), y, y == jnp.arange(classes))

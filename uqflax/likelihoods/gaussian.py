@@ -160,6 +160,13 @@ class Gaussian(NormalFamily, Floored):
         sd = positive(LEVEL_GAIN * raw) if is_one_level else self.scale_from(raw)
         return Normals.single(mean, sd)
 
+    def mean_loss(
+        self, outputs: jax.Array, targets: int, y: jax.Array, errors: jax.Array | None = None
+    ) -> jax.Array:
+        if self.objective == "mse_z" and y.ndim > 2:
+            raise InputError("mse_z has no loss for each position. Choose another objective.")
+        return super().mean_loss(outputs, targets, y, errors)
+
     def loss(self, p: Normals, y: jax.Array) -> jax.Array:
         mean, scale = p.mean[..., 0, :], p.scale[..., 0, :]
         check_shape(mean, y)

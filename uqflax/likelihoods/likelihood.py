@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from uqflax.data.scaling import Scaler
+from uqflax.data.targets import observed
 from uqflax.errors import InputError
 from uqflax.likelihoods.support import Support
 from uqflax.options import Options, traced
@@ -160,6 +161,7 @@ class Likelihood(Options):
         It leaves the support as it is: the real line is standardised, a half-line from 0 is
         divided by the mean size, and any other support is not scaled.
         """
+        y = observed(y)
         support, scaler = self.support, Scaler.identity(y.shape[1])._replace(logged=logged)
         if not support.is_real_line:
             self.check_options(y.shape[1], logged is not None, has_errors=False)
@@ -177,6 +179,7 @@ class Likelihood(Options):
         Where the support keeps the targets from being standardised, the outputs are scaled
         instead, so that a network whose outputs are near 0 starts near the data.
         """
+        y = observed(y)
         likelihood, targets = self.adapted(y, y_scaler.scale), y.shape[1]
         likelihood = likelihood.replace(output_scaler=None)
         likelihood.check_options(targets, y_scaler.logged is not None, has_errors)
@@ -207,6 +210,23 @@ class Likelihood(Options):
             outputs = jnp.concatenate([_expanded(shift + scale * locations), rest], axis=-1)
         p = self.parameters(outputs, targets)
         return p if errors is None else self.with_errors(p, errors)
+
+    def log_likelihood(
+        self, outputs: jax.Array, targets: int, y: jax.Array, errors: jax.Array | None = None
+    ) -> jax.Array:
+        """(rows,) that of each row, which is a sum over any positions that are not masked."""
+        if y.ndim == 2:
+            return self.joint_log_prob(self.distribution(outputs, targets, errors), y)
+        return _sum_unmasked(lambda o, y: self.log_likelihood(o, targets, y)[0], outputs, y)
+
+    def mean_loss(
+        self, outputs: jax.Array, targets: int, y: jax.Array, errors: jax.Array | None = None
+    ) -> jax.Array:
+        """`loss` from a batch's outputs. With positions, the mean of each unmasked one's own."""
+        if y.ndim == 2:
+            return self.loss(self.distribution(outputs, targets, errors), y)
+        by_row = _sum_unmasked(lambda o, y: self.mean_loss(o, targets, y), outputs, y)
+        return by_row.sum() / jnp.maximum(count_unmasked(y).sum(), 1)
 
     def for_prediction(self, outputs: jax.Array, targets: int) -> jax.Array:
         """A network's outputs in the form that a `Predictive` holds."""
@@ -276,6 +296,26 @@ def check_shape(mean: jax.Array, y: jax.Array) -> None:
     """Losses refuse (n,) against (n, 1), which would broadcast to a wrong number."""
     if mean.shape != y.shape:
         raise InputError(f"Targets have shape {y.shape}, but predictions have {mean.shape}.")
+
+
+def is_unmasked(y: jax.Array) -> jax.Array:
+    """(rows, *positions, targets) -> (rows, *positions). A masked position holds NaN."""
+    return ~jnp.isnan(y).any(axis=-1)
+
+
+def count_unmasked(y: jax.Array) -> jax.Array:
+    """(rows,) how many positions of each row count; 1 where rows have none."""
+    return is_unmasked(y).reshape(len(y), -1).sum(axis=-1)
+
+
+def _sum_unmasked(function: Callable, outputs: jax.Array, y: jax.Array) -> jax.Array:
+    """(rows,) sums of a scalar function of one position's (1, width) outputs and (1, targets) y."""
+    check_shape(outputs[..., 0], y[..., 0])
+    outputs, y = (array.reshape(len(y), -1, 1, array.shape[-1]) for array in (outputs, y))
+    counts = is_unmasked(y)[..., None]
+    # Selecting the outputs too keeps whatever a masked position computes out of the gradient.
+    values = jax.vmap(jax.vmap(function))(jnp.where(counts, outputs, 0), jnp.where(counts, y, 0))
+    return jnp.where(counts[..., 0, 0], values, 0).sum(axis=-1)
 
 
 def require_real_line(likelihood: Likelihood, what: str) -> None:
