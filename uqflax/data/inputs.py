@@ -13,12 +13,15 @@ import numpy as np
 import pandas as pd
 from flax import traverse_util
 
+from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError
 from uqflax.tables.containers import as_array, column_names, require_same_rows, row_labels
+from uqflax.tables.memory import concatenate, is_mapped
 from uqflax.tables.names import few
 from uqflax.tables.table import Table
 
 MAX_DEPTH = 8  # of dicts within dicts
+PART_ROWS, PART_VALUES = 1 << 16, 1 << 23  # the most of inputs on disk that are predicted at once
 
 Inputs = Any  # a pytree, for which Python has no type
 Keys = tuple[str, ...]  # the way to an array through the dicts; empty for a single array
@@ -38,8 +41,27 @@ def num_rows(x: Inputs) -> int:
 
 
 def take_rows(x: Inputs, rows: Any) -> Inputs:
-    """`array[rows]` of each array."""
-    return jax.tree.map(lambda array: array[rows], x)
+    """`array[rows]` of each array. Many rows of a mapped array stay on disk."""
+
+    def take(array: np.ndarray) -> np.ndarray:
+        if not (is_mapped(array) and np.ndim(rows) == 1 and np.any(rows)):
+            return array[rows]
+        chosen = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows
+        chunks = (array[chosen[part]] for part in row_chunks(len(chosen), array[0].size))
+        return concatenate(chunks, len(chosen) * array[0].nbytes)
+
+    return jax.tree.map(take, x)
+
+
+def parts_of(x: Table | Inputs) -> Iterator[Table | Inputs]:
+    """The rows of a table or of arrays in turn, in parts that fit in memory: one, if all do."""
+    if isinstance(x, Table):
+        yield from x.parts()
+    elif not any(map(is_mapped, arrays := jax.tree.leaves(x))):
+        yield x
+    else:
+        size = int(np.clip(PART_VALUES // sum(array[:1].size for array in arrays), 1, PART_ROWS))
+        yield from (take_rows(x, slice(i, i + size)) for i in range(0, num_rows(x), size))
 
 
 def as_matrix(x: Inputs) -> np.ndarray:
@@ -137,7 +159,8 @@ def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
         )
     low, high = _range(array)
     if not np.isfinite([low, high]).all():
-        row = np.isfinite(array).reshape(len(array), -1).all(axis=1).argmin()
+        axes = tuple(range(1, array.ndim))
+        row = (np.isfinite(array.min(axes)) & np.isfinite(array.max(axes))).argmin()
         raise InputError(f"{name} has a missing or infinite value in row {row + 1}. Fill it in.")
     if _is_float(array.dtype) and not _is_float(dtype):
         raise InputError(
@@ -151,7 +174,10 @@ def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
             f"{name} holds {low if low < least else high}, but the network gets it as {narrowest}, "
             f"which ranges from {least} to {greatest}. Renumber or rescale it."
         )
-    return array.astype(dtype, copy=False)
+    if array.dtype == dtype or not is_mapped(array):
+        return array.astype(dtype, copy=False)
+    chunks = (array[part].astype(dtype) for part in row_chunks(len(array), array[0].size))
+    return concatenate(chunks, array.size * dtype.itemsize)
 
 
 def _read_array(values: Any, keys: Keys) -> np.ndarray:

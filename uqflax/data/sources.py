@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
+from uqflax.data.schema import Schema
 from uqflax.data.tfds import read_tfds, resize_square
 from uqflax.errors import InputError
 from uqflax.options import Options, option
@@ -39,7 +40,9 @@ class Source(Options):
         None, "Resize the central square of each image to this side.", at_least=1, at_most=4096
     )
 
-    def open(self, reading: Reading) -> tuple[Table | np.ndarray, Targets]:
+    def open(
+        self, reading: Reading, like: Schema | None = None
+    ) -> tuple[Table | np.ndarray, Targets]:
         """`(x, y)` as `fit` takes them. For a table that holds its targets, y is None."""
         data, size = self.data, self.image_size
         if data.startswith("tfds:"):

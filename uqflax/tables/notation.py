@@ -61,7 +61,7 @@ class Notation:
         else:
             values, stray = self._parse(pc.utf8_trim_whitespace(as_text(column)))
         if sentinels := self.sentinels:
-            if str(column.dtype).lower().startswith("float32"):  # -999.9 was rounded when stored
+            if column.dtype.kind == "f" and column.dtype.itemsize == 4:  # -999.9 was rounded
                 sentinels = np.array(sentinels, np.float32).tolist()
             values = np.where(np.isin(values, sentinels), np.nan, values)
         return Numbers(values, stray)

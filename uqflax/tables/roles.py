@@ -131,7 +131,8 @@ def describe_features(
             categories[name] = categories_of(table, name, verbatim=name in categorical)
     gaps = {n: np.isnan(encode_labels(table, n, labels)).sum() for n, labels in categories.items()}
     if numeric := [name for name in names if name not in categories]:
-        gaps |= zip(numeric, np.isnan(encode_numbers(table, numeric)).sum(axis=0), strict=True)
+        for group in ([name] for name in numeric) if table.is_on_disk else [numeric]:
+            gaps |= zip(group, np.isnan(encode_numbers(table, group)).sum(axis=0), strict=True)
     if empty := [name for name in names if gaps[name] == len(table)]:
         raise InputError(f"Column {empty[0]!r} has no values. Leave it out of the features.")
     return tuple(Feature(name, categories.get(name), bool(gaps[name])) for name in names)

@@ -6,7 +6,7 @@ A cell that could be read in two ways is refused, with its line.
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -23,10 +23,12 @@ from uqflax.tables.containers import (
     require_table_shape,
     row_labels,
 )
+from uqflax.tables.memory import concatenate
 from uqflax.tables.names import fold, listing, match, suggest, tidy
 from uqflax.tables.notation import BITS, MISSING_LABELS, NUMBER_LIKE, Labels, Notation, Numbers
 
 MAX_NAME = 1000  # characters in the name of a column
+PART_CELLS = 1 << 21  # of a table on disk, that are in memory at once
 NAME_THE_MARK = "Write all numbers alike, and name the decimal mark: --decimal=. or --decimal=,"
 
 
@@ -47,6 +49,7 @@ class Table:
     unnamed: tuple[str, ...] = ()  # columns that had no names, so were given x0, x1, ... or y
     index: pd.Index | None = None  # of the pandas object that the table was made from
     written: tuple[str, ...] = ()  # columns from a text file or a sheet, which have no type
+    is_on_disk: bool = False  # Its columns are mapped files, and too large to copy all at once.
     _parsed: dict[str, Numbers] = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     @classmethod
@@ -90,8 +93,26 @@ class Table:
     def names(self) -> tuple[str, ...]:
         return tuple(self.frame.columns)
 
+    def parts(self) -> Iterator[Self]:
+        """Its rows in turn, as tables that fit in memory. One that is not on disk is one part."""
+        size = PART_CELLS // self.frame.shape[1] if self.is_on_disk else len(self)
+        for rows in (slice(start, start + size) for start in range(0, len(self), size)):
+            yield self.replace(
+                frame=self.frame.iloc[rows].reset_index(drop=True),
+                lines=self.lines[rows],
+                index=None if self.index is None else self.index[rows],
+            )
+
+    def encoded(self, encode: Callable[[Self], np.ndarray]) -> np.ndarray:
+        """`encode(self)`, for a function that treats each row alone. It stays on disk if we do."""
+        if not self.is_on_disk:
+            return encode(self)
+        return concatenate(map(encode, self.parts()), size=np.inf)
+
     def numbers(self, name: str) -> Numbers:
         """A column read as numbers."""
+        if self.is_on_disk:
+            return self.notation.numbers(self.frame[name])
         if name not in self._parsed:
             self._parsed[name] = self.notation.numbers(self.frame[name])
         return self._parsed[name]
