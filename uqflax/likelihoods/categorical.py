@@ -47,6 +47,11 @@ class Categorical(Likelihood):
     def with_temperature(self, p: jax.Array, temperature: jax.Array) -> jax.Array:
         return jax.nn.log_softmax(p / temperature)
 
+    def soft_labels(self, y: jax.Array, classes: int) -> jax.Array:
+        """(..., classes) from class indices or soft labels. A masked position stays NaN."""
+        self._require_cross_entropy()
+        return y if y.shape[-1] > 1 else jnp.where(jnp.isnan(y), y, y == jnp.arange(classes))
+
     def check_options(self, targets: int, is_logged: bool, has_errors: bool) -> None:
         if is_logged:
             raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
@@ -57,6 +62,8 @@ class Categorical(Likelihood):
         self, y: np.ndarray, y_scaler: Scaler, standardise: bool = True, has_errors: bool = False
     ) -> Self:
         self.check_options(y.shape[-1], y_scaler.logged is not None, has_errors)
+        if y.shape[-1] > 1:
+            self._require_cross_entropy()
         return self.adapted(observed(y), y_scaler.scale)
 
     def for_prediction(self, outputs: jax.Array, targets: int) -> jax.Array:
@@ -80,11 +87,14 @@ class Categorical(Likelihood):
     def squared_noise(self, p: jax.Array, y: jax.Array) -> dict[str, jax.Array]:
         return {}
 
+    def _require_cross_entropy(self) -> None:
+        for name in ("log_prob", "joint_log_prob", "loss"):
+            if getattr(type(self), name) is not getattr(Categorical, name):
+                raise InputError(
+                    f"{type(self).__name__} has its own {name}, which takes class indices, so it "
+                    "cannot train on soft or smoothed labels. Use the categorical likelihood."
+                )
+
     @property
     def _is_softmax(self) -> bool:
         return type(self).parameters is Categorical.parameters
-
-
-def soft_labels(y: jax.Array, classes: int) -> jax.Array:
-    """(..., classes) from class indices or soft labels. A masked position stays NaN."""
-    return y if y.shape[-1] > 1 else jnp.where(jnp.isnan(y), y, y == jnp.arange(classes))

@@ -92,9 +92,9 @@ def evaluate_new_rows(
     """`evaluate` on all rows of further data, with a warning for any that the fit has seen."""
     overlap = check_new_rows(predictor, data, calibration.folds)
     # What the fit was told of groups applies here only if these rows have that column.
-    told = predictor.config.splits
-    column = match(told.groups, data.table.names) if isinstance(told.groups, str) else None
-    dependence = Splits(groups=column, independent=told.independent).dependence(data)
+    splits = predictor.config.splits
+    column = match(splits.groups, data.table.names) if isinstance(splits.groups, str) else None
+    dependence = Splits(groups=column, independent=splits.independent).dependence(data)
     split = Split(NO_ROWS, NO_ROWS, data.usable, dependence=dependence)
     return evaluate(predictor, calibration, data, split, posterior, coverage, overlap)
 
@@ -114,7 +114,8 @@ def check_new_rows(predictor: Predictor, data: Dataset, folds: Sequence[Fold] = 
         did = "trained or calibrated" if folds else "trained"
         notes.append(f"{repeats:,} of the {rows:,} rows also {did} this model, which flatters it.")
     warn(notes, stacklevel=4)
-    return Overlap(repeats, rows, pd.Series(trained).duplicated(keep=False).mean())
+    by_chance = pd.Series(trained if len(trained) else predictor.row_hashes).duplicated(keep=False)
+    return Overlap(repeats, rows, by_chance.mean())
 
 
 def evidence_for(
@@ -146,7 +147,8 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
     if len(calibration.folds) > 1:
         calibrates = f"the same to calibrate by cross-fitting in {len(calibration.folds)} folds"
     tests = f", {len(split.test):,} to test" if len(split.test) else ""
-    facts = config.in_words() | {"Rows": f"{len(split.train):,} to train, {calibrates}{tests}"}
+    trains = f"{len(split.train):,} to train," if len(split.train) else "Trained elsewhere;"
+    facts = config.in_words() | {"Rows": f"{trains} {calibrates}{tests}"}
     if "kept" in history:
         kept = history.step[history.kept]
         span = " to ".join(f"{step:,}" for step in sorted({kept.min(), kept.max()}))
