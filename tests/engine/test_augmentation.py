@@ -8,7 +8,7 @@ import pytest
 from flax import nnx
 
 import uqflax as uq
-from uqflax.engine.sgd import augment
+from uqflax.engine.augmentation import crop_and_flip
 
 IMAGE = np.arange(5 * 6 * 2, dtype=np.float32).reshape(5, 6, 2)
 
@@ -24,7 +24,7 @@ def views(crop, flip):
 @pytest.mark.parametrize(("crop", "flip"), [(0, False), (0, True), (2, False), (1, True)])
 def test_each_image_gets_one_of_the_shifts_and_mirrors_all_equally_likely(crop, flip):
     images = np.broadcast_to(IMAGE, (5000, *IMAGE.shape))
-    made = jax.jit(augment, static_argnums=(2, 3))(images, jax.random.key(0), crop, flip)
+    made = jax.jit(crop_and_flip, static_argnums=(2, 3))(images, jax.random.key(0), crop, flip)
     counts = Counter(image.tobytes() for image in np.asarray(made))
     assert set(counts) == views(crop, flip)
     expected = len(images) / len(counts)

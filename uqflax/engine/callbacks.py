@@ -4,15 +4,21 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 import numpy as np
 from etils import epath
 from rich import progress as bars
 from rich.console import Console
 
 from uqflax.engine.hosts import is_first_host
+
+if TYPE_CHECKING:
+    from flax import nnx
+
+    from uqflax.engine.task import Task
 
 LOGGED_REPLICAS = 64  # history.csv has them all.
 REWRITE_EVERY = 60.0  # seconds, where the log cannot be appended to
@@ -35,14 +41,43 @@ class Block(NamedTuple):
 class Listener:
     """A callback for `fit(log=...)`. Override any of its methods. Only the first host calls it."""
 
+    networks_every: int = 1  # steps between calls of `networks`, which come at the ends of blocks
+
     def start(self, run_id: str, config: dict[str, Any], workdir: str | None) -> None:
         """Before any training. A resumed fit has the id that it first had; `config` is JSON."""
 
     def block(self, block: Block) -> None:
         """Called between blocks, while the devices work on the next, so it should be quick."""
 
+    def networks(self, block: Block, networks: "list[nnx.Module]") -> None:
+        """After `block`, with a copy of the network of each of `block.names` at `block.step`.
+
+        The devices wait for this call, which is made only if it is overridden.
+        """
+
     def finish(self, model: Any) -> None:
         """With the `Model`, once it is saved; or with None if the fit failed or was stopped."""
+
+
+def watching(listeners: Sequence[Listener], before: int, done: int) -> list[Listener]:
+    """The listeners that want the networks after the steps from `before` to `done`."""
+    return [
+        each
+        for each in listeners
+        if getattr(type(each), "networks", Listener.networks) is not Listener.networks
+        and before // each.networks_every < done // each.networks_every
+    ]
+
+
+def show_networks(
+    listeners: Sequence[Listener], block: Block, task: "Task", weights: Any, active: np.ndarray
+) -> None:
+    """Of (replicas, ...) `Weights` on the host, less any that the method keeps for itself."""
+    architecture = task.recipe.architecture
+    paths = architecture.shapes
+    own = weights._make({p: a[active] for p, a in part.items() if p in paths} for part in weights)
+    for listener in listeners:
+        listener.networks(block, architecture.modules(own, jax.random.key(task.seed)))
 
 
 class LocalLog(Listener):

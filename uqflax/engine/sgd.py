@@ -1,7 +1,8 @@
 """Gradient descent with early stopping, as a program for the loop."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from uqflax.engine.feed import DeviceData, Order, StreamedData, scan_batches
+from uqflax.engine.augmentation import training_batch, with_soft_labels
+from uqflax.engine.feed import DeviceData, Order, StreamedData, batch_positions, scan_batches
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
+from uqflax.engine.mesh import Cost, spread_rows
 from uqflax.engine.task import INIT_KEY, NOISE_KEY, Batch, Draws, Recipe, Replica, Task
 from uqflax.errors import InputError, warn
+from uqflax.likelihoods.likelihood import count_unmasked
 from uqflax.networks.architecture import AUXILIARY_LOSS, Arrays, Weights
 from uqflax.tables.names import few
 
 BLOW_UP = 1e3  # A loss that stays this many times above its first value has diverged.
 VALIDATION_CHUNK, WINDOW_STEP = 256, 32  # rows
+METRICS = "network:metrics"
 
 
 def train(
@@ -40,7 +45,11 @@ def train(
     if tasks[0].groups is not None:  # Then other splits of these rows can share the program.
         validation_rows = math.ceil(validation_rows / WINDOW_STEP) * WINDOW_STEP
     blocks = split_steps(training.steps, training.check_every)
-    results = run(SGD(validation_rows=validation_rows), data, tasks, members, blocks, runtime)
+    chunk = VALIDATION_CHUNK
+    if training.accumulate > 1:  # Memory is short, so validation takes no more rows at once.
+        chunk = min(chunk, training.rows_at_once)
+    program = SGD(validation_rows=validation_rows, validation_chunk=chunk)
+    results = run(program, data, tasks, members, blocks, runtime)
     return [_draws(result, blocks) for result in results]
 
 
@@ -55,6 +64,12 @@ class TrainState(NamedTuple):
     best_weights: Weights  # on the member's validation rows
     best_step: jax.Array
     diverged_at: jax.Array  # the step by which the member had diverged, or 0
+    average: Weights | None = None  # of the weights so far, with `ema`
+
+    @property
+    def candidate(self) -> Weights:
+        """The weights that are validated, and kept if they are the best."""
+        return self.weights if self.average is None else self.average
 
 
 class SGD(Program):
@@ -65,6 +80,7 @@ class SGD(Program):
     """
 
     validation_rows: int = 0  # the most that any member has
+    validation_chunk: int = VALIDATION_CHUNK  # the most that are evaluated at once
 
     def start(self, data: DeviceData, replica: Replica) -> TrainState:
         recipe = replica.recipe
@@ -78,6 +94,7 @@ class SGD(Program):
             best_weights=weights,
             best_step=jnp.int32(0),
             diverged_at=jnp.int32(0),
+            average=None if recipe.training.ema is None else weights,
         )
 
     def advance(
@@ -85,22 +102,31 @@ class SGD(Program):
     ) -> tuple[TrainState, Any]:
         training, key = replica.recipe.training, replica.key(NOISE_KEY)
 
-        def step(carry: tuple, batch: Batch, schedule: tuple) -> tuple[tuple, jax.Array]:
-            (weights, optimizer), (number, rate) = carry, schedule
-            return _step(replica, weights, optimizer, batch, rate, jax.random.fold_in(key, number))
+        def step(carry: tuple, batch: Batch, schedule: tuple) -> tuple[tuple, tuple]:
+            (weights, optimizer, average), (number, rate) = carry, schedule
+            step_key = jax.random.fold_in(key, number)
+            weights, optimizer, logged = _step(replica, weights, optimizer, batch, rate, step_key)
+            if average is not None:
+                average = moving_average(average, weights, training.ema, number)
+            return (weights, optimizer, average), logged
 
         with jax.default_matmul_precision(training.precision):
             schedule = steps, jax.vmap(training.rate_at)(steps)
-            (weights, optimizer), losses = scan_batches(
-                step, (state.weights, state.optimizer), data, replica, steps, schedule
+            carry = state.weights, state.optimizer, state.average
+            (weights, optimizer, average), (losses, sown) = scan_batches(
+                step, carry, data, replica, steps, schedule
             )
-            record, done = {"training_loss": losses.mean()}, steps[-1] + 1
+            state = state._replace(weights=weights, optimizer=optimizer, average=average)
+            means = _joined({"loss": losses.mean()}, jax.tree.map(jnp.mean, sown))
+            if training.metrics:
+                means = _joined(means, _score_last_batch(data, replica, state.candidate, steps))
+            record, done = _prefixed("training", means), steps[-1] + 1
             score = -done.astype(jnp.float32)  # With no validation rows, later is better.
             if self.validation_rows:
-                record["validation_nll"] = self._validate(data, replica, weights, len(steps))
-                score = jnp.where(replica.window_size > 0, record["validation_nll"], score)
-        first_loss = jnp.where(steps[0] == 0, losses[0], state.first_loss)
-        state = state._replace(weights=weights, optimizer=optimizer, first_loss=first_loss)
+                means = self._validate(data, replica, state.candidate, len(steps))
+                record |= _prefixed("validation", means)
+                score = jnp.where(replica.window_size > 0, means["nll"], score)
+        state = state._replace(first_loss=jnp.where(steps[0] == 0, losses[0], state.first_loss))
         return _early_stopping(replica, state, losses, score, done), record
 
     def is_active(self, state: TrainState) -> jax.Array:
@@ -109,6 +135,23 @@ class SGD(Program):
     def result(self, state: TrainState) -> tuple[Weights, jax.Array, jax.Array]:
         return state.best_weights, state.best_step, state.diverged_at
 
+    def weights(self, state: TrainState) -> Weights:
+        return state.candidate
+
+    def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
+        cost, training = super().cost(data, recipe), recipe.training
+        if training.ema is not None:
+            cost = cost._replace(state_bytes=cost.state_bytes + cost.result_bytes)
+        if training.accumulate == 1:
+            return cost
+        share = training.rows_at_once / cost.rows
+        return cost._replace(
+            # The sum of the gradients is held beside each part's own.
+            activation_bytes=int(share * cost.activation_bytes) + cost.result_bytes,
+            rows=training.rows_at_once,
+            flops=int(share * cost.flops),
+        )
+
     def positions(self, replica: Replica, steps: jax.Array) -> jax.Array:
         validation, _ = Order.from_replica(replica).validation(math.prod(self._validation_shape))
         return jnp.append(super().positions(replica, steps), validation)
@@ -116,25 +159,28 @@ class SGD(Program):
     @property
     def _validation_shape(self) -> tuple[int, int]:
         """Chunks, and the rows in each."""
-        chunks = math.ceil(self.validation_rows / VALIDATION_CHUNK)
+        chunks = math.ceil(self.validation_rows / self.validation_chunk)
         return chunks, math.ceil(self.validation_rows / max(chunks, 1))
 
-    def _validate(
-        self, data: DeviceData, replica: Replica, weights: Weights, steps: int
-    ) -> jax.Array:
-        """The mean negative log-likelihood of the validation rows, after a block of `steps`."""
+    def _validate(self, data: DeviceData, replica: Replica, weights: Weights, steps: int) -> Arrays:
+        """The mean "nll" and metrics of the validation rows, after a block of `steps`."""
         recipe, key = replica.recipe, replica.key(NOISE_KEY)
 
-        def log_likelihood(chunk: tuple) -> jax.Array:
+        def of_chunk(chunk: tuple) -> tuple[jax.Array, jax.Array, Arrays]:
             batch = data.take(replica.task, *chunk)
             outputs, _ = recipe.method.apply(recipe, weights, batch.x, key, "predict")
-            return recipe.log_likelihood(outputs, batch)
+            by_row = recipe.log_likelihood(outputs, batch)
+            return by_row, count_unmasked(batch.y), _metrics(recipe, outputs, batch)
 
         chunks, size = self._validation_shape
         positions, in_window = Order.from_replica(replica).validation(chunks * size)
         offsets = steps * (recipe.training.batch_size or 0) + size * jnp.arange(chunks)
-        by_row = jax.lax.map(log_likelihood, (positions.reshape(chunks, size), offsets)).ravel()
-        return -by_row.mean(where=in_window).astype(jnp.float32)
+        by_row, counts, metrics = jax.lax.map(of_chunk, (positions.reshape(chunks, size), offsets))
+        nll = -by_row.ravel().mean(where=in_window).astype(jnp.float32)
+        if data.y.ndim > 3:  # For each position, as the training loss is.
+            nll /= counts.ravel().mean(where=in_window)
+        is_in = in_window.reshape(chunks, size, 1)
+        return _joined({"nll": nll}, {n: jnp.nanmean(v, where=is_in) for n, v in metrics.items()})
 
 
 def _step(
@@ -144,24 +190,114 @@ def _step(
     batch: Batch,
     rate: jax.Array,
     key: jax.Array,
-) -> tuple[tuple[Weights, optax.OptState], jax.Array]:
+) -> tuple[Weights, optax.OptState, tuple[jax.Array, Arrays]]:
+    """The next weights and state of the optimiser, and the loss with any sown metrics."""
     recipe, training = replica.recipe, replica.recipe.training
-    network_key, image_key = jax.random.split(key)
-    if training.crop or training.flip:
-        batch = batch._replace(x=augment(batch.x, image_key, training.crop, training.flip))
+    network_key, batch_key = jax.random.split(key)
+    batch = training_batch(recipe, batch, batch_key)
 
-    def loss_at(params: Arrays) -> tuple[jax.Array, Arrays]:
-        moved = weights._replace(params=params)
-        loss, state = recipe.method.loss(replica, moved, batch, network_key)
-        return loss + state.pop(AUXILIARY_LOSS) if AUXILIARY_LOSS in state else loss, state
+    def gradient_on(params: Arrays, state: Arrays, batch: Batch, key: jax.Array) -> tuple:
+        def loss_at(params: Arrays) -> tuple[jax.Array, Arrays]:
+            loss, after = recipe.method.loss(replica, Weights(params, state), batch, key)
+            return loss + after.pop(AUXILIARY_LOSS) if AUXILIARY_LOSS in after else loss, after
 
-    (loss, state), gradient = jax.value_and_grad(loss_at, has_aux=True)(weights.params)
-    for_line_search = {"value": loss, "grad": gradient, "value_fn": lambda p: loss_at(p)[0]}
+        (loss, after), gradient = jax.value_and_grad(loss_at, has_aux=True)(params)
+        return after, (loss, gradient, after.pop(METRICS, {}))
+
+    def at(params: Arrays) -> tuple:
+        on_part = functools.partial(gradient_on, params)
+        return _accumulate(recipe, on_part, weights.state, batch, network_key)
+
+    state, (loss, gradient, sown) = at(weights.params)
+    for_line_search = {"value": loss, "grad": gradient, "value_fn": lambda p: at(p)[1][0]}
     updates, optimizer = training.transformation(rate).update(
         gradient, optimizer, weights.params, **for_line_search
     )
     weights = Weights(optax.apply_updates(weights.params, updates), state)
-    return (weights, optimizer), loss.astype(jnp.float32)
+    return weights, optimizer, (loss.astype(jnp.float32), sown)
+
+
+def _accumulate(
+    recipe: Recipe, function: Callable, state: Arrays, batch: Batch, key: jax.Array
+) -> tuple[Arrays, Any]:
+    """`function(state, batch, key) -> (state, means over the batch)`, on one part at a time.
+
+    The parts differ by a row at most. Each has its own key, and gets the last one's state.
+    """
+    if (parts := recipe.training.accumulate) == 1:
+        return function(state, batch, key)
+    size, larger = divmod(len(batch.y), parts)
+
+    def count(batch: Batch) -> Any:
+        """What the loss is a mean over. A posterior adds up the positions of each row."""
+        return count_unmasked(batch.y).sum() if recipe.method.kind == "members" else len(batch.y)
+
+    def add(length: int, carry: tuple, number: jax.Array) -> tuple[tuple, None]:
+        # Every `parts`-th row, so that each device of a data axis holds some of the part.
+        part = spread_rows(jax.tree.map(lambda a: a[number + parts * np.arange(length)], batch))
+        state, means = function(carry[0], part, jax.random.fold_in(key, number))
+        share = count(part) / jnp.maximum(count(batch), 1)
+        return (state, optax.tree.add_scale(carry[1], share, means)), None
+
+    carry = state, optax.tree.zeros_like(jax.eval_shape(function, state, batch, key)[1])
+    for length, numbers in (size + 1, np.arange(larger)), (size, np.arange(larger, parts)):
+        if length and len(numbers):
+            carry, _ = jax.lax.scan(functools.partial(add, length), carry, numbers)
+    return carry
+
+
+def moving_average(average: Weights, weights: Weights, decay: Any, step: jax.Array) -> Weights:
+    """The average after a step, which counts from 0. Counters and keys take their latest values.
+
+    The decay rises from 0, as TensorFlow's does, so that the first weights are soon forgotten.
+    """
+    gain = jnp.maximum(1 - decay, 9 / (step + 9))
+
+    def update(old: jax.Array, new: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(new.dtype, jnp.floating):
+            return new
+        # A constant stays exact, even if it is infinite.
+        return jnp.where(old == new, new, old + gain.astype(new.dtype) * (new - old))
+
+    return jax.tree.map(update, average, weights)
+
+
+def _score_last_batch(
+    data: DeviceData, replica: Replica, weights: Weights, steps: jax.Array
+) -> Arrays:
+    """The mean metrics of a block's last rows, which are predicted as validation rows are."""
+    recipe, key = replica.recipe, replica.key(NOISE_KEY)
+    (positions,) = batch_positions(replica, steps[-1:])
+    offset = (len(steps) - 1) * len(positions)
+    batch = data.take(replica.task, positions[: recipe.training.rows_at_once], offset)
+    outputs, _ = recipe.method.apply(recipe, weights, batch.x, key, "predict")
+    return jax.tree.map(jnp.nanmean, _metrics(recipe, outputs, batch))
+
+
+def _metrics(recipe: Recipe, outputs: jax.Array, batch: Batch) -> Arrays:
+    """(rows, values) for each of the user's metrics."""
+    if not recipe.training.metrics:
+        return {}
+    metrics, rows = recipe.training.metrics(outputs, with_soft_labels(recipe, batch)), len(batch.y)
+    if not isinstance(metrics, dict):
+        raise InputError(f"metrics must return a dict, not {type(metrics).__name__}.")
+    for name, values in metrics.items():
+        if jnp.shape(values)[:1] != (rows,):
+            raise InputError(
+                f"The metric {name!r} has shape {jnp.shape(values)} for {rows} rows. Return a "
+                "value for each row, and their mean is logged."
+            )
+    return {name: jnp.float32(values).reshape(rows, -1) for name, values in metrics.items()}
+
+
+def _joined(values: Arrays, metrics: Arrays) -> Arrays:
+    if taken := values.keys() & metrics.keys():
+        raise InputError(f"{min(taken)!r} is logged already. Give the metric another name.")
+    return values | metrics
+
+
+def _prefixed(prefix: str, values: Arrays) -> Arrays:
+    return {f"{prefix}_{name}": value for name, value in values.items()}
 
 
 def _early_stopping(
@@ -174,7 +310,7 @@ def _early_stopping(
     diverged = state.active & (~jnp.isfinite(checksum) | blew_up)
     improved = state.active & (score <= state.best_loss)
     state = state._replace(
-        best_weights=optax.tree.where(improved, state.weights, state.best_weights),
+        best_weights=optax.tree.where(improved, state.candidate, state.best_weights),
         best_step=jnp.where(improved, step, state.best_step),
         diverged_at=jnp.where(diverged, step, state.diverged_at),
     )
@@ -182,23 +318,6 @@ def _early_stopping(
     if training.patience and training.check_every:
         active &= step - state.best_step < training.patience * training.check_every
     return state._replace(best_loss=jnp.where(improved, score, state.best_loss), active=active)
-
-
-def augment(images: jax.Array, key: jax.Array, crop: int, flip: bool) -> jax.Array:
-    """Random shifts and mirror images of (rows, height, width, channels) images.
-
-    Each moves by up to `crop` pixels each way, repeating its edge. With `flip`, half are mirrored.
-    """
-    rows, height, width, _ = images.shape
-    shift_key, flip_key = jax.random.split(key)
-    down, right = jax.random.randint(shift_key, (2, rows, 1), -crop, crop + 1)
-    lines = jnp.clip(jnp.arange(height) + down, 0, height - 1)
-    columns = jnp.clip(jnp.arange(width) + right, 0, width - 1)
-    if flip:
-        columns = jnp.where(
-            jax.random.bernoulli(flip_key, 0.5, (rows, 1)), columns[:, ::-1], columns
-        )
-    return jax.vmap(lambda image, i, j: image[i][:, j])(images, lines, columns)
 
 
 def split_steps(steps: int, size: int) -> list[int]:

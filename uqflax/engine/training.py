@@ -106,7 +106,7 @@ class Training(Options):
     )
     metrics: Any = option(
         None,
-        "A JAX function (outputs, batch) -> dict of numbers to log, as in 'my_module.accuracy'.",
+        "A JAX function (outputs, batch) -> dict of values by row, whose means are logged.",
         convert=as_factory,
         omit_default=True,
     )
@@ -126,6 +126,13 @@ class Training(Options):
             if factory and not factory.accepts(*leading):
                 names = ", ".join(list(factory.parameters)[len(leading) :])
                 raise InputError(f"{factory.text(OPTAX)} has wrong arguments. It takes: {names}.")
+        for name, arguments in (("augment", ("batch", "key")), ("metrics", ("outputs", "batch"))):
+            function = getattr(self, name)
+            if function and not (isinstance(function, Deferred) or function.accepts(*arguments)):
+                raise InputError(
+                    f"{name} must take ({', '.join(arguments)}) besides the arguments given, "
+                    f"and {function.text()} does not."
+                )
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], is_trusted: bool = False) -> Self:
@@ -161,6 +168,12 @@ class Training(Options):
             learning_rate=None if self.schedule else self.learning_rate or rate,
             weight_decay=decay if decays else self.weight_decay,
         )
+
+    @property
+    def rows_at_once(self) -> int:
+        """Of a batch, or of its largest part."""
+        assert self.batch_size
+        return math.ceil(self.batch_size / self.accumulate)
 
     def validation_rows(self, rows: int) -> int:
         """How many of a task's training rows each member keeps for early stopping."""

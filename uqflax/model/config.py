@@ -121,6 +121,8 @@ class Config(Options):
             raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
         if (self.training.crop or self.training.flip) and not data.schema.is_image:
             raise InputError("crop and flip need images of shape (rows, height, width, channels).")
+        if self.training.label_smoothing is not None and not has_classes:
+            raise InputError("label_smoothing needs classes, and the target holds numbers.")
         default = "cnn" if data.schema.is_image else self.method.default_network
         network = self.method.network_for(self.network or as_network(default))
         return self.replace(network=network, likelihood=likelihood)

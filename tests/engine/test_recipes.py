@@ -1,0 +1,265 @@
+"""Augmentation, label smoothing, EMA, accumulation and metrics, against steps taken in NumPy."""
+
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from scipy import special, stats
+
+import uqflax as uq
+from tests import small
+from uqflax.engine.feed import DeviceData
+from uqflax.engine.sgd import SGD, moving_average
+from uqflax.model.config import Config
+from uqflax.model.train import tasks_for
+from uqflax.networks import Weights
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(23, 2))  # a prime number of rows, which no count of parts divides
+LABELS = RNG.permutation(23) % 3
+ONE_HOT = np.eye(3)[LABELS]
+RATE, STEPS = 0.5, 12
+
+
+def linear(inputs, outputs, rngs):
+    return nnx.Linear(
+        inputs, outputs, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=rngs
+    )
+
+
+def mixup(batch, key, alpha=0.2):
+    share = jax.random.beta(key, alpha, alpha)
+    return jax.tree.map(lambda a: share * a + (1 - share) * a[::-1], batch)
+
+
+def blur_labels(batch, key):
+    return batch._replace(x=2 * batch.x, y=0.7 * batch.y + 0.3 * jnp.roll(batch.y, 1, axis=-1))
+
+
+def accuracy(outputs, batch):
+    return {"accuracy": outputs.argmax(axis=-1) == batch.y.argmax(axis=-1)}
+
+
+def fit(x=X, y=LABELS, members=1, arguments=(), **training):
+    """Plain gradient descent on all rows at once."""
+    plain = {"steps": STEPS, "batch_size": len(y), "check_every": 4, "validation_fraction": 0}
+    plain |= {"optimizer": "sgd", "schedule": f"constant_schedule(value={RATE})", "clip_norm": None}
+    settings = {
+        "method": uq.Ensemble(members=members),
+        "network": linear,
+        "task": "classification",
+        "training": uq.Training(**plain | training),
+        "splits": uq.Splits(test_fraction=0, calibration_fraction=0, independent=True),
+        "scaling": uq.Scaling(standardise=False),
+    }
+    return uq.fit(x, y, **settings | dict(arguments))
+
+
+def descend(x, targets, steps=STEPS):
+    """The (steps, 2, 3) kernels after each step, and the (steps,) losses before it."""
+    kernel, kernels, losses = np.zeros((2, 3)), [], []
+    for _ in range(steps):
+        log_p = special.log_softmax(x @ kernel, axis=1)
+        losses.append(-(targets * log_p).sum(axis=1).mean())
+        kernel = kernel - RATE * x.T @ (np.exp(log_p) - targets) / len(x)
+        kernels.append(kernel)
+    return np.array(kernels), np.array(losses)
+
+
+def averaged(values, decay):
+    averages = [0 * values[0]]
+    for step, value in enumerate(values):
+        kept = min(decay, step / (step + 9))
+        averages.append(kept * averages[-1] + (1 - kept) * value)
+    return averages[1:]
+
+
+class Watcher(uq.Listener):
+    def __init__(self, every=1):
+        self.networks_every, self.seen, self.values = every, {}, []
+
+    def block(self, block):
+        self.values.append(block.values)
+
+    def networks(self, block, networks):
+        self.seen[block.step] = networks
+
+
+@pytest.fixture(scope="module")
+def whole_recipe(tmp_path_factory):
+    watcher, workdir = Watcher(), tmp_path_factory.mktemp("recipe")
+    training = {"augment": blur_labels, "label_smoothing": 0.1, "ema": 0.4, "accumulate": 4}
+    arguments = {"log": watcher, "workdir": workdir}
+    again = functools.partial(fit, arguments=arguments, metrics=accuracy, **training)
+    kernels, losses = descend(2 * X, 0.9 * (0.7 * ONE_HOT + 0.3 * np.roll(ONE_HOT, 1, 1)) + 0.1 / 3)
+    return again(), averaged(kernels, 0.4), losses, watcher, workdir, again
+
+
+def test_a_whole_recipe_takes_the_steps_of_one_large_batch_and_keeps_their_average(whole_recipe):
+    model, averages, losses, *_ = whole_recipe
+    np.testing.assert_allclose(model.networks()[0].kernel[...], averages[-1], atol=1e-6)
+    np.testing.assert_allclose(model.history.training_loss, losses.reshape(3, 4).mean(1), 1e-5)
+
+
+def test_a_callback_sees_the_networks_as_they_are_at_its_step(whole_recipe):
+    _, averages, _, watcher, *_ = whole_recipe
+    assert list(watcher.seen) == [4, 8, 12]
+    for step, (network,) in watcher.seen.items():
+        np.testing.assert_allclose(network.kernel[...], averages[step - 1], atol=1e-6)
+
+
+def test_metrics_reach_the_history_the_log_and_the_listeners(whole_recipe):
+    model, _, _, watcher, workdir, _ = whole_recipe
+    lines = (workdir / "log.jsonl").read_text().splitlines()
+    for logged in [json.loads(line)["values"] for line in lines], watcher.values:
+        values = [each["training_accuracy"][0] for each in logged]
+        np.testing.assert_allclose(values, model.history.training_accuracy)
+
+
+def test_loading_imports_no_function_of_a_recipe(whole_recipe, monkeypatch):
+    model, *_, workdir, again = whole_recipe
+    monkeypatch.setattr("pkgutil.resolve_name", lambda name: pytest.fail(f"imported {name}"))
+    loaded = uq.load(workdir, network=linear)
+    assert loaded.config.to_json() == model.config.to_json()
+    with pytest.raises(uq.InputError, match="If you trust it"):
+        loaded.config.training.augment(None, None)
+    assert again().config.training == model.config.training
+    with pytest.raises(uq.InputError, match="ema"):
+        again(ema=0.5)
+
+
+def test_a_recipe_is_saved_only_as_far_as_it_is_set():
+    config = Config(network="mlp", likelihood="gaussian")
+    training = uq.Training(augment=f"{__name__}.mixup(alpha=1)", accumulate=2)
+    plain, saved = (c.to_json()["training"] for c in (config, config.replace(training=training)))
+    assert saved == plain | {"augment": f"{__name__}.mixup(alpha=1)", "accumulate": 2}
+    assert not plain.keys() & {"augment", "accumulate", "ema", "label_smoothing", "metrics"}
+
+
+def test_validation_scores_the_average_on_rows_as_they_are_also_when_streamed():
+    def row_number(outputs, batch):
+        return {f"row_{i}": jnp.isclose(batch.x[:, 0], X[i, 0]) for i in range(len(X))}
+
+    def metrics(outputs, batch):
+        return accuracy(outputs, batch) | row_number(outputs, batch)
+
+    training = {"augment": blur_labels, "label_smoothing": 0.2, "ema": 0.9, "accumulate": 5}
+    streamed = {"hardware": uq.Hardware(stream=True)}
+    model = fit(arguments=streamed, metrics=metrics, validation_fraction=0.3, **training)
+    held = model.history.filter(like="validation_row").iloc[0].to_numpy() > 0
+    held = held[np.argsort([int(c[15:]) for c in model.history.filter(like="validation_row")])]
+    assert held.sum() == 7
+    targets = 0.8 * (0.7 * ONE_HOT + 0.3 * np.roll(ONE_HOT, 1, 1)) + 0.2 / 3
+    averages = averaged(descend(2 * X[~held], targets[~held])[0], 0.9)[3::4]
+    logits = X[held] @ np.array(averages)
+    nll = -(special.log_softmax(logits, axis=-1) * ONE_HOT[held]).sum(axis=-1).mean(axis=1)
+    np.testing.assert_allclose(model.history.validation_nll, nll, rtol=1e-5)
+    right = (logits.argmax(axis=-1) == LABELS[held]).mean(axis=1)
+    np.testing.assert_allclose(model.history.validation_accuracy, right, rtol=1e-5)
+    np.testing.assert_allclose(model.networks()[0].kernel[...], averages[nll.argmin()], atol=1e-6)
+
+
+def test_the_average_covers_batch_statistics_and_leaves_constants_and_counters():
+    def weights(value):
+        state = {"mean": jnp.float32(value), "mask": jnp.float32(-np.inf), "n": jnp.int32(value)}
+        return Weights({}, state)
+
+    state = moving_average(weights(0), weights(8), 0.75, jnp.int32(1000)).state
+    assert state == {"mean": 2, "mask": -np.inf, "n": 8}
+
+
+def test_the_plan_counts_one_part_of_the_activations_and_the_average():
+    def cost(**training):
+        data, config = small.dataset(*small.curve(5000)), small.config(batch_size=4096, **training)
+        split = config.split(data)
+        tasks = tasks_for(config.resolve(data, [split]), data, split)
+        return SGD().cost(DeviceData.from_tasks(data.x, tasks), tasks[0].recipe)
+
+    plain = cost()
+    assert cost(accumulate=8).activation_bytes < plain.activation_bytes / 7
+    assert cost(ema=0.9).state_bytes == plain.state_bytes + plain.result_bytes
+
+
+class Loss(nnx.Variable):
+    pass
+
+
+class Penalised(nnx.Module):
+    def __init__(self, inputs, outputs, rngs):
+        self.layer = linear(inputs, outputs, rngs)
+
+    def __call__(self, x):
+        logits = self.layer(x)
+        self.sow(Loss, "z", 0.1 * (logits**2).mean())
+        self.sow(nnx.Intermediate, "size_metric", (logits**2).mean(axis=1))
+        return logits
+
+
+def test_a_sown_loss_trains_and_a_sown_metric_is_only_logged():
+    model = fit(arguments={"network": Penalised}, accumulate=2)
+    kernel, sizes = np.zeros((2, 3)), []
+    for _ in range(STEPS):
+        sizes.append(((logits := X @ kernel) ** 2).mean())
+        kernel -= RATE * X.T @ (special.softmax(logits, 1) - ONE_HOT + 0.2 * logits / 3) / len(X)
+    np.testing.assert_allclose(model.networks()[0].layer.kernel[...], kernel, atol=1e-6)
+    expected = np.reshape(sizes, (3, 4)).mean(axis=1)
+    np.testing.assert_allclose(model.history.training_size_metric, expected, rtol=1e-5)
+
+
+class Reader(nnx.Module):
+    def __init__(self, inputs, outputs, rngs):
+        self.layer = linear(2, outputs, rngs)
+
+    def __call__(self, x):
+        return self.layer(x["values"])
+
+
+@pytest.mark.parametrize(
+    ("training", "arguments", "message"),
+    [
+        ({"augment": lambda batch: batch}, {}, r"augment must take \(batch, key\)"),
+        ({"augment": lambda batch, key: batch.x}, {}, "augment must return a batch"),
+        ({"augment": lambda b, key: b._replace(x=b.x[:5])}, {}, r"batch.x the shape \(5, 2\)"),
+        ({"metrics": lambda outputs, batch: outputs}, {}, "metrics must return a dict"),
+        ({"metrics": lambda o, batch: {"top": o.max()}}, {}, "'top' has shape .* for each row"),
+        ({"metrics": lambda o, batch: {"loss": o}}, {}, "'loss' is logged already"),
+        ({"label_smoothing": 0.1}, {"task": "regression"}, "label_smoothing needs classes"),
+        ({"label_smoothing": 0.1}, {"method": "laplace"}, "Laplace approximate the posterior"),
+        ({"augment": mixup}, {"method": "variational"}, "An augment that changes y would"),
+    ],
+)
+def test_a_recipe_that_cannot_work_is_refused(training, arguments, message):
+    with pytest.raises(uq.InputError, match=message):
+        fit(arguments=arguments, **training)
+
+
+def test_ids_cannot_be_blended():
+    with pytest.raises(uq.InputError, match=r"turned batch.x\['ids'\] from int32 into float32"):
+        fit({"values": X, "ids": LABELS}, arguments={"network": Reader}, augment=mixup)
+
+
+@pytest.mark.slow
+def test_mixup_keeps_a_linear_law_with_dict_inputs_and_numbers():
+    x = RNG.normal(size=(400, 2))
+    arguments = {"network": Reader, "task": None, "likelihood": uq.Gaussian(noise_sd=1.0)}
+    model = fit({"values": x}, x @ [2.0, -1], 2, arguments, augment=mixup, steps=60)
+    for network in model.networks():
+        np.testing.assert_allclose(network.layer.kernel[:, 0], [2, -1], atol=1e-3)
+    losses = model.history.pivot(index="step", columns="member", values="training_loss")
+    assert losses[0].iloc[0] != losses[1].iloc[0]  # Each member mixes in its own way.
+    np.testing.assert_allclose(losses.iloc[-1], -stats.norm.logpdf(0), rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [uq.Ensemble(members=3), uq.SWAG(draws=4, snapshots=3)])
+def test_accumulation_changes_a_fit_by_rounding_alone(method):
+    x, y = small.curve()
+    whole, in_parts = (
+        small.fit(x, y, method=method, training=uq.Training(**small.TRAINING, accumulate=parts))
+        for parts in (1, 3)
+    )
+    np.testing.assert_allclose(in_parts.predict(x).mean, whole.predict(x).mean, rtol=1e-4)
