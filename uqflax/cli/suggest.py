@@ -15,7 +15,8 @@ uqflax suggest --workdir=out --bounds=mass=1:5,metal=iron:tin --training_range
 """
 
 from uqflax.cli.flags import Common, Values, build, flags_of
-from uqflax.cli.predict import check_output, input_columns, load_model, open_rows, write_output
+from uqflax.cli.output import check_output, write_output
+from uqflax.cli.predict import input_columns, load_model, open_rows
 from uqflax.data.inputs import take_rows
 from uqflax.errors import InputError
 from uqflax.options import Options, option
@@ -59,4 +60,4 @@ def main(values: Values) -> None:
     exclude = open_rows(model, options.exclude, values)[0] if options.exclude else None
     rows = suggest(model, table, wanted.count, exclude=exclude, seed=wanted.seed)
     far = model.predictor.is_extrapolating(take_rows(model.inputs(table), rows))
-    write_output(common, input_columns(table).iloc[rows], table, far.sum())
+    write_output(common, [input_columns(table).iloc[rows]], table, far.sum())

@@ -135,11 +135,11 @@ def _search_data(data: Dataset) -> SearchData:
     x, features = _raw_matrix(data) if schema.is_raw else (data.x, _table_features(data))
     return SearchData(
         x=x,
-        outcomes=lambda rows: few_outcomes(data.y[rows], schema.classes is not None),
+        outcomes=lambda rows: few_outcomes(data.y_by_row[rows], schema.classes is not None),
         input_keys=x[:, :MOST_KEYS] if x.ndim == 2 else np.empty((len(x), 0)),
-        other_keys=tuple(a[:, :MOST_KEYS] for a in (data.errors, data.y) if a is not None),
+        other_keys=tuple(a[:, :MOST_KEYS] for a in (data.errors, data.y_by_row) if a is not None),
         features=features,
-        labels=data.y[:, 0] if schema.classes else None,
+        labels=data.y_by_row[:, 0] if schema.classes else None,
         hashes=data.input_hashes,
         gap_columns=sum(feature.has_missing for feature in schema.features),
         has_distances=not schema.is_raw,

@@ -59,7 +59,10 @@ def outlier_rows(data: Dataset) -> np.ndarray:
         return rows[:0]
     if not data.schema.classes:
         return rows
-    labels, totals = data.y[rows, 0].astype(int), np.bincount(data.y[data.usable, 0].astype(int))
+    labels, totals = (
+        data.y_by_row[rows, 0].astype(int),
+        np.bincount(data.y_by_row[data.usable, 0].astype(int)),
+    )
     return rows[np.bincount(labels)[labels] <= MOST_OF_A_CLASS * totals[labels]]
 
 
@@ -92,10 +95,14 @@ def new_outlier_notes(data: Dataset, x_scaler: Scaler | None) -> list[str]:
 def target_outlier_notes(data: Dataset, logged: np.ndarray | None) -> list[str]:
     """Name the outliers among the targets. `logged` is (targets,) bool, as a `Scaler` has it."""
     # On the scale that is modelled: a log target may span many decades.
-    y = data.y if logged is None else np.log(data.y, where=logged, out=data.y.copy())
+    y = (
+        data.y_by_row
+        if logged is None
+        else np.log(data.y_by_row, where=logged, out=data.y_by_row.copy())
+    )
     if data.schema.classes or (outliers := find_outliers(y)) is None:
         return []
-    outliers = outliers._replace(values=data.y[outliers.rows, outliers.columns])
+    outliers = outliers._replace(values=data.y_by_row[outliers.rows, outliers.columns])
     cells = _list_cells(data, outliers, list(map(repr, data.schema.targets)))
     return [
         f"Target outlier, far from the rest of its column: {cells}. Each is used as it is, and can "
@@ -111,7 +118,7 @@ def merged_value_notes(
     if schema.is_table and x_scaler is not None:
         names += np.array(schema.input_names)[merged_columns(data.x[sample], x_scaler)].tolist()
     if y_scaler.logged is None:
-        names += np.array(schema.targets)[merged_columns(data.y[sample], y_scaler)].tolist()
+        names += np.array(schema.targets)[merged_columns(data.y_by_row[sample], y_scaler)].tolist()
     return [
         f"Scaling merges many values of {name!r}, which spans too wide a range for float32. "
         "Look for an outlier, or take its logarithm."

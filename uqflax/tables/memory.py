@@ -42,13 +42,6 @@ def is_mapped(array: Any) -> bool:
     return isinstance(array, mmap.mmap)
 
 
-def spooled(chunks: Iterable[bytes]) -> Any:
-    """The chunks joined, as read-only bytes that are on disk."""
-    with scratch_file() as file:
-        file.writelines(chunks)
-        return mapped(file)
-
-
 def concatenate(chunks: Iterable[np.ndarray], size: float) -> np.ndarray:
     """`np.concatenate` for a result of about `size` bytes. A large one is read-only, on disk."""
     if not is_large(size):
@@ -74,8 +67,8 @@ def scratch_file() -> Iterator[IO[bytes]]:
         ) from None
 
 
-def mapped(file: IO[bytes]) -> mmap.mmap:
-    """All that was written to the file. The mapping outlives it."""
+def mapped(file: IO[bytes]) -> Any:
+    """All that was written to the file, as read-only bytes that outlive it."""
     file.flush()
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
