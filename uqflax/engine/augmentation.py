@@ -1,5 +1,6 @@
 """What training does to a batch before the network sees it. Held-out rows are left as they are."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,14 +8,16 @@ import jax.numpy as jnp
 
 from uqflax.engine.task import Batch, Recipe
 from uqflax.errors import InputError
-from uqflax.likelihoods.categorical import soft_labels
+from uqflax.likelihoods import Categorical
 
 
 def training_batch(recipe: Recipe, batch: Batch, key: jax.Array) -> Batch:
     """Crops and flips, then the user's augmentation, then label smoothing."""
     training = recipe.training
     if training.crop or training.flip:
-        batch = batch._replace(x=crop_and_flip(batch.x, key, training.crop, training.flip))
+        move = functools.partial(crop_and_flip, key=key, crop=training.crop, flip=training.flip)
+        has_pixels = batch.y.ndim > 2  # Each pixel's target moves with it.
+        batch = batch._replace(x=move(batch.x), y=move(batch.y) if has_pixels else batch.y)
     if training.augment:
         batch = _augmented(recipe, batch, jax.random.fold_in(key, 2))  # Crops take 0 and 1.
     if (share := training.label_smoothing) is not None:
@@ -26,9 +29,9 @@ def training_batch(recipe: Recipe, batch: Batch, key: jax.Array) -> Batch:
 
 def with_soft_labels(recipe: Recipe, batch: Batch) -> Batch:
     """Classes as (rows, ..., classes) probabilities, which is how a user's functions get them."""
-    if not recipe.likelihood.is_classification:
+    if not isinstance(recipe.likelihood, Categorical):
         return batch
-    return batch._replace(y=soft_labels(batch.y, recipe.targets))
+    return batch._replace(y=recipe.likelihood.soft_labels(batch.y, recipe.targets))
 
 
 def crop_and_flip(images: jax.Array, key: jax.Array, crop: int, flip: bool) -> jax.Array:

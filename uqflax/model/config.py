@@ -99,7 +99,8 @@ class Config(Options):
     def split_rows(self, data: Dataset, rows: np.ndarray, dependence: Dependence) -> Split:
         """Split some rows whose dependence is known, with folds only if `folds` is set."""
         split = self.splits.divide(rows, self.seed, dependence).without(self.rows_left_out(data))
-        if data.schema.classes and self.sets == "per_class":
+        has_one_label = not data.schema.positions and data.soft_labels is None
+        if data.schema.classes and has_one_label and self.sets == "per_class":
             return split.oversampling_rare_classes(np.nan_to_num(data.y[:, 0]).astype(int))
         return split
 
@@ -119,8 +120,14 @@ class Config(Options):
         check_recalibration(self.recalibration, likelihood, has_errors)
         if self.scaling.log_targets and (has_classes or has_errors):
             raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
-        if (self.training.crop or self.training.flip) and not data.schema.is_image:
+        moves_pixels, schema = self.training.crop or self.training.flip, data.schema
+        if moves_pixels and not schema.is_image:
             raise InputError("crop and flip need images of shape (rows, height, width, channels).")
+        if moves_pixels and schema.positions not in ((), schema.shape[:2]):
+            raise InputError(
+                f"crop and flip cannot move {schema.positions} targets with {schema.shape[:2]} "
+                "pixels. Move both with augment."
+            )
         if self.training.label_smoothing is not None and not has_classes:
             raise InputError("label_smoothing needs classes, and the target holds numbers.")
         default = "cnn" if data.schema.is_image else self.method.default_network

@@ -47,6 +47,7 @@ def fit(
     seed: int = Config.seed,
     task: str | None = None,
     errors: Any = None,
+    mask: Any = None,
     test: Any = None,
     start: Start | None = None,
     columns: Columns | None = None,
@@ -64,13 +65,17 @@ def fit(
         x: An array (rows, features), a data frame, the path of a table, or an array of images
             (rows, height, width, channels) or sequences (rows, steps, features). A network of
             your own also takes a dict of arrays, which keep their dtypes.
-        y: Targets (rows,) or (rows, targets), labels (rows,), or names of columns of `x`.
+        y: Targets (rows,) or (rows, targets), labels (rows,), or names of columns of `x`. Also
+            (rows, classes) soft labels, or (rows, *positions) for a network of your own that
+            returns (rows, *positions, outputs).
         method, network, likelihood: Each an object such as `Ensemble(members=20)`, or its name.
             A network may be any factory `(inputs, outputs, rngs) -> nnx.Module`.
         recalibration: "temperature", "cdf" for a map of the CDF on top of that, or "none".
         sets: "per_class" covers each class that has enough rows, and "marginal" all rows together.
         task: "classification" takes integer targets as classes.
         errors: Known measurement sds, shaped like `y`, or names of columns of `x`.
+        mask: With a target for each token or pixel, (rows, *positions) True for those that count.
+            Default: `x["mask"]` or `x["attention_mask"]`.
         test: A table, `(x, y)` or `(x, y, errors)` to score on, in place of a test split.
         start: An NNX module, or a list of them, whose weights the members start from in turn.
         workdir: Where to keep checkpoints, a log and the result. The same call then resumes a fit
@@ -89,7 +94,7 @@ def fit(
         sets=sets,
         seed=seed,
     )
-    data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
+    data = read(config, x, y, task=task, errors=errors, mask=mask, columns=columns, reading=reading)
     if test is not None:
         test = Dataset.read_like(data.schema, *(test if isinstance(test, tuple) else (test,)))
     runtime = Runtime(hardware or Hardware(), [log] if log else [], progress=progress)

@@ -132,7 +132,7 @@ class Model:
         return conformal.interval(coverage, score, joint, groups, weights)
 
     def prediction_set(self, x: Any, coverage: float = 0.9, **options: Any) -> np.ndarray:
-        """(rows, classes) conformal sets, with columns in the order of `schema.classes`.
+        """(rows, *positions, classes) conformal sets, in the order of `schema.classes`.
 
         By default they cover each class that has enough calibration rows, and all rows together.
         The options are those of `conformal.sets.SetRule`, with `groups` as in `interval`.
@@ -144,26 +144,34 @@ class Model:
         return self.predictor.is_extrapolating(self.inputs(x))
 
     def evaluate(
-        self, x: Any, y: Any = None, *, errors: Any = None, coverage: float = 0.9
+        self, x: Any, y: Any = None, *, errors: Any = None, mask: Any = None, coverage: float = 0.9
     ) -> dict[str, Any]:
         """Scores and a verdict on new rows. Without `y`, the targets are columns of `x`."""
-        return self.tested(x, y, errors=errors, coverage=coverage).metrics
+        return self.tested(x, y, errors=errors, mask=mask, coverage=coverage).metrics
 
-    def tested(self, x: Any, y: Any = None, *, errors: Any = None, coverage: float = 0.9) -> Self:
+    def tested(
+        self, x: Any, y: Any = None, *, errors: Any = None, mask: Any = None, coverage: float = 0.9
+    ) -> Self:
         """This model with the metrics, verdict, evidence and report of new rows."""
-        data = Dataset.read_like(self.schema, x, y, errors)
+        data = Dataset.read_like(self.schema, x, y, errors, mask)
         posterior = self._posterior_checks
         evaluation = evaluate_new_rows(self.predictor, self.calibration, data, posterior, coverage)
         return dataclasses.replace(self, evaluation=evaluation)
 
     def recalibrate(
-        self, x: Any, y: Any = None, *, errors: Any = None, recalibration: str | None = None
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        errors: Any = None,
+        mask: Any = None,
+        recalibration: str | None = None,
     ) -> Self:
         """This model with its recalibration and conformal scores taken from new rows alone.
 
         The old scores and verdict no longer apply, so it has none until it is `tested`.
         """
-        data = Dataset.read_like(self.schema, x, y, errors)
+        data = Dataset.read_like(self.schema, x, y, errors, mask)
         kind = recalibration or self.config.recalibration
         config = self.config.replace(recalibration=kind).with_choices(data)
         predictor = self.predictor.replace(config=config, cross_fitted=())
@@ -244,6 +252,8 @@ class Model:
 
     def _bootstrap(self, x: Any, y: Any) -> tuple[Dataset, np.ndarray]:
         """The data of the fit, and (members, training rows) True where a row is out of bag."""
+        if self.schema.positions:
+            raise NotAssessableError("Out-of-bag predictions need one target a row, not positions.")
         if (unseen := self.predictor.draws.unseen) is None:
             raise NotAssessableError("Only the bootstrap method leaves rows out of bag.")
         data = Dataset.read_like(self.schema.replace(errors=()), x, y)
