@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from uqflax.data.scaling import Scaler
 from uqflax.engine.training import Training
 from uqflax.likelihoods import Likelihood
-from uqflax.networks.architecture import Architecture, Weights
+from uqflax.networks.architecture import Architecture, Arrays, Weights
 from uqflax.options import Options, traced
 
 
@@ -20,20 +20,24 @@ class Recipe(Options):
     In compiled code, the options typed `float` are traced scalars with one replica's own values.
     """
 
-    architecture: Architecture
+    architecture: Architecture = traced()  # Its frozen weights are the same for all replicas.
     targets: int  # how many targets, or classes
     likelihood: Likelihood = traced()
     training: Training = traced()  # with every default resolved
     method: Any = traced()  # a `Method`
     dropout: float | None = None  # of a built-in network, whose architecture holds a placeholder
 
+    def with_frozen(self, arrays: Arrays) -> Self:
+        """This recipe with other frozen weights: none, or copies on devices, or tracers."""
+        return self.replace(architecture=self.architecture.with_frozen(arrays))
+
     def distribution(self, outputs: jax.Array, errors: jax.Array | None = None) -> Any:
         """(..., width) outputs -> the likelihood's parameters, with any measurement errors."""
         return self.likelihood.distribution(outputs, self.targets, errors)
 
     def log_likelihood(self, outputs: jax.Array, batch: "Batch") -> jax.Array:
-        """(rows, width) outputs -> (rows,) the log-likelihood of each of the batch's rows."""
-        return self.likelihood.joint_log_prob(self.distribution(outputs, batch.errors), batch.y)
+        """(rows, *positions, width) outputs -> (rows,) each row's, over its unmasked positions."""
+        return self.likelihood.log_likelihood(outputs, self.targets, batch.y, batch.errors)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,11 +47,11 @@ class Task:
     recipe: Recipe
     rows: np.ndarray  # (rows,) the training rows of x, in a shuffled order
     x_scaler: Scaler | None  # None if the inputs reach the network untouched
-    y: np.ndarray  # (rows, targets) on the likelihood's scale, or (rows, 1) class indices
+    y: np.ndarray  # as in `Batch`
     errors: np.ndarray | None = None  # (rows, targets) known sds, on the scale of y
     seed: int = 0
     stream: int = 0  # Tasks with one seed and one stream make the same random choices.
-    start: Weights | None = None  # stacked on a leading axis; replicas take them in turn
+    start: Weights | None = None  # some or all, stacked on a leading axis; replicas take turns
     groups: np.ndarray | None = None  # (rows,) equal for rows that stay together, and are adjacent
     y_scaler: Scaler | None = None  # what made y of the targets
 
@@ -102,7 +106,9 @@ class Batch(NamedTuple):
     """Some of a task's rows, on a device."""
 
     x: Any  # (rows, ...) inputs as the network takes them: one array, or a dict of arrays
-    y: jax.Array  # (rows, targets) on the likelihood's scale, or (rows, 1) class indices; float32
+    # (rows, *positions, targets) in float32 and on the likelihood's scale, with NaN where masked.
+    # Classes are (..., 1) indices, or (..., classes) soft labels.
+    y: jax.Array
     errors: jax.Array | None  # (rows, targets) known sds, on the scale of y
 
 
@@ -115,7 +121,7 @@ class Replica(NamedTuple):
     seed: Any
     stream: Any
     index: Any  # of this replica within the task
-    start: Weights | None  # the weights that it was given to start from
+    start: Weights | None  # those of its weights that it was given to start from
     window_start: Any  # of its validation rows, among the task's
     window_size: Any
 
@@ -134,12 +140,17 @@ INIT_KEY, ORDER_KEY, NOISE_KEY = range(3)  # the purposes of a replica's keys in
 
 
 def replicate(tasks: Sequence[Task], count: int) -> Replica:
-    """`count` replicas of each task, stacked as (tasks × count, ...), task by task."""
+    """`count` replicas of each task, stacked as (tasks × count, ...), task by task.
+
+    Their recipes have no frozen weights, which are never stacked.
+    """
     index = np.arange(count, dtype=np.int32)
 
     def replicas(number: int, task: Task) -> Replica:
         return Replica(
-            jax.tree.map(lambda value: np.full(count, value, np.float32), task.recipe),
+            jax.tree.map(
+                lambda value: np.full(count, value, np.float32), task.recipe.with_frozen({})
+            ),
             np.full(count, number, np.int32),
             np.full(count, len(task.rows), np.int32),
             np.full(count, task.seed, np.uint32),

@@ -26,6 +26,7 @@ class Ensemble(Method):
         "so that error bars grow away from the data.",
         above=0,
     )
+    shards = True
 
     @property
     def draw_axes(self) -> dict[str, int]:
@@ -48,4 +49,4 @@ class Ensemble(Method):
         fixed = {p.removeprefix(PRIOR): a for p, a in state.items() if p.startswith(PRIOR)}
         prior, _ = super().apply(recipe, Weights(fixed, fixed), x, key, "predict")
         means = recipe.likelihood.locations(recipe.targets)
-        return outputs.at[:, :means].add(self.prior_function * prior[:, :means]), state
+        return outputs.at[..., :means].add(self.prior_function * prior[..., :means]), state

@@ -18,6 +18,7 @@ from uqflax.engine.sgd import train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
+from uqflax.likelihoods.likelihood import is_unmasked
 from uqflax.methods import curvature, prior
 from uqflax.methods.method import Method, map_draws
 from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
@@ -26,12 +27,12 @@ from uqflax.options import option
 
 NOISE_GAP = 3.0  # the ratio of noise sd to residual RMS, either way, that earns a note
 LOG_PRECISIONS = -30.0, 30.0  # the range searched for the prior's
-SHARED_RANGE = -2.0, 25.0  # asinh of a shared value: noise sds from the least allowed to 1e11
-HALVINGS = 30
+SHARED_RANGE = -29.0, 25.0  # asinh of a shared value; the Gaussian's noise sd is then up to 1e11
+HALVINGS = 31
 
 
 class Laplace(Method):
-    """A normal distribution about one network's weights. A `start` is used with no training."""
+    """A normal distribution about one network's weights. A whole `start` needs no training."""
 
     curvature: str = option(
         "last_layer",
@@ -59,14 +60,14 @@ class Laplace(Method):
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         paths = self._paths(tasks[0].recipe, len(tasks))
-        if tasks[0].start is not None:
+        if _is_given(tasks[0]):
             trained = list(map(_as_given, tasks))
         else:
             trained = train(data, tasks, 1, runtime)
-        data, fitted = jax.device_put(data), []
+        (data, frozen), fitted = jax.device_put((data, tasks[0].recipe.architecture.frozen)), []
         for index, (task, network) in enumerate(zip(tasks, trained, strict=True)):
             runtime.report_progress("Curvature", index, len(tasks))
-            fitted.append(_draws(data, index, task, network, paths))
+            fitted.append(_draws(data, frozen, index, task, network, paths))
         return fitted
 
     def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
@@ -137,6 +138,10 @@ class Curvature(NamedTuple):
         return math.exp(-(high if excess(high) <= 0 else optimize.brentq(excess, low, high)) / 2)
 
 
+def _is_given(task: Task) -> bool:
+    return task.start is not None and task.recipe.architecture.is_whole(task.start)
+
+
 def _as_given(task: Task) -> Draws:
     assert task.start
     if (count := len(jax.tree.leaves(task.start)[0])) > 1:
@@ -145,12 +150,12 @@ def _as_given(task: Task) -> Draws:
 
 
 def _draws(
-    data: DeviceData, index: int, task: Task, trained: Draws, paths: tuple[str, ...]
+    data: DeviceData, frozen: Arrays, index: int, task: Task, trained: Draws, paths: tuple[str, ...]
 ) -> Draws:
     if trained.failure:
         return Draws({}, trained.history, trained.failure)
-    recipe, method, rows = jax.tree.map(np.float32, task.recipe), task.recipe.method, len(task.rows)
-    is_given = task.start is not None
+    method, rows, is_given = task.recipe.method, len(task.rows), _is_given(task)
+    recipe = jax.tree.map(np.float32, task.recipe.with_frozen({})).with_frozen(frozen)
     fit = jax.device_get(
         _measure_fit(recipe, prior.first(trained.weights), data, index, rows, is_given)
     )
@@ -200,14 +205,15 @@ def _measure_fit(
         outputs = jax.lax.map(
             lambda part: prior.predict(recipe, weights, data.take(task, part).x), positions
         )
-        outputs = outputs.reshape(-1, architecture.width)
+        outputs = outputs.reshape(-1, *outputs.shape[2:])
         if fits_shared and architecture.shared:
             shared = _best_shared(recipe, outputs, batch, is_real)
             weights = weights._replace(params=weights.params | {SHARED: shared})
-            outputs = outputs.at[:, architecture.outputs :].set(shared)
+            outputs = outputs.at[..., architecture.outputs :].set(shared)
         total = recipe.log_likelihood(outputs, batch).sum(where=is_real)
         squares = likelihood.squared_noise(recipe.distribution(outputs, batch.errors), batch.y)
-    noise = {name: a.mean(0, where=is_real[:, None]) ** 0.5 for name, a in squares.items()}
+    counts = (is_unmasked(batch.y).T & is_real).T.reshape(-1, 1)
+    noise = {n: a.reshape(len(counts), -1).mean(0, where=counts) ** 0.5 for n, a in squares.items()}
     return TrainingFit(weights, total, noise)
 
 
@@ -216,13 +222,15 @@ def _best_shared(recipe: Recipe, outputs: jax.Array, batch: Batch, is_real: jax.
     architecture = recipe.architecture
 
     def log_likelihood(shared: jax.Array) -> jax.Array:
-        changed = outputs.at[:, architecture.outputs :].set(shared)
+        changed = outputs.at[..., architecture.outputs :].set(shared)
         return recipe.log_likelihood(changed, batch).sum(where=is_real)
 
     def halve(_: jax.Array, bounds: tuple) -> tuple:
         low, high = bounds
         middle = (low + high) / 2
-        rises = jax.grad(log_likelihood)(jnp.sinh(middle)) > 0
+        slope = jax.grad(log_likelihood)(jnp.sinh(middle))
+        # Far out, a likelihood overflows or is flat, and the peak lies back towards 0.
+        rises = jnp.where(jnp.isfinite(slope) & (slope != 0), slope > 0, middle < 0)
         return jnp.where(rises, middle, low), jnp.where(rises, high, middle)
 
     bounds = tuple(jnp.full(architecture.shared, bound, jnp.float32) for bound in SHARED_RANGE)
@@ -232,7 +240,7 @@ def _best_shared(recipe: Recipe, outputs: jax.Array, batch: Batch, is_real: jax.
 def _notes(task: Task, noise: dict[str, np.ndarray]) -> tuple[str, ...]:
     notes = []
     scaler = task.y_scaler if task.x_scaler is None else task.x_scaler
-    if task.start is not None and scaler is not None and np.any(scaler.scale != 1):
+    if _is_given(task) and scaler is not None and np.any(scaler.scale != 1):
         fed = "" if task.x_scaler is None else "was fed standardised inputs, and "
         notes.append(
             f"The given network {fed}had its outputs taken as standardised targets. "

@@ -29,7 +29,9 @@ def fit_tasks(x: Inputs, tasks: Sequence[Task], runtime: Runtime | None = None) 
     """Run each task's method on its rows of `x`. Tasks that can share a program do."""
     batches: dict[Hashable, list[Task]] = {}
     for task in tasks:
-        batches.setdefault(jax.tree.structure((task.recipe, task.start)), []).append(task)
+        program = jax.tree.structure((task.recipe, task.start))
+        frozen = tuple(map(id, task.recipe.architecture.frozen.values()))
+        batches.setdefault((program, frozen), []).append(task)
     fitted: dict[Task, Draws] = {}
     runtime = runtime or Runtime()
     with progress_bar(runtime.progress) as report:
@@ -57,6 +59,8 @@ class Method(Options):
         step_factor: Multiplies the default number of training steps.
         streams: False if `fit` reads rows other than through `train` or `scan_batches`, and so
             needs all of them on each device.
+        shards: Whether `fit` can take its members' weights as sharded `jax.Array`s, as `train`
+            then gives those that are too large for one device.
         resample: Whether each member's batches come from its own bootstrap sample.
     """
 
@@ -64,11 +68,17 @@ class Method(Options):
     default_network: ClassVar[Network | str] = "mlp"
     step_factor: ClassVar[int] = 1
     streams: ClassVar[bool] = True
+    shards: ClassVar[bool] = False
     resample: ClassVar[bool] = False
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
-        """One member's first weights. `start` is what the user gave it to start from."""
-        return recipe.architecture.init(key) if start is None else start
+        """One member's first weights. `start` holds those that the user gave it, if any."""
+        if start is not None and recipe.architecture.is_whole(start):
+            return start
+        drawn = recipe.architecture.init(key)
+        if start is None:
+            return drawn
+        return Weights(drawn.params | start.params, drawn.state | start.state)
 
     def apply(
         self, recipe: Recipe, weights: Weights, x: Inputs, key: jax.Array, mode: Mode
@@ -87,7 +97,7 @@ class Method(Options):
         """The scalar that gradient descent lowers, a mean over the batch, and the updated state."""
         recipe = replica.recipe
         outputs, state = self.apply(recipe, weights, batch.x, key, "train")
-        return recipe.likelihood.loss(recipe.distribution(outputs, batch.errors), batch.y), state
+        return recipe.likelihood.mean_loss(outputs, recipe.targets, batch.y, batch.errors), state
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         """The draws of each task: by default `members` trained networks, if that is an option.

@@ -77,7 +77,8 @@ def _continued(task: Task, trained: Draws) -> Task:
     """The task that goes on from the trained weights, on all rows."""
     recipe = task.recipe
     changes: dict[str, Any] = {"learning_rate": recipe.method.snapshot_rate, "schedule": None}
-    training = ConstantRate(**vars(recipe.training) | changes).replace(validation_fraction=0)
+    changes |= {"validation_fraction": 0, "ema": None}
+    training = ConstantRate(**vars(recipe.training) | changes)
     return dataclasses.replace(
         task, recipe=recipe.replace(training=training), start=trained.weights
     )

@@ -1,6 +1,8 @@
 """The third step of a fit: scale the training rows, and have the method fit them."""
 
-from collections.abc import Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ from uqflax.data import preprocessing
 from uqflax.data.dataset import Dataset
 from uqflax.data.scaling import Scaler
 from uqflax.data.splits import Split
+from uqflax.data.targets import observed
 from uqflax.engine.loop import Runtime
 from uqflax.engine.task import Task
 from uqflax.errors import FitError, InputError
@@ -18,10 +21,10 @@ from uqflax.methods import Draws, fit_tasks
 from uqflax.model.config import Config
 from uqflax.model.predictor import Predictor, territory_of
 from uqflax.model.remedies import ruled_out_by
-from uqflax.networks import Architecture, Weights
+from uqflax.networks.architecture import Architecture, Arrays, Weights
+from uqflax.networks.start import Start, read_start
 from uqflax.tables.names import find_columns, listing
 
-Start = nnx.Module | Sequence[nnx.Module]
 FOLD_STREAMS = 1 << 24  # Studies number the streams of their fits below this.
 
 
@@ -46,7 +49,8 @@ def train_batch(
     start: Start | None = None,
 ) -> list[Predictor | FitError]:
     """`train` for several fits at once. One that fails gives its error in place of a predictor."""
-    tasks = [tasks_for(config, data, split, start) for config, split in fits]
+    begin = functools.cache(functools.partial(_begin, start=start))  # Fits share frozen weights.
+    tasks = [tasks_for(config, data, split, begin) for config, split in fits]
     fitted = iter(fit_tasks(data.x, [task for of_fit in tasks for task in of_fit], runtime))
     return [
         _predictor(config, data, split, of_fit, [next(fitted) for _ in of_fit], runtime)
@@ -54,9 +58,13 @@ def train_batch(
     ]
 
 
-def tasks_for(
-    config: Config, data: Dataset, split: Split, start: Start | None = None
-) -> list[Task]:
+def _begin(architecture: Architecture, start: Start | None = None) -> tuple[Arrays, Weights | None]:
+    """The frozen weights, and any of their own that members start from."""
+    own, frozen = (None, None) if start is None else read_start(architecture, start)
+    return architecture.as_built(frozen).frozen, own
+
+
+def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _begin) -> list[Task]:
     """A task for each of `split.training_sets`, scaled by its own rows alone."""
     scaling, blocks = config.scaling, split.dependence.blocks
     logged = _log_targets(config, data)
@@ -79,17 +87,20 @@ def tasks_for(
             errors=errors,
             seed=config.seed,
             stream=split.stream + fold * FOLD_STREAMS,
-            start=None if start is None else _stacked_weights(recipe.architecture, start),
             groups=None if blocks is None else split.dependence.block_numbers(rows),
         )
 
-    return [task_for(fold, rows) for fold, rows in enumerate(split.training_sets)]
+    tasks = [task_for(fold, rows) for fold, rows in enumerate(split.training_sets)]
+    frozen, start = begin(tasks[0].recipe.architecture)
+    return [dataclasses.replace(t, recipe=t.recipe.with_frozen(frozen), start=start) for t in tasks]
 
 
 def scaled_targets(
     data: Dataset, rows: np.ndarray, y_scaler: Scaler
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """A task's (rows, targets) `y` and `errors`."""
+    if data.soft_labels is not None:
+        return data.soft_labels[rows], None
     errors = None if data.errors is None else data.errors[rows] / y_scaler.scale
     return y_scaler.apply(data.y[rows]), errors
 
@@ -98,10 +109,10 @@ def check_targets(likelihood: Likelihood, logged: np.ndarray | None, data: Datas
     """Refuse a target that the model could not have produced. `logged` marks the log targets."""
 
     def refuse_any(is_bad: np.ndarray, subject: str, problem: str) -> None:
-        for row, target in np.argwhere(is_bad)[:1]:
-            name, where = data.schema.targets[target], data.table.where(row)
+        for cell in np.argwhere(is_bad)[:1]:
+            name, where = data.schema.targets[cell[-1]], data.table.where(cell[0])
             raise InputError(
-                f"{subject} {name!r} is {data.y[row, target]:.15g} in {where}{problem}"
+                f"{subject} {name!r} is {data.y[tuple(cell)]:.15g} in {where}{problem}"
             )
 
     if logged is not None:
@@ -117,17 +128,17 @@ def _log_targets(config: Config, data: Dataset) -> np.ndarray | None:
 
 
 def _check_varies(data: Dataset, rows: np.ndarray) -> None:
-    is_constant = np.ptp(data.y[rows], axis=0) == 0
+    is_constant = np.ptp(observed(data.y[rows]), axis=0) == 0
     if is_constant.any() and not data.schema.classes:
         names = np.array(data.schema.targets)[is_constant].tolist()
         raise InputError(f"The target {listing(names)} is the same in every training row.")
 
 
-def _stacked_weights(architecture: Architecture, start: Start) -> Weights:
-    modules = [start] if isinstance(start, nnx.Module) else start
+def stacked_weights(architecture: Architecture, modules: Sequence[nnx.Module]) -> Weights:
+    """(members, ...) the weights of whole networks."""
     members = [architecture.weights_of(module) for module in modules]
     for weights in members:
-        architecture.check_shapes(weights.shapes, "start")
+        architecture.check_shapes(weights.shapes, "a given network")
     return jax.tree.map(lambda *arrays: np.stack(arrays), *members)
 
 

@@ -32,18 +32,26 @@ class Analysis(NamedTuple):
     """What one training pass shows. The defaults hold for the built-in networks."""
 
     frozen: frozenset[str] = frozenset()  # parameters that no gradient reaches
-    has_constants: bool = False  # arrays besides the trained ones
+    has_constants: bool = False  # arrays of a member's own besides the trained ones
     state_is_fixed: bool = False  # whatever the rows and the trained weights are
     has_custom_vjp: bool = False
     recorded: tuple[str, ...] = ()  # attributes that a call may add or lengthen, as `sow` does
     losses: tuple[str, ...] = ()  # attributes to add to the training loss
+    metrics: tuple[str, ...] = ()  # attributes to log
     refusals: tuple[str, ...] = ()  # why the module cannot be trained
 
 
-def analyse(forward: Callable, template: Template, x: Inputs) -> Analysis:
-    """`forward(arrays, x)` gives the outputs, and the module as the call has left it."""
+def analyse(
+    forward: Callable, template: Template, x: Inputs, shared: frozenset[str] = frozenset()
+) -> Analysis:
+    """`forward(arrays, x)` gives the outputs, and the module as the call has left it.
+
+    The arrays at the `shared` paths are frozen whatever the module does.
+    """
     params = {
-        p: a for p, a in template.params.specs.items() if jnp.issubdtype(a.dtype, jnp.inexact)
+        path: spec
+        for path, spec in template.params.specs.items()
+        if jnp.issubdtype(spec.dtype, jnp.inexact) and path not in shared
     }
     kinds: dict[str, str] = {}
 
@@ -75,16 +83,22 @@ def analyse(forward: Callable, template: Template, x: Inputs) -> Analysis:
         arrays, tangents = ({path for path in flags if flags[path]} for flags in used)
         return arrays, tangents, any(jax.tree.leaves(uses_x))
 
-    rows, losses, refusals = jax.tree.leaves(x)[0].shape[0], [], []
+    rows, losses, metrics, refusals = jax.tree.leaves(x)[0].shape[0], [], [], []
     for name, kind in kinds.items():
         label = f"{name.rpartition('.')[2]} {kind}".lower()
+        if "metric" in label:
+            metrics += [name] if shapes["value"][name] else []
+            continue
         is_scalar = {value.size for value in shapes["value"][name]} == {1}
         is_by_row = {value.shape for value in shapes["value"][name]} == {(rows,)}
         is_loss, is_penalty = "loss" in label, is_by_row and PENALTY.search(label)
         if not (is_loss or is_penalty or is_scalar) or not sources("derivative", [name])[1]:
             continue
         if not is_loss:
-            refusals.append(f"{name} looks like a loss. To train on it, put 'loss' in its name")
+            refusals.append(
+                f"{name} looks like a loss. To train on it, put 'loss' in its name, "
+                "or to log it, 'metric'"
+            )
         elif not is_scalar:
             refusals.append(f"{name} is not one number. To train on it, take its sum or its mean")
         elif any(is_within(path, name) for path in sources("value", [name])[0]):
@@ -92,7 +106,7 @@ def analyse(forward: Callable, template: Template, x: Inputs) -> Analysis:
         else:
             losses.append(name)
     trained = sources("derivative", ["", *losses])[1]
-    state = template.specs.keys() - trained
+    state = template.specs.keys() - trained - shared
     arrays, _, uses_x = sources("after", state)
     return Analysis(
         frozen=frozenset(template.params.specs.keys() - trained),
@@ -101,6 +115,7 @@ def analyse(forward: Callable, template: Template, x: Inputs) -> Analysis:
         has_custom_vjp="custom_lin" in primitives(traced.jaxpr),
         recorded=tuple(kinds),
         losses=tuple(losses),
+        metrics=tuple(metrics),
         refusals=tuple(refusals),
     )
 
@@ -121,6 +136,13 @@ def total_loss(module: nnx.Module, names: Iterable[str]) -> jax.Array:
     return jnp.stack(
         [a.sum(dtype=jnp.float32) for n in names for a in _floats(attributes[n])]
     ).sum()
+
+
+def mean_metrics(module: nnx.Module, names: Iterable[str]) -> Arrays:
+    """The mean of what a call has left in each of these attributes."""
+    attributes = _attributes(module)
+    flat = {name: [array.ravel() for array in _floats(attributes[name])] for name in names}
+    return {name: jnp.concatenate(arrays).mean(dtype=jnp.float32) for name, arrays in flat.items()}
 
 
 def is_within(path: str, name: str) -> bool:

@@ -7,11 +7,12 @@ update is rounded away. The module gets each array back in the dtype that it dec
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.nnx.pytreelib import DATA_REGISTRY
 from jax.extend.core.primitives import convert_element_type_p
@@ -52,6 +53,12 @@ class Template(NamedTuple):
     def specs(self) -> dict[str, jax.ShapeDtypeStruct]:
         return self.params.specs | self.state.specs
 
+    @property
+    def variables(self) -> dict[str, Any]:
+        """By path, the variables with their types and metadata. Their values are specs."""
+        parts = self.params.fill(self.specs), self.state.fill(self.specs)
+        return by_path(nnx.merge_state(*parts), is_leaf=lambda node: isinstance(node, nnx.Variable))
+
     def from_storage(self, arrays: Arrays, dtype: DTypeLike | None = None) -> Arrays:
         """Stored arrays in the dtypes that the module declared.
 
@@ -72,7 +79,7 @@ class Template(NamedTuple):
         """The module with arrays from `from_storage`. `key` seeds the random streams it keeps."""
 
         def fresh(number: int, spec: jax.ShapeDtypeStruct) -> jax.Array:
-            if not _is_key(spec.dtype):
+            if not is_key(spec.dtype):
                 return jnp.zeros(spec.shape, spec.dtype)
             stream = jax.random.fold_in(key, number)
             return jax.random.split(stream, spec.shape) if spec.shape else stream  # stacked blocks
@@ -90,13 +97,21 @@ def arrays_of(module: nnx.Module) -> Arrays:
 
 def to_storage(array: Any, spec: jax.ShapeDtypeStruct) -> jax.Array:
     """A key as its bits, a complex array as (..., 2) real ones, and a narrow float as float32."""
-    if _is_key(spec.dtype):
+    if is_key(spec.dtype):
         return jax.random.key_data(array)
     dtype = jax.dtypes.canonicalize_dtype(spec.dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         array = jnp.asarray(array, dtype)
         return jnp.stack([array.real, array.imag], axis=-1)
     return jnp.asarray(array, jnp.float32 if _is_narrow(dtype) else dtype)
+
+
+def to_host(array: Any, spec: jax.ShapeDtypeStruct) -> np.ndarray:
+    """`to_storage` for a frozen array, which stays narrow since nothing is added to it."""
+    if jnp.issubdtype(spec.dtype, jnp.floating):
+        # JAX's arrays never change, so only the user's NumPy arrays need a copy.
+        return np.array(array, spec.dtype, copy=isinstance(array, np.ndarray) or None)
+    return np.asarray(to_storage(array, spec))
 
 
 def stored_shape(spec: jax.ShapeDtypeStruct) -> list[int]:
@@ -108,12 +123,12 @@ def _is_narrow(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize < 4
 
 
-def by_path(tree: Any) -> Arrays:
+def by_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Arrays:
     def name(path: tuple) -> str:
         text = jax.tree_util.keystr(path, simple=True, separator=".")
         return text.removesuffix(".value").replace("/", ".")  # Files nest their arrays by "/".
 
-    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    return {name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 @contextlib.contextmanager
@@ -161,9 +176,13 @@ def set_mode(module: nnx.Module, mode: Mode, all_dropout: bool = False) -> None:
         setattr(layer, flag, True)
     if mode == "dropout":
         module.set_attributes(use_running_average=True, raise_if_not_found=False)
-        for _, layer in nnx.iter_modules(module):
-            if isinstance(layer, nnx.BatchNorm):
-                layer.__class__ = _with_stored_statistics(type(layer))
+        use_stored_statistics(layer for _, layer in nnx.iter_modules(module))
+
+
+def use_stored_statistics(layers: Iterable[nnx.Module]) -> None:
+    for layer in layers:
+        if isinstance(layer, nnx.BatchNorm):
+            layer.__class__ = _with_stored_statistics(type(layer))
 
 
 def layers_with(module: nnx.Module, flag: str) -> list[nnx.Module]:
@@ -198,7 +217,7 @@ def _from_storage(array: jax.Array, dtype: Any, is_weak: bool) -> jax.Array:
         return convert_element_type_p.bind(array, new_dtype=dtype, weak_type=True, sharding=None)
     if array.dtype == dtype:
         return array
-    if _is_key(dtype):
+    if is_key(dtype):
         return jax.random.wrap_key_data(array, dtype=dtype)
     if jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(array):
         array = jax.lax.complex(array[..., 0], array[..., 1])
@@ -211,5 +230,5 @@ def _split(module: nnx.Module) -> tuple:
     return nnx.split(module, nnx.Param, nnx.RngState, ...)
 
 
-def _is_key(dtype: Any) -> bool:
+def is_key(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
