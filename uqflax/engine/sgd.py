@@ -17,12 +17,11 @@ from uqflax.engine.mesh import Cost, spread_rows
 from uqflax.engine.task import INIT_KEY, NOISE_KEY, Batch, Draws, Recipe, Replica, Task
 from uqflax.errors import InputError, warn
 from uqflax.likelihoods.likelihood import count_unmasked
-from uqflax.networks.architecture import AUXILIARY_LOSS, Arrays, Weights
+from uqflax.networks.architecture import AUXILIARY_LOSS, METRICS, Arrays, Weights
 from uqflax.tables.names import few
 
 BLOW_UP = 1e3  # A loss that stays this many times above its first value has diverged.
 VALIDATION_CHUNK, WINDOW_STEP = 256, 32  # rows
-METRICS = "network:metrics"
 
 
 def train(

@@ -11,6 +11,7 @@ import pandas as pd
 from uqflax.calibration import check_recalibration
 from uqflax.data.dataset import Dataset
 from uqflax.data.dependence import Dependence
+from uqflax.data.inputs import Inputs
 from uqflax.data.preprocessing import outlier_rows
 from uqflax.data.schema import Schema
 from uqflax.data.splits import NO_ROWS, Split, Splits
@@ -85,8 +86,20 @@ class Config(Options):
         own_network = "network" in self.own_code()
         standardise = self.scaling.standardise or not own_network
         return Dataset.read(
-            x, y, groups=self.splits.groups, standardise=standardise, own_network=own_network, **how
+            x,
+            y,
+            groups=self.splits.groups,
+            standardise=standardise,
+            own_network=own_network,
+            has_classes=self.likelihood and self.likelihood.is_classification,
+            output_shape=self._output_shape if own_network else None,
+            **how,
         )
+
+    def _output_shape(self, input_spec: Inputs, targets: int) -> tuple[int, ...]:
+        """Of the network's outputs for one row, if it were built for this many targets."""
+        outputs = (self.likelihood or LIKELIHOODS["gaussian"]()).outputs(targets)
+        return Architecture(self.network, input_spec, outputs, positions=None).output_shape
 
     def split(self, data: Dataset, has_test_set: bool = False) -> Split:
         """Find which rows depend on each other, and split all of them. A test set replaces the
@@ -153,7 +166,13 @@ class Config(Options):
         network, dropout = split_dropout_rate(self.network)
         sizes = likelihood.outputs(targets), likelihood.shared(targets)
         return Recipe(
-            architecture=Architecture(network, schema.input_spec, *sizes),
+            architecture=Architecture(
+                network,
+                schema.input_spec,
+                *sizes,
+                trainable=self.training.trainable,
+                positions=schema.positions,
+            ),
             targets=targets,
             likelihood=likelihood,
             training=self.training,

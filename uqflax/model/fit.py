@@ -77,7 +77,9 @@ def fit(
         mask: With a target for each token or pixel, (rows, *positions) True for those that count.
             Default: `x["mask"]` or `x["attention_mask"]`.
         test: A table, `(x, y)` or `(x, y, errors)` to score on, in place of a test split.
-        start: An NNX module, or a list of them, whose weights the members start from in turn.
+        start: Weights to start from: an NNX module, a part of one (a submodule, an `nnx.State`,
+            or a dict of submodules or arrays by path), or a list of them that members take in
+            turn. Members draw the rest.
         workdir: Where to keep checkpoints, a log and the result. The same call then resumes a fit
             that was stopped, or loads one that has finished. `overwrite` replaces another run.
         log: A listener, such as `WandB("my-project")`.

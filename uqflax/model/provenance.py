@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from uqflax.conformal.intervals import Band
 from uqflax.data.dataset import Dataset
@@ -23,6 +22,7 @@ from uqflax.model.config import Config
 from uqflax.model.predictor import Predictor
 from uqflax.model.run_files import digest_of
 from uqflax.networks import Architecture
+from uqflax.networks.start import start_bytes
 
 Provenance = dict[str, Any]
 Probe = dict[str, Any]  # inputs "x", the "values" predicted for them, and the "scale" of those
@@ -37,7 +37,7 @@ def provenance_of(config: Config, data: Dataset, test: Dataset | None, start: An
     provenance = {
         "data": data.fingerprint,
         "test data": None if test is None else test.fingerprint,
-        "start": start and _digest_of_weights(start),
+        "start": None if start is None else digest_of(start_bytes(start)),
         "columns": {k: v for k, v in data.schema.to_json().items() if k != "left_out"},
     }
     for name, value in config.to_json().items():
@@ -49,13 +49,14 @@ def first_outputs(config: Config, schema: Schema) -> list[float] | None:
     """Those of the user's own network before training; None for a built-in one."""
     if "network" not in config.own_code():
         return None
-    return np.asarray(_untrained_outputs(config.recipe(schema).architecture), float).tolist()
+    architecture = config.recipe(schema).architecture.as_built()
+    return np.asarray(_untrained_outputs(architecture), float).tolist()
 
 
 def starts_as_before(config: Config, schema: Schema, before: list[float] | None) -> bool:
     if before is None or (now := first_outputs(config, schema)) is None:
         return True
-    program = functools.partial(_untrained_outputs, config.recipe(schema).architecture)
+    program = functools.partial(_untrained_outputs, config.recipe(schema).architecture.as_built())
     scale = np.abs(np.nan_to_num(before, posinf=0, neginf=0)).max()
     return _agree(np.array(now), np.array(before), scale, program)
 
@@ -96,17 +97,7 @@ def scores_as_before(fold: Fold) -> bool:
     return not is_plain or _agree(p.probs, fold.summary[rows], 1.0, _program(predictor))
 
 
-def _digest_of_weights(modules: Any) -> str:
-    def to_bytes(array: Any) -> bytes:
-        is_key = jax.dtypes.issubdtype(getattr(array, "dtype", float), jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
-
-    modules = [modules] if isinstance(modules, nnx.Module) else modules
-    states = [nnx.state(module, nnx.Not(nnx.RngState)) for module in modules]
-    return digest_of(map(to_bytes, jax.tree.leaves(states)))
-
-
-@functools.partial(jax.jit, static_argnums=0)
+@jax.jit
 def _untrained_outputs(architecture: Architecture) -> jax.Array:
     def nonzero(array: jax.Array) -> jax.Array:  # A layer that starts at 0 would hide the others.
         pattern = 0.1 * jnp.cos(jnp.arange(array.size)).reshape(array.shape)
