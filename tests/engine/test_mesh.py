@@ -7,6 +7,7 @@ from uqflax.engine.mesh import (
     Cost,
     Layout,
     aligned_empty,
+    check_host,
     choose_data_axis,
     mesh_for,
     plan,
@@ -36,13 +37,18 @@ def test_any_count_of_replicas_survives_its_layout(max_chunk):
     ],
 )
 def test_spare_devices_share_a_batch_if_each_keeps_enough_work(replicas, cost, data_axis):
-    assert choose_data_axis(replicas, cost, 32, None) == data_axis
+    assert choose_data_axis(replicas, cost, 32) == data_axis
 
 
-def test_a_data_axis_must_divide_the_devices():
-    assert choose_data_axis(32, Cost(), 32, 4) == 4
-    with pytest.raises(uq.InputError, match="must divide the 32 devices"):
-        choose_data_axis(4, LARGE, 32, 5)
+@pytest.mark.parametrize(
+    ("axes", "names"),
+    [((5, None), "data_axis"), ((None, 5), "model_axis"), ((8, 8), "data_axis × model_axis")],
+)
+def test_the_axes_must_divide_the_devices(monkeypatch, axes, names):
+    monkeypatch.setattr(jax, "device_count", lambda: 32)
+    assert uq.Hardware(data_axis=4).model_axes() == [1, 2, 4, 8]
+    with pytest.raises(uq.InputError, match=f"^{names} must divide the 32 devices"):
+        plan(4, LARGE, 0, uq.Hardware(data_axis=axes[0], model_axis=axes[1]))
 
 
 @pytest.mark.parametrize("chunk", [None, 1, 4])
@@ -56,9 +62,9 @@ def test_stages_cover_the_replicas_and_leave_room_for_a_checkpoint(chunk):
 
 def test_what_cannot_fit_is_refused_with_its_size_and_a_remedy():
     with pytest.raises(uq.InputError, match=r"need 1.4 GB .* is 500 MB. Use a smaller network"):
-        plan(1, LARGE, 10**9, uq.Hardware(memory_gb=0.5, data_axis=1))
+        plan(1, LARGE, 10**9, uq.Hardware(memory_gb=0.5, data_axis=1, model_axis=1))
     with pytest.raises(uq.InputError, match=r"need 2,000,000.0 GB on the host.* Use fewer"):
-        plan(10**6, Cost(result_bytes=10**9), 0, uq.Hardware())
+        check_host(10**6, 10**9)
 
 
 def test_a_fit_is_refused_before_it_allocates():

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from etils import epath
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from uqflax.engine.hosts import max_over_hosts
-from uqflax.engine.mesh import AXIS, Layout, put
+from uqflax.engine.mesh import Layout, put_as
+from uqflax.engine.partition import MODEL_AXIS, shardings
 from uqflax.errors import InputError, Stopped
 
 SAVE = 1  # below any signal's number, so that a stop wins among hosts
 QUICK_START = 10.0  # seconds; stages that end this early are quicker to repeat than to keep
-BY_WAVE = PartitionSpec(None, AXIS)  # of (waves, places × chunk, ...) arrays
 # Orbax numbers its operations with one global, so a load in another thread can wreck a save.
 ORBAX_LOCK = threading.Lock()
 
@@ -83,14 +83,17 @@ class Checkpoints:
     def restore(self, stage: str, layout: Layout, state: Any, record: Any) -> tuple[list, list]:
         """The states by wave and the history by block, given the shapes of one wave's.
 
-        In the layout that saved them, each host reads only its own states. In another, all.
+        Those of the state have shardings. In any layout, a host reads only its share of the large
+        arrays.
         """
-        count, sharding = layout.replicas, NamedSharding(layout.mesh, BY_WAVE)
-        placed = {
-            f"state-{i}": jax.ShapeDtypeStruct((layout.waves, *a.shape), a.dtype, sharding=sharding)
-            for i, a in enumerate(jax.tree.leaves(state))
-        }
-        saved = self._load(stage, placed)
+        count = layout.replicas
+
+        def by_wave(spec: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            sharding = NamedSharding(layout.mesh, PartitionSpec(None, *spec.sharding.spec))
+            return jax.ShapeDtypeStruct((layout.waves, *spec.shape), spec.dtype, sharding=sharding)
+
+        placed = {f"state-{i}": by_wave(spec) for i, spec in enumerate(jax.tree.leaves(state))}
+        saved = self._load(stage, placed, layout.mesh)
         blocks = saved["history-0"].shape[1]
 
         def take(name: str, spec: jax.ShapeDtypeStruct, *leading: int) -> Any:
@@ -100,14 +103,14 @@ class Checkpoints:
             return array if isinstance(array, jax.Array) else array.astype(spec.dtype, copy=False)
 
         def on_devices(i: int, spec: jax.ShapeDtypeStruct) -> jax.Array:
-            array = take(f"state-{i}", spec, 1, count)
-            if isinstance(array, jax.Array):
-                return array
-            return put(array[np.divmod(layout.padded(), array.shape[1])], layout.mesh, BY_WAVE)
+            array, wanted = take(f"state-{i}", spec, 1, count), placed[f"state-{i}"]
+            if array.shape != wanted.shape:
+                array = array[np.divmod(layout.padded(), array.shape[1])]
+            return put_as(array, wanted.sharding)
 
         stacked = _map_numbered(on_devices, state)
         history = _map_numbered(lambda i, spec: take(f"history-{i}", spec, count, blocks), record)
-        states = _unstack(stacked, NamedSharding(layout.mesh, PartitionSpec(AXIS)), layout.waves)
+        states = _unstack(stacked, tuple(a.sharding for a in jax.tree.leaves(state)), layout.waves)
         return states, [jax.tree.map(lambda a, b=b: a[:, b], history) for b in range(blocks)]
 
     def close(self) -> None:
@@ -137,12 +140,23 @@ class Checkpoints:
             self.close()
             raise Stopped(late)
 
-    def _load(self, stage: str, placed: dict[str, jax.ShapeDtypeStruct]) -> dict[str, Any]:
-        """The latest arrays: on the devices where `placed` has their shape, or else on the host."""
+    def _load(
+        self, stage: str, placed: dict[str, jax.ShapeDtypeStruct], mesh: Mesh
+    ) -> dict[str, Any]:
+        """The latest arrays, as `placed` if they have its shapes.
+
+        Another layout's are split over all the mesh's devices, or else go to the host.
+        """
+        devices = Mesh(mesh.devices.ravel(), (MODEL_AXIS,))
 
         def target(name: str, saved: Any) -> jax.ShapeDtypeStruct | np.ndarray:
-            is_placed = name in placed and placed[name].shape == tuple(saved.shape)
-            return placed[name] if is_placed else np.empty(saved.shape, saved.dtype)
+            shape = tuple(saved.shape)
+            if name in placed and placed[name].shape == shape:
+                return placed[name]
+            sharding = shardings(saved, devices, PartitionSpec(None, None), {})
+            if name not in placed or sharding.is_fully_replicated:
+                return np.empty(shape, saved.dtype)
+            return jax.ShapeDtypeStruct(shape, saved.dtype, sharding=sharding)
 
         with self._reading(stage), ORBAX_LOCK:
             checkpointer = self._checkpointer(stage)
@@ -192,6 +206,7 @@ def _stack(waves: list) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _unstack(stacked: Any, sharding: NamedSharding, count: int) -> list:
+def _unstack(stacked: Any, by_leaf: tuple[NamedSharding, ...], count: int) -> list:
+    wanted = jax.tree.unflatten(jax.tree.structure(stacked), by_leaf)
     waves = [jax.tree.map(lambda array, w=w: array[w], stacked) for w in range(count)]
-    return jax.lax.with_sharding_constraint(waves, sharding)
+    return jax.lax.with_sharding_constraint(waves, [wanted] * count)

@@ -68,9 +68,21 @@ def write_once(write: Callable[[], object]) -> None:
         raise OSError("The first host could not write to the work directory. See its message.")
 
 
+def sum_over_hosts(value: int) -> int:
+    """Modulo 2⁶⁴."""
+    if jax.process_count() > 1:
+        halves = np.array([value % 2**64], np.uint64).view(np.uint32)
+        value = sum(_all_gather(halves).view(np.uint64).tolist())
+    return value % 2**64
+
+
 def fetch(arrays: Any) -> Any:
     """A pytree of sharded arrays as complete NumPy arrays, on every host."""
-    return jax.device_get(arrays) if jax.process_count() == 1 else _all_gather(arrays)
+    if jax.process_count() > 1:
+        arrays = jax.tree.map(
+            lambda a: a if getattr(a, "is_fully_addressable", True) else _all_gather(a), arrays
+        )
+    return jax.device_get(arrays)
 
 
 def _all_gather(arrays: Any) -> Any:

@@ -9,18 +9,31 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from uqflax.engine.callbacks import Block, Listener, Progress
+from uqflax.engine.callbacks import Block, Listener, Progress, show_networks, watching
 from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.feed import DeviceData, StreamedData, batch_positions
-from uqflax.engine.mesh import AXIS, Cost, Hardware, Layout, compiler_options, plan, put, share
-from uqflax.engine.task import Recipe, Replica, Task, replicate, split_by_task
+from uqflax.engine.mesh import (
+    AXIS,
+    Cost,
+    Hardware,
+    Layout,
+    check_host,
+    compiler_options,
+    mesh_to_hold,
+    plan,
+    put,
+    share,
+)
+from uqflax.engine.partition import MODEL_AXIS, device_bytes, shapes_on, shardings
+from uqflax.engine.task import Recipe, Replica, Task, replicate
+from uqflax.errors import InputError
 from uqflax.options import Options
 
 
@@ -33,6 +46,7 @@ class Runtime:
     checkpoints: Checkpoints | None = None
     progress: bool = False  # whether `fit_tasks` draws a bar
     report_progress: Progress = lambda *_: None
+    watchers: Sequence[Listener] = ()  # that see the weights; on every host, since all gather them
     runs: int = 0  # of the loop so far, which names their checkpoints
     stages: int = 0  # so far
     steps: int = 0  # in the stages so far
@@ -67,7 +81,10 @@ class Program(Options):
         return jnp.array(True)
 
     def result(self, state: Any) -> Any:
-        """The part of the last state that the host keeps. By default, none of it."""
+        """The part of the last state that is kept. By default, none of it."""
+
+    def weights(self, state: Any) -> Any:
+        """The `Weights` in a state, for callbacks to see. By default there are none."""
 
     def positions(self, replica: Replica, steps: jax.Array) -> jax.Array:
         """(rows,) the positions that a block reads, for streaming: those of `scan_batches`."""
@@ -87,7 +104,7 @@ class Program(Options):
 
 
 class LoopResult(NamedTuple):
-    """What the replicas of one task gave, as NumPy arrays."""
+    """What the replicas of one task gave: NumPy arrays, or large results if the method `shards`."""
 
     results: Any  # (replicas, ...) from `Program.result`
     records: Any  # (replicas, blocks, ...) from `Program.advance`; meaningless where not active
@@ -104,14 +121,8 @@ def run(
 ) -> list[LoopResult]:
     """Run a program on `count` replicas of each task. `blocks` gives the steps in each block."""
     runtime, recipe, replicas = runtime or Runtime(), tasks[0].recipe, replicate(tasks, count)
-    stream, data = (data, data.on_device) if isinstance(data, StreamedData) else (None, data)
-    cost = program.cost(data, recipe)
-    if stream:  # Two blocks' rows are on a device at once.
-        replica = jax.tree.map(lambda array: array[0], replicas)
-        rows = jax.eval_shape(program.positions, replica, np.arange(blocks[0], dtype=np.int32)).size
-        cost = cost._replace(state_bytes=cost.state_bytes + 2 * rows * _bytes(stream.first_row))
-    layouts = plan(len(tasks) * count, cost, _bytes(data), runtime.hardware)
-    data = share(data, layouts[0].mesh)
+    layouts, holder = _plan(program, data, tasks[0], replicas, blocks, runtime)
+    shared = _Shared.on(layouts[0].mesh, data, recipe)
     # Format 1 trained frozen weights, so its checkpoints of such networks must not be resumed.
     suffix = "-frozen" if recipe.architecture.analysis.frozen else ""
     finished, first = [], 0
@@ -119,14 +130,79 @@ def run(
         part = slice(first, first := first + layout.replicas)
         name = f"run-{runtime.runs}-replicas-{part.start}-{part.stop}{suffix}"
         chosen = jax.tree.map(lambda array, part=part: array[part], replicas)
-        stage = _Stage(program, layout, data, stream, chosen, blocks, runtime, name)
+        stage = _Stage(program, layout, shared, tasks[0], chosen, blocks, runtime)
         checkpoints = runtime.checkpoints
         with checkpoints.catching_signals() if checkpoints else contextlib.nullcontext():
-            finished.append(stage.finish())
+            finished.append(stage.finish(name, holder))
         del stage  # The next one needs its memory.
         runtime.stages, runtime.steps = runtime.stages + 1, runtime.steps + sum(blocks)
     runtime.runs += 1
-    return split_by_task(finished[0] if len(finished) == 1 else _concatenate(finished), len(tasks))
+    whole = finished[0] if len(finished) == 1 else _concatenate(finished)
+    del finished  # Sharded results have room on the devices for two copies.
+    starts = range(0, len(tasks) * count, count)
+    return [jax.tree.map(lambda array, s=s: array[s : s + count], whole) for s in starts]
+
+
+def _plan(
+    program: Program,
+    data: DeviceData | StreamedData,
+    task: Task,
+    replicas: Replica,
+    blocks: Sequence[int],
+    runtime: Runtime,
+) -> tuple[list[Layout], Mesh | None]:
+    """The layout of each stage, and the mesh that keeps the results unless the host does."""
+    architecture, hardware, count = task.recipe.architecture, runtime.hardware, len(replicas.index)
+    frozen, partitioning = architecture.frozen, architecture.partitioning
+    resident = data.on_device if isinstance(data, StreamedData) else data
+    cost, one = program.cost(resident, task.recipe), jax.tree.map(lambda a: a[:1], replicas)
+    if isinstance(data, StreamedData):  # Two blocks' rows are on a device at once.
+        replica, steps = jax.tree.map(lambda a: a[0], one), np.arange(blocks[0], dtype=np.int32)
+        rows = jax.eval_shape(program.positions, replica, steps).size
+        cost = cost._replace(state_bytes=cost.state_bytes + 2 * rows * _bytes(data.first_row))
+    weights = {
+        path: jax.ShapeDtypeStruct((count, *shape), np.float32)
+        for path, shape in architecture.shapes.items()
+    }
+
+    def held(model_axis: int) -> int:
+        return device_bytes(weights, model_axis, partitioning, stacked=1)
+
+    @functools.cache
+    def measure(mesh: Mesh) -> int:
+        shared, layout = _Shared.on(mesh, data, task.recipe), Layout(mesh, 1, 1, 1)
+        return _Stage(program, layout, shared, task, one, blocks, runtime).peak_bytes()
+
+    def layouts_beside(kept: float) -> list[Layout]:
+        def sharded(model_axis: int) -> tuple[float, float]:
+            part = held(model_axis) / held(1) if held(1) else 1
+            return part, kept + device_bytes(frozen, model_axis, partitioning)
+
+        return plan(count, cost, _bytes(resident), hardware, sharded, measure)
+
+    layouts = layouts_beside(0)
+    holder, spare = mesh_to_hold(weights, frozen, hardware, partitioning)
+    if task.recipe.method.shards and MODEL_AXIS in holder.shape and spare >= 0:
+        if len(layouts) == 1:
+            return layouts, holder
+        with contextlib.suppress(InputError):  # A stage runs beside the earlier ones' results.
+            return layouts_beside(held(holder.shape[MODEL_AXIS]) * (count - 1) / count), holder
+    check_host(count, cost.result_bytes)
+    return layouts, None
+
+
+class _Shared(NamedTuple):
+    """What all replicas read, on a mesh."""
+
+    data: DeviceData
+    frozen: dict[str, jax.Array]
+    stream: StreamedData | None
+
+    @classmethod
+    def on(cls, mesh: Mesh, data: DeviceData | StreamedData, recipe: Recipe) -> Self:
+        stream, data = (data, data.on_device) if isinstance(data, StreamedData) else (None, data)
+        frozen = share(recipe.architecture.frozen, mesh, recipe.architecture.partitioning)
+        return cls(share(data, mesh), frozen, stream)
 
 
 class _Stage:
@@ -139,46 +215,64 @@ class _Stage:
         self,
         program: Program,
         layout: Layout,
-        data: DeviceData,
-        stream: StreamedData | None,
+        shared: _Shared,
+        task: Task,
         replicas: Replica,
         blocks: Sequence[int],
         runtime: Runtime,
-        name: str,
     ):
-        self.program, self.layout, self.data, self.stream = program, layout, data, stream
-        self.runtime, self.name = runtime, name
+        self.program, self.layout, self.task, self.runtime = program, layout, task, runtime
+        self.data, self.frozen, self.stream = shared
+        self.partitioning = task.recipe.architecture.partitioning
         pairs = zip(replicas.task.tolist(), replicas.index.tolist(), strict=True)
         self.labels = np.array([f"task {task}/{i}" if task else str(i) for task, i in pairs])
         self.edges = [0, *itertools.accumulate(blocks)]
         self.compiled = compile_program(program, layout.mesh)
-        runtime.report_progress(program.activity, 0, self.edges[-1])
-        self.waves = layout.scatter(replicas)
+        self.waves = layout.scatter(replicas, self.partitioning)
         self.is_real = put(list(layout.slots() < layout.replicas), layout.mesh, PartitionSpec(AXIS))
-        self.states = [self.compiled.start(data, wave) for wave in self.waves]
+        self.states: list = []  # by wave
         self.history: list[tuple[np.ndarray, Any]] = []  # by block: who was active, and the records
         self.reports: list = [None] * layout.waves  # each wave's latest, on the devices
         self.ahead: list = []  # for streaming, each wave's rows in the next block
-        self.clock = time.perf_counter()
+        self.block: Block | None = None  # the latest, if the callbacks were told of it
 
-    def finish(self) -> LoopResult:
+    def peak_bytes(self) -> int:
+        """The most that a device holds for one wave in a block, by the compiler's own figures."""
+        figures = self.compiled.advance.lower(*self._first_call()).compile().memory_analysis()
+        arguments = figures.argument_size_in_bytes - figures.alias_size_in_bytes
+        frozen = device_bytes(self.frozen, self.layout.mesh.shape[MODEL_AXIS], self.partitioning)
+        total = arguments + figures.output_size_in_bytes + figures.temp_size_in_bytes
+        return total - frozen - _bytes(self.data)
+
+    def finish(self, name: str, holder: Mesh | None) -> LoopResult:
+        """`name` is that of its checkpoints. Large results stay on the `holder`, if it is given."""
         checkpoints = self.runtime.checkpoints
-        if checkpoints and checkpoints.holds(self.name):
-            self._restore(checkpoints)
+        self.runtime.report_progress(self.program.activity, 0, self.edges[-1])
+        if checkpoints and checkpoints.holds(name):
+            call = self._first_call()
+            _, report = self.compiled.advance.eval_shape(*call)
+            self.states, self.history = checkpoints.restore(name, self.layout, call[3], report)
+        else:
+            self.states = [self.compiled.start(self.data, w, self.frozen) for w in self.waves]
+        self.clock = time.perf_counter()
         unread = None
         for block in range(len(self.history), len(self.edges) - 1):
             if self.history and not self.history[-1][0].any():
                 break
             previous, unread = unread, self._launch(block)
             self._read(previous)
+            if watchers := watching(self.runtime.watchers, *self.edges[block : block + 2]):
+                self._read(unread)  # The next block would take over these weights' memory.
+                unread = None
+                self._show(watchers)
             if checkpoints and checkpoints.is_due():
                 self._read(unread)
                 unread = None
-                self._save(checkpoints)
+                checkpoints.save(name, len(self.history), self.states, self._stacked_history())
         self._read(unread)
         if checkpoints and checkpoints.is_due(stage_ends=True):
-            self._save(checkpoints)
-        results = self.layout.gather([self.program.result(state) for state in self.states])
+            checkpoints.save(name, len(self.history), self.states, self._stacked_history())
+        results = self._results(holder)
         self.runtime.report_progress(self.program.activity, self.edges[-1], self.edges[-1])
         was_active, records = self._stacked_history()
         return LoopResult(results, records, was_active)
@@ -190,12 +284,12 @@ class _Stage:
         """Queue a block for each wave that had an active replica when the host last looked."""
         slots = self.layout.padded()
         is_live = self.history[-1][0][slots].any(axis=1) if self.history else [True] * len(slots)
-        positions = self._positions(block)
+        positions, steps = self._positions(block), self._steps(block)
         for w, wave in enumerate(self.waves):
             if is_live[w] or self.reports[w] is None:
                 streamed = self.stream and self.stream.read(*positions[w])
                 self.states[w], self.reports[w] = self.compiled.advance(
-                    self.data, wave, self.is_real[w], self.states[w], self._steps(block), streamed
+                    self.data, wave, self.is_real[w], self.states[w], steps, streamed, self.frozen
                 )
         return list(self.reports)
 
@@ -225,37 +319,53 @@ class _Stage:
         before, done = self.edges[len(self.history) - 1 : len(self.history) + 1]
         runtime.report_progress(activity, done, self.edges[-1])
         started, self.clock = self.clock, time.perf_counter()
+        self.block = None
         if runtime.listeners and active.any():
             speed = int(active.sum()) * (done - before) / (self.clock - started)
-            block = Block(
+            self.block = Block(
                 *(activity, runtime.stages, done, self.edges[-1], runtime.steps + done, speed),
                 names=self.labels[active].tolist(),
                 values={name: values[active] for name, values in _scalars(records).items()},
             )
             for listener in runtime.listeners:
-                listener.block(block)
+                listener.block(self.block)
 
     def _stacked_history(self) -> tuple[np.ndarray, Any]:
         return jax.tree.map(lambda *by_block: np.stack(by_block, axis=1), *self.history)
 
-    def _save(self, checkpoints: Checkpoints) -> None:
-        checkpoints.save(self.name, len(self.history), self.states, self._stacked_history())
+    def _show(self, watchers: Sequence[Listener]) -> None:
+        weights = self.layout.gather([self.program.weights(state) for state in self.states])
+        if self.block and weights:
+            show_networks(watchers, self.block, self.task, weights, self.history[-1][0])
 
-    def _restore(self, checkpoints: Checkpoints) -> None:
+    def _results(self, holder: Mesh | None) -> Any:
+        waves, self.states = [self.program.result(state) for state in self.states], []
+        if holder is None:
+            return self.layout.gather(waves)
+
+        def join(sharding: NamedSharding, *parts: jax.Array) -> Any:
+            if sharding.is_fully_replicated:
+                return self.layout.gather(list(parts))
+            return jnp.concatenate(jax.device_put(parts, sharding))[: self.layout.replicas]
+
+        kept = shardings(waves[0], holder, PartitionSpec(None), self.partitioning)
+        return jax.tree.map(join, kept, *waves)
+
+    def _first_call(self) -> tuple:
+        """The arguments of `advance` for the first wave and block, with shapes for the states."""
         wave, steps = self.waves[0], self._steps(0)
         streamed = self.stream and self.stream.read(*self.compiled.positions(wave, steps))
-        shapes = self.compiled.advance.eval_shape(
-            self.data, wave, self.is_real[0], self.states[0], steps, streamed
-        )
-        self.states = []  # The saved ones need their memory.
-        self.states, self.history = checkpoints.restore(self.name, self.layout, *shapes)
+        states = self.compiled.start.eval_shape(self.data, wave, self.frozen)
+        states = shapes_on(states, self.layout.mesh, PartitionSpec(AXIS), self.partitioning)
+        return self.data, wave, self.is_real[0], states, steps, streamed, self.frozen
 
 
 class Compiled(NamedTuple):
     """A program for one replica, as compiled functions of a wave on a mesh."""
 
-    start: Any  # (data, wave) -> states
-    advance: Any  # (data, wave, is_real, states, steps, streamed) -> states, (were active, records)
+    start: Any  # (data, wave, frozen) -> states
+    # (data, wave, is_real, states, steps, streamed, frozen) -> states, (were active, records)
+    advance: Any
     positions: Any  # (wave, steps) -> (replicas,) tasks, (replicas, rows) positions
 
 
@@ -263,8 +373,8 @@ class Compiled(NamedTuple):
 def compile_program(program: Program, mesh: Mesh) -> Compiled:
     replicated, split = PartitionSpec(), PartitionSpec(AXIS)
 
-    def start(data: DeviceData, chunk: Replica) -> Any:
-        return _over_chunk(functools.partial(program.start, data), chunk)
+    def start(data: DeviceData, chunk: Replica, frozen: dict) -> Any:
+        return _over_chunk(lambda one: program.start(data, _with_frozen(one, frozen)), chunk)
 
     def advance(
         data: DeviceData,
@@ -273,9 +383,11 @@ def compile_program(program: Program, mesh: Mesh) -> Compiled:
         states: Any,
         steps: jax.Array,
         streamed: Any,
+        frozen: dict,
     ) -> tuple:
         def advance_one(replica: Replica, state: Any, x: Any) -> tuple:
-            return program.advance(data if x is None else data._replace(x=x), replica, state, steps)
+            given = data if x is None else data._replace(x=x)
+            return program.advance(given, _with_frozen(replica, frozen), state, steps)
 
         active = is_real & jax.vmap(program.is_active)(states)
         # `jit`, so that the block is traced once for both its shapes and the branch.
@@ -291,21 +403,31 @@ def compile_program(program: Program, mesh: Mesh) -> Compiled:
         return chunk.task, jax.vmap(program.positions, (0, None))(chunk, steps)
 
     def on_mesh(function: Callable, *specs: PartitionSpec, **options: Any) -> Callable:
-        # Only the replica axis is manual: any data axis is left to the compiler.
+        # Only the replica axis is manual: the others are left to the compiler.
         mapped = jax.shard_map(
             function, mesh=mesh, in_specs=specs, out_specs=split, axis_names={AXIS}, check_vma=False
         )
-        out = NamedSharding(mesh, split)
-        settings = compiler_options(runs_once=function is start)
-        return jax.jit(mapped, out_shardings=out, compiler_options=settings, **options)
+        options["compiler_options"] = compiler_options(runs_once=function is start)
+        if MODEL_AXIS not in mesh.shape or function is positions:
+            return jax.jit(mapped, out_shardings=NamedSharding(mesh, split), **options)
 
+        @functools.wraps(function)
+        def sharded(data: DeviceData, chunk: Replica, *rest: Any) -> Any:
+            results, names = mapped(data, chunk, *rest), chunk.recipe.architecture.partitioning
+            return jax.lax.with_sharding_constraint(results, shardings(results, mesh, split, names))
+
+        return jax.jit(sharded, **options)
+
+    specs = replicated, split, split, split, replicated, split, replicated
     return Compiled(
-        on_mesh(start, replicated, split),
-        on_mesh(
-            advance, replicated, split, split, split, replicated, split, donate_argnames="states"
-        ),
+        on_mesh(start, replicated, split, replicated),
+        on_mesh(advance, *specs, donate_argnames="states"),
         on_mesh(positions, split, replicated),
     )
+
+
+def _with_frozen(replica: Replica, frozen: dict) -> Replica:
+    return replica._replace(recipe=replica.recipe.with_frozen(frozen))
 
 
 def _over_chunk(function: Callable, *stacked: Any) -> Any:
@@ -335,4 +457,4 @@ def _concatenate(stages: list[LoopResult]) -> LoopResult:
         return np.pad(array, [(0, 0), (0, blocks - array.shape[1]), *[(0, 0)] * (array.ndim - 2)])
 
     padded = [LoopResult(stage.results, *jax.tree.map(pad, stage[1:])) for stage in stages]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *padded)
+    return jax.tree.map(lambda *parts: parts[0].__array_namespace__().concat(parts), *padded)

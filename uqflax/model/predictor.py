@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import math
+import weakref
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, as_matrix, num_rows, take_rows
@@ -16,14 +18,27 @@ from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
 from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
 from uqflax.engine.feed import fill_missing
-from uqflax.engine.mesh import AXIS, compiler_options, on_cpu, share
+from uqflax.engine.hosts import fetch
+from uqflax.engine.mesh import (
+    AXIS,
+    DATA_AXIS,
+    Hardware,
+    compiler_options,
+    mesh_to_hold,
+    on_cpu,
+    put,
+    share,
+)
+from uqflax.engine.partition import MODEL_AXIS, device_bytes
 from uqflax.engine.task import Recipe
-from uqflax.methods import Draws
+from uqflax.methods import Draws, Method
+from uqflax.methods.method import CPU_ROW_PASSES
 from uqflax.model.config import Config
+from uqflax.networks import Architecture
 from uqflax.predictive import Outputs, Predictive, from_outputs, in_chunks, padded
 
-# The most activations that one call may hold on each device.
-CPU_VALUES, ACCELERATOR_VALUES = 1 << 23, 1 << 28
+CPU_VALUES = 1 << 23  # the activations of one draw in a call, on each core
+FEWEST_ROWS = 8  # in a call
 SCALE_ROWS = 32  # enough to tell whether most rows are in other units
 MOST_SDS = 2000  # Further out, float32 cannot tell the distances between rows.
 
@@ -40,6 +55,7 @@ class Predictor:
     y_scaler: Scaler
     logit_offsets: np.ndarray | None = None  # (classes,)
     cross_fitted: tuple["Predictor", ...] = ()  # one without each of `split.folds`
+    hardware: Hardware = dataclasses.field(default_factory=Hardware)
 
     # What it was trained on.
     split: Split
@@ -63,7 +79,11 @@ class Predictor:
     def predict(
         self, x: Inputs, errors: np.ndarray | None = None, key: jax.Array | None = None
     ) -> Predictive:
-        """The uncalibrated prediction, computed on all local devices."""
+        """The uncalibrated prediction, computed on all local devices.
+
+        Draws that are too large for one device are sharded over those of all hosts, which must
+        then make the same call.
+        """
         schema = self.schema
         return from_outputs(
             self.recipe.likelihood,
@@ -127,37 +147,113 @@ class Predictor:
         return np.concatenate([question(self.standardised(take_rows(x, rows))) for rows in chunks])
 
     def _outputs_in_chunks(self, x: Inputs, key: jax.Array) -> Outputs:
-        mesh, architecture = _local_mesh(), self.recipe.architecture
-        draws, _, width = self._outputs_of_one_row.shape
-        budget = CPU_VALUES if on_cpu() else ACCELERATOR_VALUES // draws
-        most_rows = mesh.size * budget // architecture.profile.activations
-        x = architecture.cast_inputs(x) if self.x_scaler is None else self.x_scaler.to_float32(x)
+        architecture, (mesh, groups, most_rows) = self.recipe.architecture, self._plan
+        draws, _, *of_row = self._outputs_of_one_row.shape
+        convert = architecture.cast_inputs if self.x_scaler is None else self.x_scaler.to_float32
+        places = len(mesh.devices)
+        if MODEL_AXIS in mesh.shape:
+            key = jax.random.wrap_key_data(share(fetch(jax.random.key_data(key)), mesh))
+
+        def of_draws(arrays: dict, wanted: Inputs) -> np.ndarray:
+            def of_chunk(part: slice, size: int) -> Any:
+                size = -(-size // places) * places
+                chunk = jax.tree.map(lambda a: padded(a, size), convert(take_rows(wanted, part)))
+                return _over_devices(mesh)(self._recipe_on_devices, arrays, chunk, key)
+
+            return in_chunks(of_chunk, num_rows(wanted), places * most_rows, axis=1)
 
         def compute(rows: slice) -> np.ndarray:
             wanted = take_rows(x, rows)
-
-            def of_chunk(part: slice, size: int) -> jax.Array:
-                size = -(-size // mesh.size) * mesh.size
-                chunk = jax.tree.map(lambda array: padded(array[part], size), wanted)
-                return _over_devices(mesh)(*self._on_devices, chunk, key)
-
             # The caller may be in a float64 scope on the CPU, and the network must not follow it.
             with jax.enable_x64(architecture.needs_x64), jax.default_device(None):
-                return self._with_offsets(in_chunks(of_chunk, num_rows(wanted), most_rows, axis=1))
+                if not groups:
+                    return self._with_offsets(of_draws(self._draws_on_devices, wanted))
+                weights = self.draws.weights._asdict()
+                parts = [of_draws(self._put(take_rows(weights, g)), wanted) for g in groups]
+                return self._with_offsets(np.concatenate(parts))
 
-        return Outputs.computed((draws, num_rows(x), width), compute)
+        return Outputs.computed((draws, num_rows(x), *of_row), compute)
 
     def _with_offsets(self, outputs: Any) -> Any:
         return outputs if self.logit_offsets is None else outputs + self.logit_offsets
 
+    def _put(self, arrays: dict) -> dict:
+        mesh, partitioning = self._plan.mesh, self.recipe.architecture.partitioning
+        return (
+            put(arrays, mesh, PartitionSpec(None), partitioning)
+            if MODEL_AXIS in mesh.shape
+            else share(arrays, mesh)
+        )
+
     @functools.cached_property
-    def _on_devices(self) -> tuple:
-        return share((jax.tree.map(np.float32, self.recipe), self.draws.arrays), _local_mesh())
+    def _plan(self) -> "Plan":
+        architecture, hardware, arrays = self.recipe.architecture, self.hardware, self.draws.arrays
+        frozen, partitioning = architecture.frozen, architecture.partitioning
+        draws, _, *of_row = self._outputs_of_one_row.shape
+        limit, activations = hardware.chunk_values(), architecture.profile.activations
+        # Its folds' draws stay on the devices too.
+        mesh, spare = mesh_to_hold(
+            [arrays] * (1 + len(self.split.folds)), frozen, hardware, partitioning
+        )
+
+        # A CPU takes the draws in turn, so that few of them have activations at any time.
+        in_turn = architecture.profile.convolves or CPU_ROW_PASSES * activations <= limit
+        in_turn &= on_cpu()
+        size = draws
+        if type(self.recipe.method).outputs is Method.outputs:  # Then each draw stands alone.
+            if spare < 0:
+                each = device_bytes(arrays, mesh.shape.get(MODEL_AXIS, 1), partitioning, 1) / draws
+                size = int(draws * (1 + len(self.split.folds)) + spare / each)
+            size = max(
+                1, min(size, draws if in_turn else limit // (FEWEST_ROWS * activations), draws)
+            )
+        in_groups = size < draws or (
+            spare < 0 and type(self.recipe.method).outputs is Method.outputs
+        )
+        groups = (
+            [slice(start, start + size) for start in range(0, draws, size)] if in_groups else []
+        )
+        rows = limit // ((1 if in_turn else size) * activations + size * math.prod(of_row))
+        return Plan(mesh, groups, min(rows, hardware.chunk_values(CPU_VALUES) // activations))
+
+    @functools.cached_property
+    def _draws_on_devices(self) -> dict:
+        return self._put(self.draws.arrays)
+
+    @functools.cached_property
+    def _recipe_on_devices(self) -> Recipe:
+        mesh, bare = self._plan.mesh, self.recipe.with_frozen({})
+        vars(self)["_frozen"] = frozen = Frozen.on(mesh, self.recipe.architecture)
+        return share(jax.tree.map(np.float32, bare), mesh).with_frozen(frozen.on_devices)
 
     @functools.cached_property
     def _outputs_of_one_row(self) -> jax.ShapeDtypeStruct:
         row = self.recipe.architecture.batch_spec(1)
         return _outputs.eval_shape(self.recipe, self.draws.arrays, row, self.default_key)
+
+
+class Plan(NamedTuple):
+    """How a prediction keeps within the memory of the devices."""
+
+    mesh: Mesh
+    groups: list[slice]  # of draws that take turns on the devices; none if all stay there
+    rows: int  # the most in one call, for each place on the mesh's first axis
+
+
+@dataclasses.dataclass(eq=False)
+class Frozen:
+    """Frozen weights on a mesh. The predictors of a fit or a study share one copy."""
+
+    on_host: dict[str, np.ndarray]  # kept, so that no other arrays get their ids
+    on_devices: dict[str, jax.Array]
+    copies: ClassVar[weakref.WeakValueDictionary] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def on(cls, mesh: Mesh, architecture: Architecture) -> Self:
+        arrays = architecture.frozen
+        key = mesh, *map(id, arrays.values())
+        copy = cls.copies.get(key) or cls(arrays, share(arrays, mesh, architecture.partitioning))
+        return cls.copies.setdefault(key, copy)
 
 
 def territory_of(
@@ -218,13 +314,17 @@ def _prediction_key(seed: jax.Array) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), np.uint32(2**32 - 1))  # no task's stream
 
 
-def _local_mesh() -> Mesh:
-    return Mesh(np.array(jax.local_devices()), (AXIS,))
-
-
 @functools.cache
 def _over_devices(mesh: Mesh) -> Callable:
+    """`_outputs`, with the rows split along the mesh's first axis."""
     replicated = PartitionSpec()
+    if (
+        MODEL_AXIS in mesh.shape
+    ):  # The compiler follows the weights, and every host gets the result.
+        whole = NamedSharding(mesh, replicated)
+        jitted = jax.jit(_outputs, out_shardings=whole, compiler_options=compiler_options())
+        rows = PartitionSpec(DATA_AXIS)
+        return lambda recipe, arrays, x, key: jitted(recipe, arrays, put(x, mesh, rows), key)
     by_rows = jax.shard_map(
         _outputs,
         mesh=mesh,

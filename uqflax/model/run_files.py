@@ -6,7 +6,7 @@ import importlib.metadata
 import io
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,9 +14,12 @@ import numpy as np
 import pandas as pd
 from etils import epath
 from flax import traverse_util
+from jax.sharding import PartitionSpec
 
 from uqflax.engine.checkpoints import ORBAX_LOCK
-from uqflax.engine.hosts import max_over_hosts, write_once
+from uqflax.engine.hosts import max_over_hosts, sum_over_hosts, write_once
+from uqflax.engine.mesh import Hardware, mesh_to_hold
+from uqflax.engine.partition import MODEL_AXIS, model_axis_of, shapes_on
 from uqflax.errors import InputError
 from uqflax.files import (
     ARRAYS,
@@ -35,6 +38,7 @@ PACKAGES = ("uqflax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
 
 CONFIG, HISTORY, LOG = "config.json", "history.csv", "log.jsonl"
 TEXTS = METRICS, HISTORY, PAGE, CONFIG  # in the order of writing
+SHARDED = "sharded_arrays"  # in the config: the names of their axes, by key
 LOG_START = b'{"activity": "'
 
 # A fit has these until it ends. It logs to NEXT_LOG while an earlier run still needs LOG.
@@ -55,13 +59,16 @@ class Run(NamedTuple):
     page: str  # the report, which may be empty
 
 
-def read_run(path: StrPath) -> Run:
-    """Read a finished run and check its checksums. It needs no lock."""
+def read_run(path: StrPath, hardware: Hardware | None = None) -> Run:
+    """Read a finished run and check its checksums. It needs no lock.
+
+    Arrays that were saved sharded go straight to the devices, if this `hardware` needs them so.
+    """
     directory = RunDirectory(path)
     while True:  # A save may move the files while they are read. Then the pointer has changed.
         pointer = directory.pointer()
         try:
-            run = _read_once(directory)
+            run = _read_once(directory, hardware or Hardware())
         except InputError:
             if directory.pointer() == pointer:
                 raise
@@ -78,8 +85,11 @@ def write_run(
     The directory must be locked. All hosts call this together.
     """
     checkpoint = _unused_checkpoint(directory)
-    flat = traverse_util.flatten_dict(jax.device_get(run.arrays), sep="/")
-    flat = {key: np.asarray(array) for key, array in flat.items() if array is not None}
+    flat = {
+        key: array if model_axis_of(array) > 1 else np.asarray(array)
+        for key, array in traverse_util.flatten_dict(run.arrays, sep="/").items()
+        if array is not None
+    }
     arrays = {key: array for key, array in flat.items() if array.size}
     texts = {METRICS: _to_json(run.metrics), HISTORY: run.history.to_csv(index=False)}
     config = {
@@ -90,6 +100,10 @@ def write_run(
         # Orbax cannot store an array of size 0.
         "empty_arrays": {k: [a.shape, a.dtype.name] for k, a in flat.items() if not a.size},
     }
+    if sharded := {key: a for key, a in arrays.items() if isinstance(a, jax.Array)}:
+        config[SHARDED] = {
+            k: [*a.sharding.spec, *[None] * a.ndim][: a.ndim] for k, a in sharded.items()
+        }
     config["checksums"] = _checksums(json.loads(_to_json(config)), arrays, texts)
     texts |= {PAGE: run.page, CONFIG: _to_json(config)}
     entry = f"{CHECKPOINT}/{checkpoint}"
@@ -211,7 +225,7 @@ class RunDirectory(Directory):
         return {name: name for name in names if (self.path / name).exists()}
 
 
-def _read_once(directory: RunDirectory) -> Run:
+def _read_once(directory: RunDirectory, hardware: Hardware) -> Run:
     from orbax.checkpoint import v1 as ocp
 
     @contextlib.contextmanager
@@ -221,9 +235,19 @@ def _read_once(directory: RunDirectory) -> Run:
         except Exception as error:  # Orbax and TensorStore raise errors of many kinds.
             raise directory.damaged(f"{name} is missing or cannot be read") from error
 
-    description, texts = directory.description(), {}
+    description, texts, targets = directory.description(), {}, None
+    if SHARDED in description:
+        with ORBAX_LOCK, reading(CHECKPOINT) as folder:
+            found = ocp.metadata(folder / description["checkpoint"]).metadata
+            shapes = {key: jax.ShapeDtypeStruct(a.shape, a.dtype) for key, a in found.items()}
+            names = {key: tuple(axes) for key, axes in description[SHARDED].items()}
+            sharded = {key: shapes[key] for key in names}
+        mesh, spare = mesh_to_hold(sharded, None, hardware, names)
+        targets = {key: np.empty(a.shape, a.dtype) for key, a in shapes.items()}
+        if MODEL_AXIS in mesh.shape and spare >= 0:
+            targets |= shapes_on(sharded, mesh, PartitionSpec(None), names)
     with ORBAX_LOCK, reading(CHECKPOINT) as folder:
-        arrays = ocp.load(folder / description["checkpoint"])
+        arrays = ocp.load(folder / description["checkpoint"], targets)
     for name in (METRICS, HISTORY):
         with reading(name) as file:
             texts[name] = file.read_text("utf-8")
@@ -248,7 +272,7 @@ def _unused_checkpoint(directory: RunDirectory) -> str:
     return f"model-{max_over_hosts(last + 1)}"
 
 
-def _write_arrays(path: epath.Path, arrays: dict[str, np.ndarray]) -> None:
+def _write_arrays(path: epath.Path, arrays: dict[str, Any]) -> None:
     from orbax.checkpoint import v1 as ocp
 
     in_place = ocp.Context()  # By default, Orbax renames a temporary directory on a disk.
@@ -262,15 +286,41 @@ def _write_arrays(path: epath.Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _checksums(
-    config: dict[str, Any], arrays: dict[str, np.ndarray], texts: dict[str, str]
+    config: dict[str, Any], arrays: dict[str, Any], texts: dict[str, str]
 ) -> dict[str, str]:
     """One for each entry. They survive a copy that changes line endings."""
+
+    def content(key: str) -> bytes:
+        if key in config.get(SHARDED, ()):
+            return _sum_of_shards(arrays[key]).to_bytes(8)
+        return np.asarray(arrays[key]).tobytes()
+
     parts: dict[str, Iterable[bytes]] = {
         CONFIG: [json.dumps(config, sort_keys=True).encode()],
-        CHECKPOINT: (key.encode() + np.asarray(arrays[key]).tobytes() for key in sorted(arrays)),
+        CHECKPOINT: (key.encode() + content(key) for key in sorted(arrays)),
         **{name: ["\n".join(text.splitlines()).encode()] for name, text in texts.items()},
     }
     return {name: digest_of(chunks) for name, chunks in parts.items()}
+
+
+def _sum_of_shards(array: Any) -> int:
+    """A 64-bit checksum that is the same in any layout, and for which a host reads only its shards.
+
+    It adds up the bits of each value, times an odd random number for each of its indices.
+    """
+    if not isinstance(array, jax.Array):
+        return _weighted_sum(array, [slice(None)] * array.ndim, array.shape)
+    own = (shard for shard in array.addressable_shards if shard.replica_id == 0)
+    total = sum(_weighted_sum(np.asarray(s.data), s.index, array.shape) for s in own)
+    return total % 2**64 if array.is_fully_addressable else sum_over_hosts(total)
+
+
+def _weighted_sum(values: np.ndarray, index: Sequence[slice], shape: tuple[int, ...]) -> int:
+    total = values.view(f"u{values.itemsize}").astype(np.uint64)
+    for axis in reversed(range(len(shape))):  # NumPy never changes these streams.
+        factors = np.random.RandomState(axis).randint(0, 2**64, shape[axis], np.uint64) | 1
+        total = total @ factors[index[axis]]
+    return int(total)
 
 
 def _to_json(content: dict[str, Any]) -> str:

@@ -14,9 +14,10 @@ from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
 from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.extrapolation import Territory
-from uqflax.engine.training import OPTAX, Training
+from uqflax.engine.mesh import Hardware
+from uqflax.engine.training import FUNCTIONS, Training
 from uqflax.errors import InputError
-from uqflax.factories import Deferred, Factory, as_factory, importing
+from uqflax.factories import importing
 from uqflax.methods import Draws
 from uqflax.model.calibrate import Calibration, Fold
 from uqflax.model.config import CHOICES, Config
@@ -62,6 +63,8 @@ def to_run(
         "row_hashes": predictor.row_hashes,
         "unseen": predictor.draws.unseen,
     }
+    if frozen := predictor.recipe.architecture.frozen:
+        arrays["frozen"] = frozen
     if predictor.config.own_code():
         probed = probe(predictor, folds[0].x)
         arrays["probe"] = probed | {"x": _numbered(probed["x"])}
@@ -74,15 +77,16 @@ def from_run(
     given: dict[str, Any],
     training: Training | None = None,
     trust_code: bool = False,
+    hardware: Hardware | None = None,
 ) -> tuple[Predictor, Calibration, Evaluation, Provenance]:
     """The parts of a `Model`. `source` names the run in messages.
 
-    `given` may replace the saved method, network and likelihood, and `training` the saved optimiser
-    and schedule. Code that predicts otherwise than it did is refused.
+    `given` may replace the saved method, network and likelihood, and `training` the saved functions,
+    such as the optimiser. Code that predicts otherwise than it did is refused.
     """
     run = run._replace(description=migrated(run.description))
     config = _config(run.description["config"], given, trust_code, training)
-    predictor, calibration = _restore(run, source, config)
+    predictor, calibration = _restore(run, source, config, hardware or Hardware())
     if not _is_same_code(run, source, predictor, calibration, bool(given)):
         raise InputError(
             f"{source} holds a different run: with its weights, this "
@@ -116,12 +120,16 @@ def _unnumbered(saved: Any, schema: Schema) -> Inputs:
     return jax.tree.unflatten(jax.tree.structure(schema.input_spec), arrays)
 
 
-def _restore(run: Run, source: str, config: Config) -> tuple[Predictor, Calibration]:
+def _restore(
+    run: Run, source: str, config: Config, hardware: Hardware
+) -> tuple[Predictor, Calibration]:
     description, arrays = run.description, run.arrays
     reading, is_flat = Reading(**description["reading"]), description["is_flat"]
     schema = Schema.from_json(description["schema"], reading=reading, is_flat=is_flat)
     recipe = config.recipe(schema)
     recipe.architecture.check_shapes(description["weights"], source)
+    recipe.architecture.check_frozen(frozen := arrays.get("frozen", {}), source)
+    recipe = recipe.with_frozen(frozen)
 
     def predictor_from(saved: dict[str, Any], draws: Draws) -> Predictor:
         likelihood = recipe.likelihood.restored(saved["likelihood"].tolist(), recipe.targets)
@@ -135,6 +143,7 @@ def _restore(run: Run, source: str, config: Config) -> tuple[Predictor, Calibrat
             x_scaler=Scaler(**saved["x_scaler"]) if "x_scaler" in saved else None,
             y_scaler=Scaler(**saved["units"]),
             logit_offsets=saved.get("logit_offsets"),
+            hardware=hardware,
             split=Split(**arrays["rows"]),
             row_hashes=arrays["row_hashes"],
             territory=Territory(**arrays["territory"]),
@@ -167,7 +176,8 @@ def _is_same_code(
         return predicts_as_before(predictor, before | {"x": x})
     if is_given:  # If the saved choices are built in, they show what is right.
         with contextlib.suppress(InputError):
-            saved, _ = _restore(run, source, _config(run.description["config"], {}, False))
+            config = _config(run.description["config"], {}, False)
+            saved, _ = _restore(run, source, config, predictor.hardware)
             before = probe(saved, calibration.folds[0].x)
     if before:
         return predicts_as_before(predictor, before)
@@ -184,21 +194,6 @@ def _config(
                 Config(**{name: saved[name]})
             except InputError as error:
                 raise InputError(f"{error} Or pass {name}= to uqflax.load.") from None
-        factories = {
-            name: getattr(training, name)
-            if training
-            else _deferred(saved["training"], name, trust_code)
-            for name in ("optimizer", "schedule")
-        }
-        return Config.from_json(saved | chosen | {"training": saved["training"] | factories})
-
-
-def _deferred(training: dict[str, Any], name: str, trust_code: bool) -> Factory | None:
-    """Prediction needs no optimiser or schedule, so loading never imports one."""
-    if training[name] is None:
-        return None
-    with contextlib.suppress(InputError), importing(False):
-        return as_factory(training[name], OPTAX)
-    decays = training["weight_decay"] is not None
-    signature: Any = (lambda rate=0, weight_decay=0: None) if decays else (lambda rate=0: None)
-    return Deferred(signature, saved=training[name], known=OPTAX, is_trusted=trust_code)
+        own = {name: getattr(training, name) for name in FUNCTIONS} if training else {}
+        restored = Training.from_json(saved["training"], trust_code).replace(**own)
+        return Config.from_json(saved | chosen | {"training": restored})

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from uqflax.engine.callbacks import Listener, LocalLog
 from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.hosts import any_host, barrier, write_once
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import FitError, InputError
 from uqflax.files import CELL, Content, StrPath, is_local, write
 from uqflax.model.migration import ADDED, began_in_format_1
@@ -123,8 +124,8 @@ class Store:
             write_once(lambda: self._directory.remove(*FIT_ENTRIES))
         return is_finished
 
-    def read(self) -> Run:
-        return read_run(self._directory.name)
+    def read(self, hardware: Hardware | None = None) -> Run:
+        return read_run(self._directory.name, hardware)
 
     def check_room(self) -> None:
         """Refuse to `save` over another run, finished or not, unless asked to overwrite."""
