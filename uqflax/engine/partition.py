@@ -24,7 +24,7 @@ def split_axis(shape: tuple[int, ...], names: tuple | None, size: int, stacked: 
     if size == 1 or (names is not None and not any(names)):
         return None
     axes = [axis for axis in reversed(range(stacked, len(shape))) if shape[axis] % size == 0]
-    named = {axis: name for axis, name in enumerate(names or (), len(shape) - len(names or ()))}
+    named = dict(enumerate(names or (), len(shape) - len(names or ())))
     wanted = [axis for axis, name in named.items() if MODEL_AXIS in np.atleast_1d(name)]
     if chosen := [axis for axis in axes if (axis in wanted if wanted else named.get(axis))]:
         return chosen[0]

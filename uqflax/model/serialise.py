@@ -81,8 +81,8 @@ def from_run(
 ) -> tuple[Predictor, Calibration, Evaluation, Provenance]:
     """The parts of a `Model`. `source` names the run in messages.
 
-    `given` may replace the saved method, network and likelihood, and `training` the saved functions,
-    such as the optimiser. Code that predicts otherwise than it did is refused.
+    `given` may replace the saved method, network and likelihood, and `training` the functions of
+    training. Code that predicts otherwise than it did is refused.
     """
     run = run._replace(description=migrated(run.description))
     config = _config(run.description["config"], given, trust_code, training)
