@@ -21,17 +21,16 @@ def training_batch(recipe: Recipe, batch: Batch, key: jax.Array) -> Batch:
     if training.augment:
         batch = _augmented(recipe, batch, jax.random.fold_in(key, 2))  # Crops take 0 and 1.
     if (share := training.label_smoothing) is not None:
-        _check_targets_may_change(recipe, "label_smoothing")
-        y = with_soft_labels(recipe, batch).y
+        y = _changeable(recipe, batch.y, "label_smoothing")
         batch = batch._replace(y=(1 - share) * y + share * y.mean(axis=-1, keepdims=True))
     return batch
 
 
 def with_soft_labels(recipe: Recipe, batch: Batch) -> Batch:
     """Classes as (rows, ..., classes) probabilities, which is how a user's functions get them."""
-    if not isinstance(recipe.likelihood, Categorical):
+    if not recipe.likelihood.is_classification:
         return batch
-    return batch._replace(y=recipe.likelihood.soft_labels(batch.y, recipe.targets))
+    return batch._replace(y=Categorical().soft_labels(batch.y, recipe.targets))
 
 
 def crop_and_flip(images: jax.Array, key: jax.Array, crop: int, flip: bool) -> jax.Array:
@@ -62,10 +61,8 @@ def _augmented(recipe: Recipe, batch: Batch, key: jax.Array) -> Batch:
         )
     changes_targets = made.y is not given.y
     made = jax.tree.map_with_path(_like, given, made)
-    if not changes_targets:
-        return made._replace(y=batch.y)
-    _check_targets_may_change(recipe, "An augment that changes y")
-    return made
+    y = _changeable(recipe, made.y, "An augment that changes y") if changes_targets else batch.y
+    return made._replace(y=y)
 
 
 def _like(path: tuple, given: jax.Array, made: Any) -> jax.Array:
@@ -80,15 +77,19 @@ def _like(path: tuple, given: jax.Array, made: Any) -> jax.Array:
     return made.astype(given.dtype)
 
 
-def _check_targets_may_change(recipe: Recipe, what: str) -> None:
+def _changeable(recipe: Recipe, y: jax.Array, what: str) -> jax.Array:
+    """`y` as values that may be blended, if this fit can train on such."""
     likelihood, method = recipe.likelihood, recipe.method
     if method.kind == "approximation":
         raise InputError(
             f"{what} would have {type(method).__name__} approximate the posterior of other "
             "targets than yours. Leave it out, or use an ensemble."
         )
-    if likelihood.support.discrete and not likelihood.is_classification:
+    if isinstance(likelihood, Categorical):
+        return likelihood.soft_labels(y, recipe.targets)
+    if likelihood.support.discrete:
         raise InputError(
             f"{what} could leave the {likelihood.support} that {type(likelihood).__name__} "
             "takes. Augment x alone."
         )
+    return y
