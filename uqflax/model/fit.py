@@ -136,12 +136,10 @@ def fit_dataset(
             *from_run(store.read(), str(store.workdir), config.own_code(), config.training)
         )
 
-    with store.training(identity_of(provenance, config, data.schema)) as progress:
-        listeners = [*progress.listeners, *runtime.listeners] if is_first_host() else []
-        runtime = dataclasses.replace(
-            runtime, listeners=listeners, checkpoints=progress.checkpoints
-        )
-        with _listening(listeners, progress.run_id, provenance, store.workdir) as succeed:
+    with store.training(identity_of(provenance, config, data.schema)) as run:
+        listeners = [*run.listeners, *runtime.listeners] if is_first_host() else []
+        runtime = dataclasses.replace(runtime, listeners=listeners, checkpoints=run.checkpoints)
+        with _listening(listeners, run.run_id, provenance, store.workdir) as succeed:
             predictor = train(config, data, split, runtime, start)
             calibration = calibrate(predictor, data, split)
             posterior = check_posterior(predictor, data)
@@ -151,7 +149,7 @@ def fit_dataset(
                 evaluation = evaluate_new_rows(predictor, calibration, test, posterior)
 
             model = Model(predictor, calibration, evaluation, provenance)
-            progress.save(model.to_run)
+            run.save(model.to_run)  # with report.html
             succeed(model)
     return model
 
