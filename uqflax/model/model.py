@@ -1,7 +1,7 @@
 """What a fit gives: a predictor, its calibration and its evaluation."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -13,7 +13,7 @@ from uqflax.conformal.intervals import Bounds, jackknife_plus_after_bootstrap
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs
 from uqflax.data.schema import Schema
-from uqflax.data.splits import NO_ROWS, Split
+from uqflax.data.splits import NO_ROWS, Split, Splits
 from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.verdict import Verdict
@@ -23,10 +23,11 @@ from uqflax.model import serialise
 from uqflax.model.calibrate import ByRow, Calibration, calibrate
 from uqflax.model.config import Config
 from uqflax.model.evaluate import check_new_rows, evaluate, evaluate_new_rows
+from uqflax.model.external import Blank, Members
 from uqflax.model.function import as_function
 from uqflax.model.posterior_checks import PosteriorChecks
 from uqflax.model.predictor import Predictor
-from uqflax.model.provenance import Provenance
+from uqflax.model.provenance import Provenance, provenance_of
 from uqflax.model.run_files import Run, read_run
 from uqflax.model.store import Store
 from uqflax.report import report_html
@@ -44,9 +45,42 @@ class Model:
     def __repr__(self) -> str:
         return f"Model(targets={self.schema.targets}, method={self.config.method})"
 
+    @staticmethod
+    def from_networks(
+        networks: nnx.Module | Sequence[nnx.Module],
+        x: Any = None,
+        y: Any = None,
+        *,
+        likelihood: Any,
+        classes: Sequence | None = None,
+        mask: Any = None,
+        splits: Splits | None = None,
+        recalibration: str = Config.recalibration,
+        sets: str = Config.sets,
+        seed: int = Config.seed,
+    ) -> "Model":
+        """An ensemble of networks that were trained elsewhere. No weight of theirs changes.
+
+        Args:
+            networks: NNX modules of one architecture. They get the inputs unscaled, with dropout
+                off and batch statistics fixed.
+            x, y, mask: Rows that none of them has seen: half calibrate, and half judge. Without
+                them the model can `predict`, and takes its rows from `recalibrate` or `tested`.
+            likelihood: What the outputs mean, in the targets' own units: logits for "categorical",
+                or for "gaussian" the means and then values whose softplus is the sd.
+            classes: The label of each logit. Default: 0, 1, 2, ...
+            splits: Another `test_fraction`, or the rows' groups or order.
+        """
+        options = {"likelihood": likelihood, "recalibration": recalibration, "sets": sets}
+        members = Members.of(networks, classes, splits=splits or Splits(), seed=seed, **options)
+        if x is None and y is None:
+            return _WithoutRows(members)
+        data = members.read(x, y, mask=mask)
+        return _judged(members, data, members.split(data))
+
     @property
     def config(self) -> Config:
-        """The options of the fit, with every default filled in."""
+        """The options of the fit, with every default filled in, also after `recalibrate`."""
         return self.predictor.config
 
     @property
@@ -56,7 +90,10 @@ class Model:
 
     @property
     def rows(self) -> Split:
-        """The indices of the `train`, `calibration` and `test` rows, among those given to `fit`."""
+        """The indices of the `train`, `calibration` and `test` rows, among those given to `fit`.
+
+        `recalibrate` and `tested` leave them as they are.
+        """
         return self.predictor.split
 
     @property
@@ -179,6 +216,7 @@ class Model:
             raise InputError("Most of these rows trained the model. Recalibrate it on new rows.")
         split = Split(NO_ROWS, data.usable, NO_ROWS)
         calibration = calibrate(predictor, data, split)
+        warn(filter(None, [calibration.recalibration.note]))
         evaluation = evaluate(predictor, calibration, data, split, self._posterior_checks)
         provenance = self.provenance | {"recalibration": f"{kind} on {data.fingerprint[:12]}"}
         return type(self)(predictor, calibration, evaluation, provenance)
@@ -262,6 +300,65 @@ class Model:
         return data, unseen
 
 
+class _WithoutRows(Model):
+    """Networks from elsewhere, before any rows have shown what they take and predict."""
+
+    members: Members
+
+    def __init__(self, members: Members):
+        vars(self).update(members=members, provenance={})
+
+    def __repr__(self) -> str:
+        return f"Model(method={self.members.config.method}, not calibrated)"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("predictor", "calibration", "evaluation"):
+            raise NotAssessableError(
+                "These networks have been given no rows. Call recalibrate(x, y) with held-out "
+                "ones, and use the model that it returns."
+            )
+        raise AttributeError(name)
+
+    def predict(self, x: Any, *, errors: Any = None) -> Any:  # type: ignore[override]
+        schema = self.members.schema(x)
+        inputs, errors = schema.read_inputs(x, errors)
+        p = self.members.predictor(schema, inputs).predict(inputs, errors)
+        return dataclasses.replace(p, index=schema.row_index(x))
+
+    def networks(self) -> list[nnx.Module]:
+        return list(map(nnx.clone, self.members.networks))
+
+    def recalibrate(
+        self, x: Any, y: Any = None, *, recalibration: str | None = None, **how: Any
+    ) -> Any:
+        config = self.members.config
+        config = config.replace(
+            recalibration=recalibration or config.recalibration,
+            splits=config.splits.replace(test_fraction=0.0),
+        )
+        members = self.members._replace(config=config)
+        data = members.read(x, y, **how)
+        return _judged(members, data, members.split(data))
+
+    def tested(self, x: Any, y: Any = None, *, coverage: float = 0.9, **how: Any) -> Any:
+        data, splits = self.members.read(x, y, **how), self.members.config.splits
+        dependence = splits.dependence(data)
+        rows = dependence.shuffled(data.usable, np.random.default_rng(self.members.config.seed))
+        return _judged(
+            self.members, data, Split(NO_ROWS, NO_ROWS, rows, splits, dependence), coverage
+        )
+
+
+def _judged(members: Members, data: Dataset, split: Split, coverage: float = 0.9) -> Model:
+    """The last two steps of a fit."""
+    predictor = members.predictor_for(data, split)
+    calibration = calibrate(predictor, data, split)
+    evaluation = evaluate(predictor, calibration, data, split, coverage=coverage)
+    warn(evaluation.notes, stacklevel=3)
+    provenance = provenance_of(predictor.config, data, None, members.networks)
+    return Model(predictor, calibration, evaluation, provenance)
+
+
 def load(
     path: StrPath,
     *,
@@ -274,7 +371,9 @@ def load(
 
     For a network, likelihood or method of your own, pass it again, or let `trust_code` import it
     by its saved name, which runs its module. Code that predicts otherwise than it did is refused.
+    The network may also be a module of the same architecture, whose own weights are not used.
     """
+    network = Blank.like(network) if isinstance(network, nnx.Module) else network
     given = {"network": network, "likelihood": likelihood, "method": method}
     given = {name: value for name, value in given.items() if value is not None}
     return Model(*serialise.from_run(read_run(path), str(path), given, trust_code=trust_code))
