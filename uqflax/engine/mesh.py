@@ -246,7 +246,7 @@ def mesh_to_hold(
 def place(weights: Any, hardware: Hardware, partitioning: Partitioning) -> Any:
     """One network's arrays on the devices, for `jax.jit`: sharded if one device cannot hold them.
 
-    Results computed from them may span hosts, so read those with `fetch`.
+    It works inside compiled code too. Results may span hosts, so read those with `fetch`.
     """
     mesh, _ = mesh_to_hold(None, weights, hardware, partitioning)
     is_whole = MODEL_AXIS not in mesh.shape
@@ -269,6 +269,8 @@ def put(
 
 def put_as(array: Any, sharding: NamedSharding) -> jax.Array:
     """`put` for one array. `jax.device_put` would have the hosts compare their copies of it."""
+    if isinstance(array, jax.core.Tracer):
+        return jax.lax.with_sharding_constraint(array, sharding)
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding, may_alias=True)
     array = np.asarray(array)
