@@ -147,9 +147,9 @@ def test_images_of_varying_size_must_be_resized(tmp_path):
 
 def test_the_second_read_comes_from_the_cache(toy, cache, monkeypatch):
     read(toy)
-    monkeypatch.delattr(reader, "_decode")
+    monkeypatch.delattr(reader.PreparedSplit, "_decode")
     np.testing.assert_array_equal(read(toy)[0], IMAGES)
-    assert [file.suffix for file in cache.iterdir()] == [".npz"]
+    assert [file.suffix for file in cache.glob("data/*/*")] == [".npy"]
 
 
 def test_the_cache_leaves_its_directory_fit_for_compiled_programs(toy, cache):
@@ -170,7 +170,7 @@ def test_the_cache_tells_versions_directories_and_preparations_apart(toy, tmp_pa
 
 def test_a_damaged_cache_is_made_again(toy, cache):
     read(toy)
-    (file,) = cache.iterdir()
+    (file,) = cache.glob("data/*/*")
     file.write_bytes(file.read_bytes().replace(IMAGES[0].tobytes(), IMAGES[1].tobytes()))
     np.testing.assert_array_equal(read(toy)[0], IMAGES)
 

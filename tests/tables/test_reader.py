@@ -134,15 +134,13 @@ def test_a_long_word_is_read(read):
     assert read(f"kind,y\np,1\n{word},2\n").frame["kind"].tolist() == ["p", word]
 
 
-def test_files_that_unpack_past_memory_are_refused(tmp_path, monkeypatch):
+def test_text_and_sheets_that_unpack_past_memory_are_refused(tmp_path, monkeypatch):
     zeros = np.zeros(100_000)
-    np.savez_compressed(tmp_path / "a.npz", a=zeros)
-    pd.DataFrame({"a": zeros}).to_parquet(tmp_path / "a.parquet")
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"a\n" + b"0\n" * len(zeros)))
     workbook(tmp_path / "a.xlsx", runs=[[0] * 50] * 200)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000))
     monkeypatch.setattr(reader, "BLOCK", 50_000)
-    for name in ("a.npz", "a.parquet", "a.csv.gz", "a.xlsx"):
+    for name in ("a.csv.gz", "a.xlsx"):
         with pytest.raises(InputError, match="memory holds"):
             read_table(tmp_path / name)
 

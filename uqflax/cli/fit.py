@@ -4,8 +4,8 @@ uqflax fit --data=runs.csv --target=a,b --workdir=out
 uqflax fit --config=configs/nbody.py --config.members=20 --workdir=out
 uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3 --workdir=out
 
-  --data            A CSV, TSV, XLSX, Parquet or NPZ file; a directory with x.npy and y.npy;
-                    example:nbody; or tfds:NAME or tfds:NAME:SPLIT.
+  --data            A CSV, TSV, XLSX, Parquet or NPZ file, or a directory of Parquet or .npy files,
+                    on disk or at gs://...; example:nbody; or tfds:NAME or tfds:NAME:SPLIT.
   --target          The columns to predict.
   --features        The input columns; by default every usable one.
   --task            One of regression, classification. By default, as the target looks.
@@ -32,7 +32,7 @@ import os
 from uqflax.cli.flags import Common, Flag, Unparsed, Values, build, flags_of, parse_value, values_of
 from uqflax.cli.printing import print_fit, say
 from uqflax.data.dataset import Dataset
-from uqflax.data.sources import Source
+from uqflax.data.sources import Source, Wanted
 from uqflax.data.splits import Splits
 from uqflax.engine.hosts import is_first_host, join_hosts
 from uqflax.engine.loop import Runtime
@@ -47,9 +47,10 @@ from uqflax.model.migration import began_in_format_1
 from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
 from uqflax.model.store import Saving
 from uqflax.options import Options, option
-from uqflax.tables.names import few, listing
+from uqflax.tables.names import few, listing, match
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
+from uqflax.tables.table import Table
 from uqflax.tracking import Tracking
 
 
@@ -113,15 +114,22 @@ def _fit(values: Values) -> str:
 
 def read_data(values: Values) -> Dataset:
     config, reading = _base_config(values), build(Reading, values)
-    x, y = build(Source, values, ["data"]).open(reading)
-    return config.read(x, y, columns=build(Columns, values), reading=reading)
+    columns = build(Columns, values)
+    wanted = Wanted.for_fit(columns, config.splits.groups, "network" in config.own_code())
+    x, y = build(Source, values, ["data"]).open(reading, wanted)
+    if not isinstance(x, Table):  # The arrays have been chosen, and what is left is beside y.
+        beside = getattr(y, "columns", ())
+        columns = columns.replace(
+            features=(), drop=[name for name in columns.drop if match(name, beside)]
+        )
+    return config.read(x, y, columns=columns, reading=reading)
 
 
 def read_test_data(values: Values, data: Dataset) -> Dataset | None:
     """The rows of any --test_data, read as `data` were."""
     if not (name := build(Common, values).test_data):
         return None
-    x, y = build(Source, values | {"data": name}).open(data.schema.reading)
+    x, y = build(Source, values | {"data": name}).open(data.schema.reading, data.schema)
     return Dataset.read_like(data.schema, x, y)
 
 
@@ -162,7 +170,9 @@ def print_data(name: str, data: Dataset) -> None:
         f"{f.name!r} ({len(f.categories)} categories)" if f.categories else repr(f.name)
         for f in schema.features
     ]
-    say(f"  Features  {few(features, 30)}" if features else f"  Inputs    {schema.shape}")
+    arrays = [f"{'/'.join(a.keys)} {a.dtype}{list(a.shape)}".strip() for a in schema.raw]
+    inputs = few(arrays, 30) or schema.shape
+    say(f"  Features  {few(features, 30)}" if features else f"  Inputs    {inputs}")
     if schema.errors:
         say(f"  Errors    {listing(schema.errors)}")
     if gaps := [feature.name for feature in schema.features if feature.has_missing]:

@@ -7,11 +7,14 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
+from uqflax.data.inputs import take_rows
 from uqflax.data.repeats import Features, numbered
+from uqflax.data.scaling import row_chunks
 from uqflax.data.serial import SearchData, Serial, examine_by_time, few_outcomes, search_rows
 from uqflax.errors import InputError
 from uqflax.tables.containers import as_array, require_same_rows
 from uqflax.tables.kinds import DATES, dates_of
+from uqflax.tables.memory import concatenate
 from uqflax.tables.names import find_columns
 from uqflax.tables.roles import DROPPED
 
@@ -161,10 +164,14 @@ def _raw_matrix(data: Dataset) -> tuple[np.ndarray, Features | None]:
 
     Ids make a poor model for the test of order, but even a poor one raises no false alarm.
     """
-    arrays = [array.reshape(len(array), -1) for array in jax.tree.leaves(data.x)]
-    width = sum(array.shape[1] for array in arrays)
+    width = sum(array[0].size for array in jax.tree.leaves(data.x))
     step = -(-width // RAW_VALUES)
-    x = np.hstack([array[:, ::step].astype(float) for array in arrays])
+
+    def sample(rows: slice) -> np.ndarray:
+        parts = jax.tree.leaves(take_rows(data.x, rows))
+        return np.hstack([part.reshape(len(part), -1)[:, ::step].astype(float) for part in parts])
+
+    x = concatenate(map(sample, row_chunks(len(data), width)), 8 * len(data) * width / step)
     return x, Features(lambda rows: x[rows], np.zeros(width, bool)) if step == 1 else None
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 from scipy import special
 
 from uqflax.data.scaling import CHUNK_VALUES, nan_outside, row_chunks
+from uqflax.tables.memory import concatenate
 
 HANDFUL, SHARE = 10, 0.01  # The greater of these may be outliers at each end of a column...
 MOST_SHARE = 0.05  # ...but never a greater share than this.
@@ -22,6 +23,7 @@ TAIL_LENGTHS = 7  # in typical gaps between the two furthest values, on a log sc
 TAIL_ROWS = 5, 30  # the least and the most that measure a tail
 TAIL_PART = 6  # They are this part of the rows on their side.
 SAMPLE_ROWS = 4096
+SAFETY = 2.5  # times the 41 rows that such a sample should have among the furthest 1%
 LEAST_ROWS = 3  # that can show far values to be real
 CHANCE = 1e-3  # that ordinary targets seem to stand apart
 MILD = 5  # A network copes with a column whose sd the far values multiply by up to this.
@@ -162,7 +164,8 @@ def _by_row(values: np.ndarray, ufunc: np.ufunc) -> np.ndarray:
     parts = (values[part] for part in row_chunks(len(values), values[0].size))
     # NumPy reduces a contiguous last axis many times faster.
     flat = (part.reshape(len(part), -1, values.shape[-1]).swapaxes(1, 2).copy() for part in parts)
-    return np.concatenate([ufunc.reduce(part, axis=-1) for part in flat])
+    size = len(values) * values.shape[-1] * values.itemsize
+    return concatenate((ufunc.reduce(part, axis=-1) for part in flat), size)
 
 
 def _candidates(lows: np.ndarray, highs: np.ndarray, most: int) -> dict[int, tuple[_End, _End]]:
@@ -207,10 +210,12 @@ def _samples(lows: np.ndarray, highs: np.ndarray) -> list[np.ndarray]:
 def _suspects(
     lows: np.ndarray, highs: np.ndarray, samples: list[np.ndarray], most: int
 ) -> dict[int, tuple[_End, _End]]:
-    """The columns that reach far past their middle nine tenths, each with its two ends."""
+    """The columns that reach far past the bulk of their values, each with its two ends."""
     (rows, width), (below, above) = lows.shape, samples
     known = np.count_nonzero(~np.isnan(above), axis=1)  # NaN is sorted last.
-    inner = np.arange(width), np.maximum(known - 1 - (MOST_SHARE * known).astype(int), 0)
+    # The sample's bulk must end short of the `most` furthest rows, whichever rows it has.
+    beyond = np.minimum(MOST_SHARE * known, SAFETY * most * above.shape[1] / rows)
+    inner = np.arange(width), np.maximum(known - 1 - beyond.astype(int), 0)
     low, high = -below[inner], above[inner]
     least, greatest = np.fmin.reduce(lows), np.fmax.reduce(highs)
     is_far = (greatest - high > high - low) | (low - least > high - low)
@@ -229,6 +234,8 @@ def _suspects(
 
 def _greatest(values: np.ndarray, columns: np.ndarray, sign: int, count: int) -> np.ndarray:
     """(columns, up to count) the greatest of `sign * values`, in falling order; then any NaN."""
+    if len(groups := row_chunks(len(columns), count)) > 1:
+        return np.vstack([_greatest(values, columns[group], sign, count) for group in groups])
     kept, size = np.empty((len(columns), 0)), max(4 * count, CHUNK_VALUES // len(columns))
     for start in range(0, len(values), size):
         kept = np.hstack([kept, -sign * values[start : start + size, columns].T.astype(float)])

@@ -6,7 +6,9 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from uqflax.data.scaling import row_chunks
+from uqflax.data.scaling import CACHED_VALUES, row_chunks
+from uqflax.tables.kinds import MAX_CATEGORIES
+from uqflax.tables.memory import is_large, is_mapped
 
 CHANCE_FACTOR = 4  # A combination may be this many times as common as its values make it.
 COMMON_SHARE = 0.15  # of the rows. New rows will have a value as common as this too.
@@ -55,7 +57,7 @@ def find_repeats(
     cluster = _near_rows(x, rows[first], outcomes[first], features) if has_distances else None
     if cluster is not None:
         return cluster[setting], True
-    if features is None or len(first) == len(rows):
+    if features is None or len(first) == len(rows) or _are_too_many(x, first):
         return setting, False
     recurs = _bound_to_recur(features.codes(rows[first]), np.bincount(setting), features.is_label)
     return numbered(np.where(recurs[setting], -1 - np.arange(len(rows)), setting))[0], False
@@ -72,8 +74,10 @@ def hash_rows(values: np.ndarray) -> np.ndarray:
     width = values[0].size
     odd = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
     hashes = np.empty(len(values), np.uint64)
-    for part in row_chunks(len(values), width):
-        plain = np.nan_to_num(values[part].reshape(-1, width).astype(float), nan=np.inf) + 0.0
+    for part in row_chunks(len(values), width, CACHED_VALUES):
+        plain = values[part].reshape(-1, width).astype(float) + 0.0
+        if not np.isfinite(plain).all():
+            plain = np.nan_to_num(plain, nan=np.inf)
         bits = plain.view(np.uint64)
         mixed = (bits ^ (bits >> 32)) * odd
         hashes[part] = ((mixed ^ (mixed >> 29)) * odd).sum(axis=1)
@@ -118,6 +122,11 @@ class Sketch(NamedTuple):
         return out
 
 
+def _are_too_many(x: np.ndarray, rows: np.ndarray) -> bool:
+    """Whether these rows of inputs that are on disk must stay there."""
+    return is_mapped(x) and is_large(4 * 8 * len(rows) * x[0].size)  # as a few float64 copies
+
+
 def _near_rows(
     x: np.ndarray, rows: np.ndarray, outcomes: np.ndarray, features: Features | None
 ) -> np.ndarray | None:
@@ -132,7 +141,7 @@ def _near_rows(
         return None
     cluster = -1 - np.arange(len(rows))
     cluster[is_complete], reach = found
-    if is_complete.all():
+    if is_complete.all() or _are_too_many(x, rows):
         return cluster
 
     from scipy.spatial import KDTree  # slow to import
@@ -265,6 +274,8 @@ def _are_repeats(
     if features is None:
         return True
     is_close = apart(*(x[rows[side]] for side in pairs)).max() < INPUTS_APART
+    if len(leaders) > 2 * (MAX_CATEGORIES + 1):  # No label has enough values to name them.
+        return is_close
     return is_close and not _labels_decide(features.codes(rows[leaders])[:, features.is_label])
 
 

@@ -1,12 +1,13 @@
 """Standardisation of inputs and targets, in float64 and from training rows alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 CHUNK_VALUES = 1 << 20  # bounds the float64 temporaries
+CACHED_VALUES = 1 << 16  # so few that those stay in a core's cache
 
 Array = Any  # of NumPy or JAX. The diagnostics import this file, and must not import JAX.
 
@@ -43,17 +44,28 @@ class Scaler(NamedTuple):
         rows = np.sort(rows)  # A file is read fastest in order.
         parts = [rows[part] for part in row_chunks(len(rows), values[0].size)]
 
-        def over_rows(ufunc: np.ufunc, function: Callable) -> np.ndarray:
-            chunks = (values[part].reshape(-1, values.shape[-1]) for part in parts)
-            counted = (nan_outside(chunk.astype(float), within) for chunk in chunks)
-            return ufunc.reduce([ufunc.reduce(function(chunk)) for chunk in counted])
+        def chunks() -> Iterator[np.ndarray]:
+            for part in parts:
+                yield nan_outside(values[part].reshape(-1, values.shape[-1]).astype(float), within)
 
-        low, high = (np.nan_to_num(over_rows(f, np.asarray)) for f in (np.fmin, np.fmax))
+        def total(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+            # Sums of values mapped to [0, 1] cannot overflow, and a constant column stays exact.
+            sums = []
+            for chunk in chunks():
+                terms = function(np.divide(np.subtract(chunk, low, out=chunk), span, out=chunk))
+                sums.append((np.nan_to_num(terms) if has_gaps else terms).sum(axis=0))
+            return np.add.reduce(sums)
+
+        # Three passes, since the values may be on disk.
+        low, high, count = np.full((3, values.shape[-1]), [[np.nan], [np.nan], [0]])
+        for chunk in chunks():
+            low, high = np.fmin(low, np.fmin.reduce(chunk)), np.fmax(high, np.fmax.reduce(chunk))
+            count += len(chunk) - np.isnan(chunk).sum(axis=0)
+        has_gaps = count.min() < len(rows) * values[0].size // values.shape[-1]
+        low, high, count = np.nan_to_num(low), np.nan_to_num(high), np.maximum(count, 1)
         span = np.where(high > low, high - low, 1.0)
-        count = np.maximum(over_rows(np.add, lambda c: ~np.isnan(c)), 1)
-        # Sums of values mapped to [0, 1] cannot overflow, and a constant column stays exact.
-        mean = over_rows(np.add, lambda c: np.nan_to_num((c - low) / span)) / count
-        squares = over_rows(np.add, lambda c: np.nan_to_num((c - low) / span - mean) ** 2)
+        mean = total(lambda unit: unit) / count
+        squares = total(lambda unit: (unit - mean) ** 2)
         shift = low + span * mean
         scale = np.where(high > low, span * np.sqrt(squares / count), np.inf)
         if skip is None:
@@ -93,7 +105,7 @@ class Scaler(NamedTuple):
     def to_float32(self, values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         """Standardise in float64, then cast, a chunk of rows at a time. NaN stays NaN."""
         out = np.empty(values.shape, np.float32) if out is None else out
-        for part in row_chunks(len(values), values[0].size):
+        for part in row_chunks(len(values), values[0].size, CACHED_VALUES):
             # Far beyond any real input, and low enough that a network's sums stay finite.
             out[part] = np.clip(self.apply(values[part]), -1e15, 1e15)
         return out
@@ -124,8 +136,8 @@ def nan_outside(values: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:
     return np.where((values < bounds[0]) | (values > bounds[1]), np.nan, values)
 
 
-def row_chunks(rows: int, values_per_row: int) -> list[slice]:
-    size = max(1, CHUNK_VALUES // values_per_row)
+def row_chunks(rows: int, values_per_row: int, most: int | None = None) -> list[slice]:
+    size = max(1, (most or CHUNK_VALUES) // values_per_row)
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 

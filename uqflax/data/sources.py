@@ -1,20 +1,26 @@
-"""What `--data` can name: a table, images in an NPZ file, a directory of arrays, or a TFDS set."""
+"""What `--data` can name: a table, or arrays in an NPZ file, a directory or a TFDS set."""
 
 import re
+from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
+from flax import traverse_util
 
+from uqflax.data.inputs import Inputs
 from uqflax.data.schema import Schema
-from uqflax.data.tfds import read_tfds, resize_square
+from uqflax.data.tfds import PreparedSplit, resize_square
 from uqflax.errors import InputError
 from uqflax.options import Options, option
+from uqflax.tables.cache import local_copy
 from uqflax.tables.containers import decode_bytes
-from uqflax.tables.names import listing
+from uqflax.tables.memory import concatenate
+from uqflax.tables.names import listing, match
 from uqflax.tables.reader import Reading, arrays_in, as_table, read_table
+from uqflax.tables.roles import Columns
 from uqflax.tables.table import Table
 
 EXAMPLES = resources.files("uqflax.data") / "examples"
@@ -22,7 +28,46 @@ NPZ = re.compile(r"(?P<path>.*\.npz)(:(?P<split>\w+))?", re.IGNORECASE)
 SPLITS = "train|test|val|valid|validation"
 CLASS_NAMES = "class_names"
 
+Arrays: TypeAlias = dict[str, np.ndarray]
 Targets: TypeAlias = pd.DataFrame | pd.Series | np.ndarray | None
+
+
+class Wanted(NamedTuple):
+    """What is known of the roles of a source's arrays, by the names of arrays or of columns."""
+
+    inputs: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()  # which are neither
+    as_dict: bool | None = False  # None leaves it to the arrays
+    required: tuple[str, ...] = ()  # that are an error if they are absent
+
+    @classmethod
+    def for_fit(cls, columns: Columns, groups: Any = None, own_network: bool = False) -> Self:
+        """Only a network of the user's own can take a dict."""
+        others = *columns.errors, *columns.drop, *([groups] if isinstance(groups, str) else [])
+        as_dict, required = None if own_network else False, columns.features + columns.drop
+        return cls(columns.features, columns.target, others, as_dict, required)
+
+    @classmethod
+    def like(cls, schema: Schema) -> Self:
+        """What a fit took."""
+        arrays = tuple("/".join(spec.keys) for spec in schema.raw if spec.keys)
+        inputs = arrays or tuple(feature.name for feature in schema.features)
+        return cls(inputs, schema.targets, (*schema.errors, *schema.left_out), bool(arrays))
+
+    def are_dict(self, inputs: Arrays) -> bool:
+        """Several images or sequences cannot be one array, and ids or a mask are no columns."""
+        if self.as_dict is not None or all(array.ndim < 2 for array in inputs.values()):
+            return bool(self.as_dict)
+        if self.inputs:
+            return all(_named([name], inputs, by_column=False) for name in self.inputs)
+        has_ids = any(a.ndim == 2 and a.dtype.kind in "biu" for a in inputs.values())
+        return list(inputs) != ["x"] and (has_ids or sum(a.ndim > 2 for a in inputs.values()) > 1)
+
+    def check(self, arrays: Collection[str], y: Targets) -> None:
+        known = [*arrays, *getattr(y, "columns", ())]
+        if missing := [n for n in self.required if not _named([n], known, by_column=False)]:
+            raise InputError(f"There is no array {missing[0]!r}, only {listing(list(arrays))}.")
 
 
 class Source(Options):
@@ -30,8 +75,8 @@ class Source(Options):
 
     data: str = option(
         "",
-        "A CSV, TSV, XLSX, Parquet or NPZ file; a directory with x.npy and y.npy; example:nbody; "
-        "or tfds:NAME or tfds:NAME:SPLIT.",
+        "A CSV, TSV, XLSX, Parquet or NPZ file, or a directory of Parquet or .npy files, on disk "
+        "or at gs://...; example:nbody; or tfds:NAME or tfds:NAME:SPLIT.",
     )
     data_dir: str = option(
         "", "Where TFDS keeps its data. Default: $TFDS_DATA_DIR, or ~/tensorflow_datasets."
@@ -41,24 +86,33 @@ class Source(Options):
     )
 
     def open(
-        self, reading: Reading, like: Schema | None = None
-    ) -> tuple[Table | np.ndarray, Targets]:
+        self, reading: Reading, wanted: Wanted | Schema | None = None
+    ) -> tuple[Table | Inputs, Targets]:
         """`(x, y)` as `fit` takes them. For a table that holds its targets, y is None."""
         data, size = self.data, self.image_size
+        wanted = Wanted.like(wanted) if isinstance(wanted, Schema) else wanted or Wanted()
         if data.startswith("tfds:"):
-            name, x, labels = read_tfds(data.removeprefix("tfds:"), self.data_dir, size)
-            return x if x.ndim > 2 else as_table({name: x}, reading), labels
-        npz = NPZ.fullmatch(data)
-        if npz and (found := _read_images(npz["path"], npz["split"])):
-            x, y = found
-            return np.stack([resize_square(np.atleast_3d(i), size) for i in x]) if size else x, y
-        if size:
-            raise InputError(f"--image_size is for images, and {data} holds none. Drop it.")
-        if (directory := Path(data).expanduser()).is_dir():
-            return _memory_mapped(directory)
+            split = PreparedSplit(data.removeprefix("tfds:"), self.data_dir)
+            return _read_tfds(split, wanted, size, reading)
         if data.startswith("example:"):
             data = example_path(data.removeprefix("example:"))
-        return read_table(data, reading), None
+        npz = NPZ.fullmatch(data)
+        path = local_copy(npz["path"] if npz else data)
+        # A broken file is left to `read_table` to explain.
+        arrays = (arrays_in(path) or {}) if npz else _memory_mapped(path)
+        split = npz["split"] if npz else None
+        try:
+            found = _inputs_and_targets(arrays, split, wanted, is_directory=not npz)
+            if arrays and not (found or split):
+                found = as_table(arrays, reading), None
+        except InputError as error:
+            raise InputError(f"{data}: {error}") from None
+        x, y = found or (read_table(data, reading), None)
+        if not size:
+            return x, y
+        if getattr(x, "ndim", 0) < 3 or np.ndim(y) > 2:
+            raise _no_images(data)
+        return _resized(x, size), y
 
 
 def load_images(
@@ -66,6 +120,26 @@ def load_images(
 ) -> tuple[Table | np.ndarray, Targets]:
     """`(x, y)` for `fit`, from a TFDS set or an NPZ file that is named as for `--data`."""
     return Source(data=data, data_dir=data_dir, image_size=image_size).open(Reading())
+
+
+def load_arrays(
+    data: str, target: str | Sequence[str] = (), features: Sequence[str] = (), data_dir: str = ""
+) -> tuple[Inputs, Targets]:
+    """`(x, y)` for `fit` with a network of your own, where x is a dict of arrays.
+
+    Args:
+        data: An NPZ file, a directory of .npy files or a TFDS set, named as for `--data`.
+        target: The array to predict. Default: y, or the one that the TFDS set names.
+        features: The arrays of x. Default: all others, or those that the TFDS set names.
+    """
+    columns = Columns(target=target, features=features)
+    wanted = Wanted(columns.features, columns.target, as_dict=True, required=columns.features)
+    x, y = Source(data=data, data_dir=data_dir).open(Reading(), wanted)
+    if isinstance(x, Table):
+        raise InputError(f"{data} is a table, which fit reads by itself.")
+    if columns.target and y is None:
+        raise InputError(f"{data} has no {listing(columns.target)}, only {listing(list(x))}.")
+    return x, y
 
 
 def example_path(name: str) -> str:
@@ -76,31 +150,126 @@ def example_path(name: str) -> str:
     return paths[name]
 
 
-def _memory_mapped(directory: Path) -> tuple[np.ndarray, np.ndarray | None]:
-    """x stays on disk, so it may be larger than memory."""
+def _memory_mapped(directory: Path) -> Arrays:
+    """Any .npy files stay on disk, so they may be larger than memory."""
+    arrays = {}
+    for file in sorted(directory.glob("[!.]*.npy")):
+        try:
+            arrays[file.stem] = np.load(file, mmap_mode="r")
+        except (OSError, ValueError, EOFError):
+            raise InputError(
+                f"Cannot read {file}. Save an array of numbers or text there with np.save."
+            ) from None
+    return arrays
+
+
+def _inputs_and_targets(
+    arrays: Arrays, split: str | None, wanted: Wanted, is_directory: bool
+) -> tuple[Inputs, Targets] | None:
+    """A dict of arrays, or one array that has no columns; and the targets. None for a table."""
+    class_names = arrays.get(CLASS_NAMES)
+    arrays = {name: array for name, array in arrays.items() if name != CLASS_NAMES}
     try:
-        y = np.load(directory / "y.npy") if (directory / "y.npy").exists() else None
-        return np.load(directory / "x.npy", mmap_mode="r"), y
-    except (OSError, ValueError, EOFError):
-        raise InputError(
-            f"{directory} is a directory, so it must hold x.npy and y.npy, as np.save writes them."
-        ) from None
+        arrays = _select_split(arrays, split) if arrays else {}
+    except InputError:
+        if split or any(array.ndim > 2 for array in arrays.values()):
+            raise
+        return None  # The likes of p_test are columns.
+    targets, others = _named(wanted.targets or ["y"], arrays), _named(wanted.others, arrays)
+    names = _named(wanted.inputs, arrays) or [n for n in arrays if n not in targets + others]
+    inputs = {name: arrays[name] for name in names}
+    beside = {n: a for n, a in arrays.items() if n in targets or a.ndim < 3}
 
-
-def _read_images(path: str, split: str | None) -> tuple[np.ndarray, pd.DataFrame | None] | None:
-    """The one array with three axes or more, and the other arrays as columns, if there are any.
-
-    Gives None for any other file, even a broken one, which is left to `read_table` to explain.
-    """
-    arrays = arrays_in(path) or {}
-    if all(array.ndim < 3 for array in arrays.values()):
+    x: Inputs
+    if inputs and (targets or wanted.as_dict) and wanted.are_dict(inputs):
+        used = [name for name in targets + others if name in beside and name not in inputs]
+        x, y = _nested(inputs), _targets({n: arrays[n] for n in used}, wanted, class_names, True)
+    elif is_directory and "x" in inputs and arrays.keys() <= {"x", "y"}:
+        x, y = arrays["x"], np.asarray(arrays["y"]) if "y" in arrays else None
+    elif name := _only_tensor(inputs, is_directory):
+        x = arrays[name]
+        beside.pop(name, None)
+        if odd := [other for other, array in beside.items() if array.shape[:1] != x.shape[:1]]:
+            raise InputError(
+                f"{name!r} has {len(x)} rows, but {odd[0]!r} has shape {arrays[odd[0]].shape}. "
+                "Give it a value for each row, or leave it out."
+            )
+        y = _targets(beside, wanted, class_names)
+    else:
         return None
-    try:
-        class_names = arrays.pop(CLASS_NAMES, None)
-        images, columns = _separate(_select_split(arrays, split))
-        return images, _as_frame(columns, class_names) if columns else None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    wanted.check(arrays, y)
+    return x, y
+
+
+def _only_tensor(inputs: Arrays, is_directory: bool) -> str | None:
+    """The name of the array that has three axes or more, or of a directory's x."""
+    names = [n for n, array in inputs.items() if array.ndim > 2 - (is_directory and n == "x")]
+    if len(names) > 1:
+        raise InputError(
+            f"Just one of {listing(names)} must have three axes or more. Name the others in "
+            "--target or --drop, or give a --network of your own, which takes a dict of arrays."
+        )
+    return names[0] if names else None
+
+
+def _resized(images: np.ndarray, size: int) -> np.ndarray:
+    resized = (resize_square(np.atleast_3d(image), size)[None] for image in images)
+    return concatenate(resized, images.nbytes * size**2 / np.prod(images.shape[1:3]))
+
+
+def _read_tfds(
+    split: PreparedSplit, wanted: Wanted, image_size: int | None, reading: Reading
+) -> tuple[Table | Inputs, Targets]:
+    shapes, (x_keys, y_keys) = split.shapes, split.supervised
+    targets = _named(wanted.targets, shapes) or _named(y_keys, shapes)
+    others = [name for name in _named(wanted.others, shapes) if name not in targets]
+    names = _named(wanted.inputs or x_keys or shapes, shapes)
+    names = [name for name in names if name not in targets + others]
+    is_known = wanted.inputs or (targets and all(_named([key], shapes) for key in x_keys))
+    if not names or not is_known:
+        raise InputError(
+            f"The supervised keys of {split.info.name}, {split.info.supervised_keys or 'none'}, "
+            "are not inputs and a target that hold numbers. Name some of "
+            f"{listing(list(shapes))} in --features and --target."
+        )
+    if image_size and (len(names) > 1 or any(len(shapes[name]) > 1 for name in targets)):
+        raise _no_images(split.info.name)
+    beside = split.read(names, targets + [n for n in others if len(shapes[n]) < 2], image_size)
+    inputs = {name: beside.pop(name) for name in names}
+
+    axes = max(array.ndim for array in inputs.values())
+    is_dict = wanted.are_dict(inputs) or (wanted.as_dict is None and min(axes, len(names)) > 1)
+    y = _targets(beside, wanted._replace(targets=tuple(targets)), None, is_dict)
+    y = y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y
+    if not is_dict and axes < 3:
+        return as_table(inputs, reading), y
+    if not is_dict and len(names) > 1:
+        raise InputError(
+            f"{split.info.name} has the inputs {listing(names)}. Name one in --features, or give "
+            "a --network of your own, which takes a dict of arrays."
+        )
+    wanted.check(shapes, y)
+    return _nested(inputs) if is_dict else inputs[names[0]], y
+
+
+def _named(names: Iterable[str], arrays: Collection[str], by_column: bool = True) -> list[str]:
+    """The arrays that these name: each as itself, as a dict that holds it, or by a column x_0."""
+    found: list[str] = []
+    for name in names:
+        stem = re.sub(r"_\d+$", "", name) if by_column else name
+        array = match(name, arrays) or match(stem, arrays)
+        found += [array] if array else [a for a in arrays if a.startswith(f"{name}/")]
+    return list(dict.fromkeys(found))
+
+
+def _nested(arrays: Arrays) -> Inputs:
+    return traverse_util.unflatten_dict(arrays, sep="/")
+
+
+def _no_images(name: str) -> InputError:
+    return InputError(
+        f"--image_size is for images with one target each, and {name} holds none. Drop it."
+    )
 
 
 def _select_split(arrays: dict[str, np.ndarray], split: str | None) -> dict[str, np.ndarray]:
@@ -117,27 +286,33 @@ def _select_split(arrays: dict[str, np.ndarray], split: str | None) -> dict[str,
     return splits[split]
 
 
-def _separate(arrays: dict[str, np.ndarray]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The inputs, and (rows,) columns. A (rows, k) array `y` is the columns y_0, y_1, ..."""
-    tensors = [name for name, array in arrays.items() if np.ndim(array) >= 3]
-    if len(tensors) != 1:
-        raise InputError(f"Just one of {listing(list(arrays))} must have three axes or more.")
-    images, columns = arrays.pop(tensors[0]), {}
+def _targets(
+    arrays: Arrays, wanted: Wanted, class_names: np.ndarray | None, is_beside_dict: bool = False
+) -> Targets:
+    """The one target as it is, if it may have a value for each position or class.
+
+    Otherwise all the arrays as columns, of which a (rows, k) array `y` gives y_0, y_1, ...
+    """
+    targets = _named(wanted.targets or ["y"], arrays, by_column=False)
+    if len(targets) == 1 and (y := arrays[targets[0]]).shape[1:] not in ((), (1,)):
+        is_numbers = y.ndim == 2 and y.dtype.kind == "f"
+        if wanted.targets or is_beside_dict or not is_numbers:
+            return np.asarray(y)
+    columns = {}
     for name, array in arrays.items():
-        if np.shape(array)[:1] != images.shape[:1]:
-            raise InputError(
-                f"{tensors[0]!r} has {len(images)} rows, but {name!r} has shape {np.shape(array)}. "
-                "Give it a value for each row, or leave it out."
-            )
+        if array.ndim not in (1, 2):
+            raise InputError(f"{name!r} has shape {array.shape}, so it must be the only target.")
         if array.ndim == 1 or array.shape[1] == 1:
-            columns[name] = array.ravel()
+            columns[name] = array if array.ndim == 1 else array[:, 0]
         else:
             columns |= {f"{name}_{i}": column for i, column in enumerate(array.T)}
-    return images, columns
+    if len({len(column) for column in columns.values()}) > 1:
+        raise InputError(f"{listing(list(arrays))} differ in length. Give each one value per row.")
+    return _as_frame(columns, class_names) if columns else None
 
 
 def _as_frame(columns: dict[str, np.ndarray], class_names: np.ndarray | None) -> pd.DataFrame:
-    """Whole numbers beside images are nearly always classes, so they become categories."""
+    """Whole numbers beside such inputs are nearly always classes, so they become categories."""
     frame = pd.DataFrame(
         {n: decode_bytes(pd.Series(column, name=n)) for n, column in columns.items()}
     )

@@ -1,58 +1,131 @@
-"""Classification sets of TensorFlow Datasets, read without TensorFlow and cached as arrays."""
+"""Prepared sets of TensorFlow Datasets, read without TensorFlow and cached as arrays."""
 
-import hashlib
 import io
 import itertools
 import os
 import re
+import shutil
 import struct
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 import pandas as pd
+from flax import traverse_util
 from PIL import Image, ImageOps
 
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.files import resolve
+from uqflax.tables.cache import entry_for, filling, local_copy
+from uqflax.tables.memory import concatenate, is_large
 from uqflax.tables.names import listing
-from uqflax.tables.reader import arrays_in
 
 if TYPE_CHECKING:  # TFDS takes seconds to import.
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
     from tensorflow_datasets.core.utils.shard_utils import FileInstruction
 
 ADDRESS = re.compile(r"(?P<name>[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.[\d*]+\.[\d*]+)?)(:(?P<split>.+))?")
-CACHE_FORMAT = 1  # Raise it whenever the same files would decode to other arrays.
-RECORDS_AT_ONCE = 1024
+CACHE_FORMAT = 2  # Raise it whenever the same files would decode to other arrays.
+RECORDS_AT_ONCE, MOST_THREADS = 128, 8
 PIL_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by channels
 
-Arrays = tuple[np.ndarray, np.ndarray]  # (rows, ...) inputs and (rows,) class indices
 
+class PreparedSplit:
+    """The split that NAME[/CONFIG][:VERSION][:SPLIT] names, in a directory of prepared sets.
 
-def read_tfds(
-    address: str, data_dir: str = "", image_size: int | None = None
-) -> tuple[str, np.ndarray, pd.Series]:
-    """Read "name[/config][:version][:split]" from a directory where it has been prepared.
-
-    Gives the name of the inputs, the (rows, ...) inputs, and their (rows,) labels, which keep
-    the set's order of classes, and are missing where the set withholds them.
+    A nested feature is named by its path, as in "tokens/ids".
     """
-    if not (parts := ADDRESS.fullmatch(address)):
-        raise InputError(
-            f"Cannot read tfds:{address}. Write tfds:NAME or tfds:NAME:SPLIT, as in "
-            "tfds:fashion_mnist:train[:10%]."
+
+    def __init__(self, address: str, data_dir: str = ""):
+        if not (parts := ADDRESS.fullmatch(address)):
+            raise InputError(
+                f"Cannot read tfds:{address}. Write tfds:NAME or tfds:NAME:SPLIT, as in "
+                "tfds:fashion_mnist:train[:10%]."
+            )
+        self.builder = _find_builder(parts["name"], data_dir)
+        self.info, self.split = self.builder.info, parts["split"] or "train"
+        _check_split(self.info, self.split)
+        tensors = traverse_util.flatten_dict(self.info.features.get_tensor_info(), sep="/")
+        # Each feature that holds numbers, and the shape of one row.
+        self.shapes = {
+            n: t.shape for n, t in tensors.items() if np.dtype(t.np_dtype).kind in "biuf"
+        }
+
+    @property
+    def supervised(self) -> tuple[list[str], list[str]]:
+        """The names that the set gives for its inputs and its targets, if any."""
+        inputs, targets, *_ = self.info.supervised_keys or ((), ())
+        return jax.tree.leaves(inputs), jax.tree.leaves(targets)
+
+    def read(
+        self, inputs: Sequence[str], others: Sequence[str], image_size: int | None
+    ) -> dict[str, Any]:
+        """These features as (rows, ...) arrays, which stay on disk if they are large.
+
+        A class label among the `others` is a `pd.Categorical` that keeps the set's order of
+        classes, and is missing where the set withholds it.
+        """
+        entry = entry_for(
+            self.builder.data_dir, CACHE_FORMAT, self.split, inputs, others, image_size
         )
-    builder, split = _find_builder(parts["name"], data_dir), parts["split"] or "train"
-    x_key, y_key = _supervised_keys(builder.info)
-    _check_split(builder.info, split)
-    path = _cache_path(Path(builder.data_dir), split, image_size)
-    x, codes = _cached(path, lambda: _decode(builder, split, image_size))
-    labels = pd.Categorical.from_codes(codes, builder.info.features[y_key].names, ordered=True)
-    return x_key, x, pd.Series(labels, name=y_key)
+        records = _cached(entry, lambda: self._decode(inputs, others, image_size))
+        hold = np.asarray if is_large(records.nbytes) else np.array
+        arrays: dict[str, Any] = {name: hold(records[name]) for name in (*inputs, *others)}
+        for name in others:
+            if isinstance(label := self._feature(name), _tfds().features.ClassLabel):
+                arrays[name] = pd.Categorical.from_codes(arrays[name], label.names, ordered=True)
+        return arrays
+
+    def _feature(self, name: str) -> Any:
+        return _at(self.info.features, name)
+
+    def _decode(
+        self, inputs: Sequence[str], others: Sequence[str], image_size: int | None
+    ) -> np.ndarray:
+        """(rows,) records, with a field for each feature."""
+        tfds, info = _tfds(), self.info
+        # For an input, TFDS would return a palette's indices, or one channel for a grey file.
+        pictures = [
+            name
+            for name in inputs
+            if type(feature := self._feature(name)) is tfds.features.Image
+            and feature.np_dtype == np.uint8
+        ]
+        skipped = {name: tfds.decode.SkipDecoding() for name in pictures}
+        decoders = traverse_util.unflatten_dict(skipped, sep="/") or None
+
+        def decode(record: bytes) -> dict[str, np.ndarray]:
+            example = info.features.deserialize_example_np(record, decoders=decoders)
+            row = {name: _at(example, name) for name in (*inputs, *others)}
+            row |= {name: _pixels(row[name], self.shapes[name][-1]) for name in pictures}
+            row |= {n: resize_square(np.asarray(row[n]), image_size) for n in inputs if image_size}
+            return {name: np.asarray(value) for name, value in row.items()}
+
+        batches = _batches(
+            tfds.builder_from_directory(local_copy(self.builder.data_dir)), self.split, decode
+        )
+        first = next(batches)
+        dtype = np.dtype([(n, a.dtype, a.shape) for n, a in first[0].items()], align=True)
+
+        def as_records(rows: list[dict[str, np.ndarray]]) -> np.ndarray:
+            records = np.zeros(len(rows), dtype)
+            for name, array in first[0].items():
+                if odd := {row[name].shape for row in rows} - {array.shape}:
+                    raise InputError(
+                        f"The values of {name!r} in {info.name} vary in shape, from {array.shape} "
+                        f"to {odd.pop()}. Bring images to one size, as with --image_size=64, and "
+                        "pad sequences when you prepare them."
+                    )
+                records[name] = [row[name] for row in rows]
+            return records
+
+        size = info.splits[self.split].num_examples * dtype.itemsize
+        return concatenate(map(as_records, itertools.chain([first], batches)), size)
 
 
 def resize_square(image: np.ndarray, size: int) -> np.ndarray:
@@ -78,7 +151,7 @@ def _find_builder(name: str, data_dir: str) -> "DatasetBuilder":
     """A builder made from local files alone, which therefore cannot download."""
     tfds = _tfds()
     given = data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets"
-    directory = str(Path(given).expanduser().resolve())
+    directory = str(resolve(given))
     try:
         return tfds.core.read_only_builder.builder_from_files(name, data_dir=directory)
     except tfds.core.DatasetNotFoundError:
@@ -90,17 +163,10 @@ def _find_builder(name: str, data_dir: str) -> "DatasetBuilder":
         ) from None
 
 
-def _supervised_keys(info: "DatasetInfo") -> tuple[str, str]:
-    kinds, keys = _tfds().features, info.supervised_keys
-    if keys and len(keys) == 2 and all(isinstance(k, str) and k in info.features for k in keys):
-        x, y = (info.features[key] for key in keys)
-        is_array = isinstance(x, kinds.Image) or type(x) in (kinds.Tensor, kinds.Scalar)
-        if is_array and np.dtype(x.np_dtype).kind in "biuf" and isinstance(y, kinds.ClassLabel):
-            return keys
-    raise InputError(
-        f"The supervised keys of {info.name}, {keys or 'none'}, are not an image or a tensor of "
-        "numbers and a class label. Save the arrays that you need as an NPZ file."
-    )
+def _at(nested: Any, name: str) -> Any:
+    for key in name.split("/"):
+        nested = nested[key]
+    return nested
 
 
 def _check_split(info: "DatasetInfo", split: str) -> None:
@@ -115,44 +181,34 @@ def _check_split(info: "DatasetInfo", split: str) -> None:
         raise InputError(f"The split {split!r} of {info.name} has no rows. Take a larger part.")
 
 
-def _decode(builder: "DatasetBuilder", split: str, image_size: int | None) -> Arrays:
-    tfds, info = _tfds(), builder.info
-    x_key, y_key = info.supervised_keys
-    feature = info.features[x_key]
-    is_picture = isinstance(feature, tfds.features.Image) and feature.np_dtype == np.uint8
-    # TFDS would return a palette's indices, or one channel for a grey file among colour ones.
-    decoders = {x_key: tfds.decode.SkipDecoding()} if is_picture else None
-    inputs: list[np.ndarray] = []
-    codes = []
-    for record in _records(builder, split):
-        example = info.features.deserialize_example_np(record, decoders=decoders)
-        x = _pixels(example[x_key], feature.shape[-1]) if is_picture else np.asarray(example[x_key])
-        inputs.append(resize_square(x, image_size) if image_size else x)
-        codes.append(example[y_key])
-        if inputs[-1].shape != inputs[0].shape:
-            raise InputError(
-                f"The inputs of {info.name} vary in shape, from {inputs[0].shape} to {x.shape}. "
-                "Bring images to one size, as with --image_size=64."
-            )
-    return np.stack(inputs), np.array(codes, np.int64)
-
-
 def _pixels(encoded: bytes, channels: int | None) -> np.ndarray:
     with Image.open(io.BytesIO(encoded)) as image:
         return np.atleast_3d(np.asarray(image.convert(PIL_MODES[channels or 3])))
 
 
-def _records(builder: "DatasetBuilder", split: str) -> Iterator[bytes]:
-    """The serialised examples of a split, in TFDS's order."""
+def _batches(builder: "DatasetBuilder", split: str, decode: Callable) -> Iterator[list]:
+    """The decoded examples of a split, in TFDS's order."""
     tfds = _tfds()
     if builder.info.file_format in (tfds.core.FileFormat.TFRECORD, None):
         for part in builder.info.splits[split].file_instructions:
-            yield from itertools.islice(_tfrecords(part), part.skip, part.skip + part.take)
+            records = itertools.islice(_tfrecords(part), part.skip, part.skip + part.take)
+            while batch := list(map(decode, itertools.islice(records, RECORDS_AT_ONCE))):
+                yield batch
         return
-    raw = tfds.decode.DeserializeMethod.RAW_BYTES
-    source = builder.as_data_source(split, deserialize_method=raw)
-    for start in range(0, len(source), RECORDS_AT_ONCE):
-        yield from source.__getitems__(list(range(len(source))[start : start + RECORDS_AT_ONCE]))
+
+    import grain  # slow to import
+
+    source = builder.as_data_source(
+        split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
+    )
+
+    def read(start: int) -> list:
+        rows = range(len(source))[start : start + RECORDS_AT_ONCE]
+        return list(map(decode, source.__getitems__(list(rows))))
+
+    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    batches = grain.MapDataset.range(0, len(source), RECORDS_AT_ONCE).map(read)
+    yield from batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
 
 
 def _tfrecords(part: "FileInstruction") -> Iterator[bytes]:
@@ -172,24 +228,22 @@ def _tfrecords(part: "FileInstruction") -> Iterator[bytes]:
             yield read(length + 4)[:length]
 
 
-def _cache_path(prepared: Path, split: str, image_size: int | None) -> Path:
-    """Named by all that decides the arrays, so a set that is prepared again is read again."""
-    files = [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in sorted(prepared.iterdir())]
-    key = repr((CACHE_FORMAT, str(prepared), files, split, image_size))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return home / "uqflax" / f"{hashlib.sha256(key.encode()).hexdigest()}.npz"
-
-
-def _cached(path: Path, compute: Callable[[], Arrays]) -> Arrays:
-    if (saved := arrays_in(path) or {}).keys() == {"x", "codes"}:
-        return saved["x"], saved["codes"]
-    x, codes = compute()  # It is absent, or fails its checksum.
+def _cached(entry: Path, decode: Callable[[], np.ndarray]) -> np.ndarray:
+    """The entry holds one file, which is named by its checksum."""
+    for file in entry.glob("*.npy"):
+        if file.stat().st_size and _checksum(np.memmap(file, mode="r")) == file.stem:
+            return np.load(file, mmap_mode="r")
+    shutil.rmtree(entry, ignore_errors=True)
+    records = decode()
     try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)  # as the compile cache needs it
-        with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as directory:
-            np.savez(temporary := Path(directory, path.name), x=x, codes=codes)
-            temporary.replace(path)
+        with filling(entry) as directory:
+            np.save(file := directory / "records.npy", records)
+            file.rename(file.with_stem(_checksum(np.memmap(file, mode="r"))))
     except OSError as error:
-        message = f"Cannot cache in {path.parent}: {error.strerror}. Set XDG_CACHE_HOME."
+        message = f"Cannot cache in {entry.parent}: {error.strerror}. Set XDG_CACHE_HOME."
         warnings.warn(message, UqflaxWarning, stacklevel=2)
-    return x, codes
+    return records
+
+
+def _checksum(content: Any) -> str:
+    return f"{zlib.crc32(content):08x}"

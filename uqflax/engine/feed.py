@@ -15,12 +15,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from uqflax.data.inputs import Inputs, take_rows
-from uqflax.data.scaling import Scaler
-from uqflax.engine.mesh import Hardware, aligned_empty, spread_rows
+from uqflax.data.scaling import CACHED_VALUES, Scaler, row_chunks
+from uqflax.engine.mesh import Hardware, aligned_empty, host_memory, spread_rows
 from uqflax.engine.task import ORDER_KEY, Batch, Replica, Task
 from uqflax.errors import InputError
 
 SHUFFLE_ROUNDS = 12
+HOST_SHARE = 0.4  # of its memory, that the inputs may take on their way to the devices
 
 
 class DeviceData(NamedTuple):
@@ -93,7 +94,7 @@ class StreamedData:
         @functools.cache  # The devices of a data axis ask for the same rows.
         def read_shard(first: int | None) -> list[np.ndarray]:
             rows = self.rows[local_tasks[first][:, None], local_positions[first]]
-            leaves = jax.tree.leaves(self.convert(take_rows(self.x, rows.ravel())))
+            leaves = self._converted(rows.ravel())
             return [leaf.reshape(*rows.shape, *leaf.shape[1:]) for leaf in leaves]
 
         def assemble(number: int, leaf: np.ndarray) -> jax.Array:
@@ -107,6 +108,16 @@ class StreamedData:
         return jax.tree.unflatten(
             structure, [assemble(number, leaf) for number, leaf in enumerate(leaves)]
         )
+
+    def _converted(self, rows: np.ndarray) -> list[np.ndarray]:
+        """These rows of each array. They are read a few at a time, and converted while in cache."""
+        likes = jax.tree.leaves(self.first_row)
+        leaves = [aligned_empty((len(rows), *a.shape[1:]), a.dtype) for a in likes]
+        for part in row_chunks(len(rows), sum(a.size for a in likes), CACHED_VALUES):
+            chunk = self.convert(jax.tree.map(lambda a, at=rows[part]: a[at], self.x))
+            for leaf, values in zip(leaves, jax.tree.leaves(chunk), strict=True):
+                leaf[part] = values
+        return leaves
 
 
 def data_for(x: Inputs, tasks: Sequence[Task], hardware: Hardware) -> DeviceData | StreamedData:
@@ -130,7 +141,9 @@ def data_for(x: Inputs, tasks: Sequence[Task], hardware: Hardware) -> DeviceData
 
 def is_streamed(x: Inputs, hardware: Hardware) -> bool:
     """Whether these inputs stay off the devices."""
-    return _device_bytes(x) > hardware.memory / 2 if hardware.stream is None else hardware.stream
+    if hardware.stream is not None:
+        return hardware.stream
+    return _device_bytes(x) > min(hardware.memory / 2, HOST_SHARE * host_memory())
 
 
 def scan_batches(

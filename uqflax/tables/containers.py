@@ -216,7 +216,8 @@ def _from_columns(columns: Mapping[Any, Any]) -> pd.DataFrame:
         part = part.sort_index(axis=1) if _column_numbers(part) else part
         labels = column_names(part, key) or range(require_table_shape(part, key).shape[-1])
         names = [key] if part.ndim == 1 else [f"{key}_{label}" for label in labels]
-        frames.append(pd.DataFrame(part).set_axis(names, axis=1).reset_index(drop=True))
+        frame = pd.DataFrame(part, copy=False)
+        frames.append(frame.set_axis(names, axis=1).reset_index(drop=True))
     if len({len(frame) for frame in frames}) > 1:
         lengths = ", ".join(f"{key} has {len(part)}" for key, part in parts.items())
         raise InputError(f"The arrays differ in length ({lengths}). Give each one value per row.")

@@ -1,4 +1,4 @@
-"""Open a file or a container as a `Table`. What would not fit in memory is refused first."""
+"""Open a file or a container as a `Table`. Text too large for memory is refused first."""
 
 import csv
 import gzip
@@ -6,17 +6,15 @@ import io
 import math
 import os
 import re
+import shutil
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import IO, Any, Literal
 
 import charset_normalizer
 import numpy as np
-import pandas as pd
-import psutil
 import pyarrow as pa
-import pyarrow.parquet
 from python_calamine import (
     CalamineError,
     CalamineSheet,
@@ -27,9 +25,12 @@ from python_calamine import (
 
 from uqflax.errors import InputError
 from uqflax.options import Options, option
+from uqflax.tables.cache import local_copy
 from uqflax.tables.delimited import read_delimited
+from uqflax.tables.memory import is_large, mapped, memory_limit, scratch_file
 from uqflax.tables.names import listing, match, suggest, tidy
 from uqflax.tables.notation import Notation
+from uqflax.tables.parquet import read_parquet
 from uqflax.tables.table import Table
 
 OTHER_FORMATS = ".xls .ods .json .jsonl .npy .h5 .hdf5 .fits .zip".split()  # noqa: SIM905
@@ -82,19 +83,24 @@ def as_table(data: Any, reading: Reading = GUESS, prefix: Literal["x", "y"] = "x
 
 
 def read_table(path: str | os.PathLike[str], reading: Reading = GUESS) -> Table:
-    """Read Parquet, NPZ, a sheet of a workbook, or delimited text, which may be gzipped."""
-    path = Path(path).expanduser()
-    suffix = path.suffix.lower()
+    """Read Parquet, NPZ, a sheet of a workbook, or delimited text, which may be gzipped.
+
+    The path may be in a bucket, and may be a directory of Parquet files.
+    """
+    workbook = WORKBOOK.fullmatch(os.fspath(path))
+    file = local_copy(workbook["path"] if workbook else path)
+    suffix = file.suffix.lower()
     try:
+        if suffix in (".parquet", ".pq") or file.is_dir():
+            frame, is_on_disk = read_parquet(file)
+            return Table.from_frame(frame, _notation(reading)).replace(is_on_disk=is_on_disk)
         if suffix in OTHER_FORMATS:
             raise InputError(f"{suffix} files are not read. Save it as CSV, XLSX, Parquet or NPZ.")
-        if workbook := WORKBOOK.fullmatch(str(path)):
-            return _read_sheet(Path(workbook["path"]), workbook["sheet"], reading)
-        if suffix in (".parquet", ".pq"):
-            return Table.from_frame(_read_parquet(path), _notation(reading))
+        if workbook:
+            return _read_sheet(file, workbook["sheet"], reading)
         if suffix == ".npz":
-            return as_table(_read_npz(path), reading)
-        text, encoding = _decode(_read_bytes(path), reading.encoding)
+            return as_table(_read_npz(file), reading)
+        text, encoding = _decode(_read_bytes(file), reading.encoding)
         table = read_delimited(text, _notation(reading), reading.delimiter, reading.header_row)
         return table.replace(encoding=encoding)
     except InputError as error:
@@ -170,7 +176,8 @@ def _decode(raw: bytes | bytearray, encoding: str | None) -> tuple[str, str]:
 
 def _read_sheet(path: Path, name: str | None, reading: Reading) -> Table:
     """A sheet becomes CSV text, so that titles, units and totals are treated alike in both."""
-    _require_memory_for_zip(path)
+    with zipfile.ZipFile(path) as archive:
+        _require_memory(sum(member.file_size for member in archive.infolist()))
     try:
         with CalamineWorkbook.from_path(path) as book:
             sheet, notes = _choose_sheet(book, name)
@@ -214,40 +221,39 @@ def _cell_text(cell: Any, decimal: str) -> str:
     return cell.value if isinstance(cell, CellError) else " ".join(str(cell).splitlines())
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
-    if path.is_file():
-        claimed = pyarrow.parquet.read_metadata(path)
-        groups = map(claimed.row_group, range(claimed.num_row_groups))
-        unpacked = sum(group.total_byte_size for group in groups)
-        _require_memory(max(unpacked, 8 * claimed.num_rows * claimed.num_columns))
-    # Nullable types keep long integers exact in a column with gaps.
-    frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
-    return frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True)
-
-
 def _read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    with Path(path).expanduser().open("rb") as file:
-        _require_memory_for_zip(file)
+    with local_copy(path).open("rb") as file, np.lib.npyio.NpzFile(file) as npz:
+        members = npz.zip.infolist()
         try:
-            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+            if not is_large(sum(member.file_size for member in members)):
+                return dict(npz)
+            return {m.filename.removesuffix(".npy"): _unpacked(npz.zip.open(m)) for m in members}
+        except InputError:
+            raise
         except (ValueError, MemoryError, OverflowError) as error:
-            if "allow_pickle" in str(error):
+            if "allow_pickle" in str(error) or "OBJECT" in str(error):
                 raise InputError(
                     "It holds Python objects. Save arrays of numbers or text."
                 ) from None
             raise InputError("An array claims more than the file holds. Save it again.") from None
 
 
+def _unpacked(member: IO[bytes]) -> np.ndarray:
+    """A .npy file within an archive, as a read-only array on disk."""
+    npy = np.lib.format
+    is_short = npy.read_magic(member) == (1, 0)
+    read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+    shape, is_fortran, dtype = read_header(member)
+    with member, scratch_file() as file:
+        shutil.copyfileobj(member, file)
+        values = np.frombuffer(mapped(file) if file.tell() else b"", dtype)
+    return values.reshape(shape, order="F" if is_fortran else "C")
+
+
 def _require_memory(size: float) -> None:
-    """Refuse a file that needs this many bytes, if the machine has fewer."""
-    if size > (memory := psutil.virtual_memory().total):
+    """Refuse a file that needs this many bytes, if the process may use fewer."""
+    if size > (memory := memory_limit()):
         raise InputError(
             f"Reading it would take {size / 1e9:,.1f} GB, and memory holds {memory / 1e9:,.1f} GB. "
-            "Use fewer rows or columns, or a directory with x.npy and y.npy, which stays on disk."
+            "Use fewer rows or columns, or Parquet, NPZ or .npy files, which stay on disk."
         )
-
-
-def _require_memory_for_zip(file: Path | BinaryIO) -> None:
-    """The same for the sizes that an archive claims for its members."""
-    with zipfile.ZipFile(file) as archive:
-        _require_memory(sum(member.file_size for member in archive.infolist()))

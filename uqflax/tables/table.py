@@ -23,7 +23,7 @@ from uqflax.tables.containers import (
     require_table_shape,
     row_labels,
 )
-from uqflax.tables.memory import concatenate
+from uqflax.tables.memory import concatenate, is_large, is_mapped
 from uqflax.tables.names import fold, listing, match, suggest, tidy
 from uqflax.tables.notation import BITS, MISSING_LABELS, NUMBER_LIKE, Labels, Notation, Numbers
 
@@ -67,7 +67,10 @@ class Table:
             unnamed = tuple(f"{prefix}{i}" for i in frame.columns)
             unnamed = ("y",) if unnamed == ("y0",) else unnamed
             frame = frame.set_axis(unnamed, axis=1)
-        return cls.from_frame(frame, notation).replace(unnamed=unnamed, index=row_labels(data))
+        arrays = data.values() if isinstance(data, dict) else [data]
+        is_on_disk = is_large(sum(8 * array.size for array in arrays if is_mapped(array)))
+        table = cls.from_frame(frame, notation)
+        return table.replace(unnamed=unnamed, index=row_labels(data), is_on_disk=is_on_disk)
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, notation: Notation) -> Self:
