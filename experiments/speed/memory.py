@@ -1,46 +1,105 @@
-"""Peak memory on a million rows, each job in a process of its own.
+"""The memory of every compiled program of a sharded fit, against the plan, on 8 CPU devices.
 
     python -m experiments.speed.memory
 
-The table takes 160 MB in float64. Fitting must not need more for more members.
+A member's training state is three times what each device may hold. The figures are the compiler's
+own, for one device: a program's arguments, results and temporaries.
 """
 
-import concurrent.futures
-import multiprocessing
-import resource
-import time
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
 
+import jax
 import numpy as np
+from flax import nnx
+from jax._src import compiler  # JAX has no public hook that sees each executable.
 
 import uqflax as uq
-from experiments.speed.timing import print_header, print_row
 
-ROWS, FEATURES = 1_000_000, 20
+DEVICES, WIDTH = 8, 384
+# The weights, the best ones and Adam's two moments, of the four square layers alone.
+STATE_BYTES = 4 * 4 * 4 * WIDTH**2
+ROOM = STATE_BYTES // 3  # on each device
+TRAINING = uq.Training(steps=20, check_every=5, batch_size=4, learning_rate=1e-3)
+SPLITS = uq.Splits(test_fraction=0.15, calibration_fraction=0.25)
 
 
-def measure(method: str, predicts: bool) -> tuple[float, float]:
-    """Seconds for the fit or the prediction, and the process's peak in MB."""
-    uq.use_all_cores()
-    x = np.random.default_rng(0).normal(size=(ROWS, FEATURES))
-    fitted = slice(2000 if predicts else ROWS)
-    start = time.perf_counter()
-    model = uq.fit(x[fitted], x[fitted, 0] ** 2, method=method, training=uq.Training(steps=100))
-    if predicts:
-        start = time.perf_counter()
-        assert np.isfinite(model.predict(x).std).all()
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+class Deep(nnx.Module):
+    """Its first square layer says how to split it, and the others leave that to uqflax."""
+
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs):
+        plain = nnx.initializers.lecun_normal()
+        starts = nnx.with_partitioning(plain, ("model", None)), plain, plain, plain
+        self.stem = nnx.Linear(inputs, WIDTH, rngs=rngs)
+        self.layers = nnx.List(nnx.Linear(WIDTH, WIDTH, kernel_init=s, rngs=rngs) for s in starts)
+        self.head = nnx.Linear(WIDTH, outputs, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.stem(x)
+        for layer in self.layers:
+            x = jax.numpy.tanh(layer(x))
+        return self.head(x)
+
+
+FITS: dict[str, dict[str, Any]] = {
+    "ensemble": {"method": uq.Ensemble(members=2)},
+    "laplace": {"method": uq.Laplace(draws=8)},
+    "mcmc": {  # of the head, on a frozen trunk that is larger than a device
+        "method": uq.MCMC(chains=2, draws=8, warmup=8, thin=1, step_size=0.02),
+        "training": TRAINING.replace(trainable=["head.*", "stem.bias"]),
+    },
+}
+
+
+def rows(count: int = 200, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-1, 1, (count, 2))
+    return x, x[:, 0] + x[:, 1] ** 2 + rng.normal(0, 0.3, count)
+
+
+def fit(name: str, memory: float | None, **options: Any) -> uq.Model:
+    """`memory` is in bytes, for all of this host's devices."""
+    hardware = uq.Hardware(memory_gb=memory and memory / 1e9)
+    settings = {"network": Deep, "training": TRAINING, "splits": SPLITS} | FITS[name]
+    return uq.fit(*rows(), **settings, hardware=hardware, **options)
+
+
+def outcome(model: uq.Model) -> np.ndarray:
+    p = model.predict(rows(50, seed=1)[0])
+    return np.stack([p.mean, p.std])
+
+
+@contextlib.contextmanager
+def peaks() -> Iterator[dict[str, int]]:
+    """By name, the most bytes on a device of any program that is compiled meanwhile."""
+    found: dict[str, int] = {}
+    original = compiler.compile_or_get_cached
+
+    def recording(*arguments: Any, **options: Any) -> Any:
+        name = arguments[1].operation.attributes["sym_name"].value.removeprefix("jit_")
+        executable = original(*arguments, **options)
+        stats = executable.get_compiled_memory_stats()
+        held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+        found[name] = max(found.get(name, 0), held + stats.temp_size_in_bytes)
+        return executable
+
+    with mock.patch.object(compiler, "compile_or_get_cached", recording):
+        yield found
 
 
 def main() -> None:
-    jobs = [(f"ensemble(members={members})", False) for members in (2, 64)]
-    jobs += [("ensemble(members=8)", True), ("dropout(passes=100)", True)]
-    spawn = multiprocessing.get_context("spawn")
-    print_header("Job", "Method", "Time", "Peak memory")
-    with concurrent.futures.ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        for method, predicts in jobs:
-            seconds, peak = pool.submit(measure, method, predicts).result()
-            job = "Predict" if predicts else "Fit, 100 steps"
-            print_row([job, method, f"{seconds:.1f} s", f"{peak:,.0f} MB"])
+    jax.config.update("jax_num_cpu_devices", DEVICES)
+    print(f"A member's state: {STATE_BYTES / 1e6:.2f} MB. A device's memory: {ROOM / 1e6:.2f} MB.")
+    for name in FITS:
+        with peaks() as found, tempfile.TemporaryDirectory() as workdir:
+            sharded = outcome(fit(name, DEVICES * ROOM, workdir=workdir, checkpoint_every=0))
+        difference = np.abs(sharded - outcome(fit(name, None))).max()
+        print(f"\n{name}: differs from an unsharded fit by at most {difference:.1e}")
+        for program, size in sorted(found.items(), key=lambda item: -item[1])[:8]:
+            print(f"  {program:24} {size / 1e6:5.2f} MB, {size / ROOM:4.0%} of the plan")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,6 @@ from uqflax.networks import Architecture
 from uqflax.predictive import Outputs, Predictive, from_outputs, in_chunks, padded
 
 CPU_VALUES = 1 << 23  # the activations of one draw in a call, on each core
-FEWEST_ROWS = 8  # in a call
 SCALE_ROWS = 32  # enough to tell whether most rows are in other units
 MOST_SDS = 2000  # Further out, float32 cannot tell the distances between rows.
 
@@ -178,42 +177,27 @@ class Predictor:
         return outputs if self.logit_offsets is None else outputs + self.logit_offsets
 
     def _put(self, arrays: dict) -> dict:
-        mesh, partitioning = self._plan.mesh, self.recipe.architecture.partitioning
-        return (
-            put(arrays, mesh, PartitionSpec(None), partitioning)
-            if MODEL_AXIS in mesh.shape
-            else share(arrays, mesh)
-        )
+        mesh = self._plan.mesh
+        stacked = PartitionSpec(None) if MODEL_AXIS in mesh.shape else PartitionSpec()
+        return put(arrays, mesh, stacked, self.recipe.architecture.partitioning)
 
     @functools.cached_property
     def _plan(self) -> "Plan":
         architecture, hardware, arrays = self.recipe.architecture, self.hardware, self.draws.arrays
-        frozen, partitioning = architecture.frozen, architecture.partitioning
         draws, _, *of_row = self._outputs_of_one_row.shape
-        limit, activations = hardware.chunk_values(), architecture.profile.activations
-        # Its folds' draws stay on the devices too.
-        mesh, spare = mesh_to_hold(
-            [arrays] * (1 + len(self.split.folds)), frozen, hardware, partitioning
-        )
+        resident = [arrays] * (1 + len(self.split.folds))  # Its folds' draws are as large.
+        partitioning, groups = architecture.partitioning, []
+        mesh, spare = mesh_to_hold(resident, architecture.frozen, hardware, partitioning)
+        if spare < 0 and type(self.recipe.method).outputs is Method.outputs:  # Draws stand alone.
+            held = device_bytes(resident, mesh.shape.get(MODEL_AXIS, 1), partitioning, stacked=1)
+            size = min(max(1, int(len(resident) * draws * (1 + spare / held))), draws)
+            groups, draws = [slice(first, first + size) for first in range(0, draws, size)], size
 
-        # A CPU takes the draws in turn, so that few of them have activations at any time.
+        limit, activations = hardware.chunk_values(), architecture.profile.activations
+        # `map_draws` has a CPU take the draws in turn, so few have activations at any time.
         in_turn = architecture.profile.convolves or CPU_ROW_PASSES * activations <= limit
-        in_turn &= on_cpu()
-        size = draws
-        if type(self.recipe.method).outputs is Method.outputs:  # Then each draw stands alone.
-            if spare < 0:
-                each = device_bytes(arrays, mesh.shape.get(MODEL_AXIS, 1), partitioning, 1) / draws
-                size = int(draws * (1 + len(self.split.folds)) + spare / each)
-            size = max(
-                1, min(size, draws if in_turn else limit // (FEWEST_ROWS * activations), draws)
-            )
-        in_groups = size < draws or (
-            spare < 0 and type(self.recipe.method).outputs is Method.outputs
-        )
-        groups = (
-            [slice(start, start + size) for start in range(0, draws, size)] if in_groups else []
-        )
-        rows = limit // ((1 if in_turn else size) * activations + size * math.prod(of_row))
+        at_once = 1 if on_cpu() and in_turn else draws
+        rows = limit // (at_once * activations + draws * math.prod(of_row))
         return Plan(mesh, groups, min(rows, hardware.chunk_values(CPU_VALUES) // activations))
 
     @functools.cached_property
