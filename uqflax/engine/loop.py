@@ -261,13 +261,14 @@ class _Stage:
                 break
             previous, unread = unread, self._launch(block)
             self._read(previous)
-            if watchers := watching(self.runtime.watchers, *self.edges[block : block + 2]):
-                self._read(unread)  # The next block would take over these weights' memory.
-                unread = None
-                self._show(watchers)
-            if checkpoints and checkpoints.is_due():
+            is_due = checkpoints and checkpoints.is_due()
+            watchers = watching(self.runtime.watchers, *self.edges[block : block + 2])
+            if is_due or watchers:  # The next block would take over this one's memory.
                 self._read(unread)
                 unread = None
+            if watchers:
+                self._show(watchers)
+            if checkpoints and is_due:
                 checkpoints.save(name, len(self.history), self.states, self._stacked_history())
         self._read(unread)
         if checkpoints and checkpoints.is_due(stage_ends=True):
