@@ -15,6 +15,7 @@ from tests import small
 from uqflax.engine.feed import DeviceData
 from uqflax.engine.sgd import SGD, moving_average
 from uqflax.model.config import Config
+from uqflax.model.provenance import provenance_of
 from uqflax.model.train import tasks_for
 from uqflax.networks import Weights
 
@@ -132,6 +133,18 @@ def test_loading_imports_no_function_of_a_recipe(whole_recipe, monkeypatch):
         again(ema=0.5)
 
 
+def test_another_augmentation_of_the_same_name_is_another_run():
+    def origin(augment):
+        data, config = small.dataset(*small.curve()), small.config(augment=augment)
+        return provenance_of(config.resolve(data, [config.split(data)]), data, None, None)
+
+    def scaling(factor):
+        return lambda batch, key: mixup(batch._replace(x=factor * batch.x), key)
+
+    assert origin(scaling(2.0)) == origin(scaling(2.0)) != origin(scaling(3.0))
+    assert origin(scaling(np.array([1.0, 2]))) != origin(scaling(np.array([1.0, 3])))
+
+
 def test_a_recipe_is_saved_only_as_far_as_it_is_set():
     config = Config(network="mlp", likelihood="gaussian")
     training = uq.Training(augment=f"{__name__}.mixup(alpha=1)", accumulate=2)
@@ -191,15 +204,17 @@ class Loss(nnx.Variable):
 class Penalised(nnx.Module):
     def __init__(self, inputs, outputs, rngs):
         self.layer = linear(inputs, outputs, rngs)
+        self.z = Loss(jnp.zeros(()))
 
     def __call__(self, x):
         logits = self.layer(x)
-        self.sow(Loss, "z", 0.1 * (logits**2).mean())
+        self.z[...] = 0.1 * (logits**2).mean()
         self.sow(nnx.Intermediate, "size_metric", (logits**2).mean(axis=1))
         return logits
 
 
-def test_a_sown_loss_trains_and_a_sown_metric_is_only_logged():
+@pytest.mark.filterwarnings("ignore:Using .Module.sow")
+def test_a_loss_that_the_network_leaves_trains_and_a_sown_metric_is_only_logged():
     model = fit(arguments={"network": Penalised}, accumulate=2)
     kernel, sizes = np.zeros((2, 3)), []
     for _ in range(STEPS):

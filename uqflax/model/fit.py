@@ -132,13 +132,15 @@ def fit_dataset(
     config = config.resolve(data, [split])
     provenance = migration.as_saved(provenance_of(config, data, test, start), saved)
     if store.holds(provenance):
-        return Model(
-            *from_run(store.read(), str(store.workdir), config.own_code(), config.training)
-        )
+        kept, given = store.read(runtime.hardware), config.own_code()
+        source = str(store.workdir)
+        return Model(*from_run(kept, source, given, config.training, hardware=runtime.hardware))
 
     with store.training(identity_of(provenance, config, data.schema)) as run:
         listeners = [*run.listeners, *runtime.listeners] if is_first_host() else []
-        runtime = dataclasses.replace(runtime, listeners=listeners, checkpoints=run.checkpoints)
+        runtime = dataclasses.replace(
+            runtime, listeners=listeners, watchers=runtime.listeners, checkpoints=run.checkpoints
+        )
         with _listening(listeners, run.run_id, provenance, store.workdir) as succeed:
             predictor = train(config, data, split, runtime, start)
             calibration = calibrate(predictor, data, split)

@@ -17,6 +17,7 @@ from uqflax.data.splits import NO_ROWS, Split, Splits
 from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.evidence import Evidence
 from uqflax.diagnostics.verdict import Verdict
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError, NotAssessableError, warn
 from uqflax.files import StrPath
 from uqflax.model import serialise
@@ -366,14 +367,17 @@ def load(
     likelihood: Any = None,
     method: Any = None,
     trust_code: bool = False,
+    hardware: Hardware | None = None,
 ) -> Model:
     """Open a work directory, on any devices.
 
     For a network, likelihood or method of your own, pass it again, or let `trust_code` import it
     by its saved name, which runs its module. Code that predicts otherwise than it did is refused.
     The network may also be a module of the same architecture, whose own weights are not used.
+    `hardware` decides how large weights are sharded.
     """
     network = Blank.like(network) if isinstance(network, nnx.Module) else network
     given = {"network": network, "likelihood": likelihood, "method": method}
     given = {name: value for name, value in given.items() if value is not None}
-    return Model(*serialise.from_run(read_run(path), str(path), given, trust_code=trust_code))
+    run = read_run(path, hardware)
+    return Model(*serialise.from_run(run, str(path), given, None, trust_code, hardware))

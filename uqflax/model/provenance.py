@@ -16,6 +16,8 @@ from uqflax.conformal.intervals import Band
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, num_rows, take_rows
 from uqflax.data.schema import Schema
+from uqflax.engine.task import Batch
+from uqflax.factories import ADDRESS
 from uqflax.likelihoods import Categorical
 from uqflax.model.calibrate import Fold
 from uqflax.model.config import Config
@@ -42,6 +44,8 @@ def provenance_of(config: Config, data: Dataset, test: Dataset | None, start: An
     }
     for name, value in config.to_json().items():
         provenance |= value if isinstance(value, dict) else {name: value}
+    if config.training.augment:
+        provenance["what augment computes"] = _digest_of_augment(config, data)
     return json.loads(json.dumps(provenance))
 
 
@@ -95,6 +99,19 @@ def scores_as_before(fold: Fold) -> bool:
         return _agree(now, fold.summary[rows], 0.05 / TOLERANCE, _program(predictor))
     is_plain = type(predictor.recipe.likelihood) is Categorical
     return not is_plain or _agree(p.probs, fold.summary[rows], 1.0, _program(predictor))
+
+
+def _digest_of_augment(config: Config, data: Dataset) -> str:
+    """Of its jaxpr. A few outputs could miss a change to what it does only now and then."""
+    schema, rows = data.schema, config.training.batch_size
+    width = len(schema.classes or schema.targets)
+    y = jax.ShapeDtypeStruct((rows, *schema.positions, width), np.float32)
+    batch = Batch(
+        config.recipe(schema).architecture.batch_spec(rows), y, y if schema.errors else None
+    )
+    program = jax.make_jaxpr(config.training.augment)(batch, jax.random.key(0))
+    constants = (np.asarray(constant).tobytes() for constant in program.consts)
+    return digest_of([ADDRESS.sub("", str(program)).encode(), *constants])
 
 
 @jax.jit
