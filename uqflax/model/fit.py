@@ -136,7 +136,7 @@ def fit_dataset(
         source = str(store.workdir)
         return Model(*from_run(kept, source, given, config.training, hardware=runtime.hardware))
 
-    with store.training(identity_of(provenance, config, data.schema)) as run:
+    with store.training(identity_of(provenance, config, data.schema, runtime.hardware)) as run:
         listeners = [*run.listeners, *runtime.listeners] if is_first_host() else []
         runtime = dataclasses.replace(
             runtime, listeners=listeners, watchers=runtime.listeners, checkpoints=run.checkpoints
@@ -177,12 +177,15 @@ def fit_batch(
     return list(map(finish, train_batch(data, fits, runtime), (split for _, split in fits)))
 
 
-def identity_of(provenance: Provenance, config: Config, schema: Schema) -> Identity:
+def identity_of(
+    provenance: Provenance, config: Config, schema: Schema, hardware: Hardware | None = None
+) -> Identity:
     """What a store needs to tell this fit from another. `config` is resolved."""
+    fit = config, schema, hardware or Hardware()
     return Identity(
         provenance,
-        functools.partial(first_outputs, config, schema),
-        functools.partial(starts_as_before, config, schema),
+        functools.partial(first_outputs, *fit),
+        functools.partial(starts_as_before, *fit),
     )
 
 

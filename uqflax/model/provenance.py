@@ -16,6 +16,8 @@ from uqflax.conformal.intervals import Band
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, num_rows, take_rows
 from uqflax.data.schema import Schema
+from uqflax.engine.hosts import fetch
+from uqflax.engine.mesh import Hardware, place
 from uqflax.engine.task import Batch
 from uqflax.factories import ADDRESS
 from uqflax.likelihoods import Categorical
@@ -49,18 +51,24 @@ def provenance_of(config: Config, data: Dataset, test: Dataset | None, start: An
     return json.loads(json.dumps(provenance))
 
 
-def first_outputs(config: Config, schema: Schema) -> list[float] | None:
+def first_outputs(config: Config, schema: Schema, hardware: Hardware) -> list[float] | None:
     """Those of the user's own network before training; None for a built-in one."""
     if "network" not in config.own_code():
         return None
-    architecture = config.recipe(schema).architecture.as_built()
-    return np.asarray(_untrained_outputs(architecture), float).tolist()
+    built = config.recipe(schema).architecture.as_built()
+    outputs = _untrained_outputs(place(built, hardware, built.partitioning), hardware)
+    return np.asarray(fetch(outputs), float).tolist()
 
 
-def starts_as_before(config: Config, schema: Schema, before: list[float] | None) -> bool:
-    if before is None or (now := first_outputs(config, schema)) is None:
+def starts_as_before(
+    config: Config, schema: Schema, hardware: Hardware, before: list[float] | None
+) -> bool:
+    if before is None or (now := first_outputs(config, schema, hardware)) is None:
         return True
-    program = functools.partial(_untrained_outputs, config.recipe(schema).architecture.as_built())
+
+    def program() -> jax.Array:
+        return _untrained_outputs(config.recipe(schema).architecture.as_built(), hardware)
+
     scale = np.abs(np.nan_to_num(before, posinf=0, neginf=0)).max()
     return _agree(np.array(now), np.array(before), scale, program)
 
@@ -114,13 +122,15 @@ def _digest_of_augment(config: Config, data: Dataset) -> str:
     return digest_of([ADDRESS.sub("", str(program)).encode(), *constants])
 
 
-@jax.jit
-def _untrained_outputs(architecture: Architecture) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _untrained_outputs(architecture: Architecture, hardware: Hardware) -> jax.Array:
     def nonzero(array: jax.Array) -> jax.Array:  # A layer that starts at 0 would hide the others.
         pattern = 0.1 * jnp.cos(jnp.arange(array.size)).reshape(array.shape)
         return jnp.where(array.any(), array, pattern.astype(array.dtype))
 
-    weights = architecture.init(key := jax.random.key(0))
+    weights = place(
+        architecture.init(key := jax.random.key(0)), hardware, architecture.partitioning
+    )
     weights = weights._replace(params=jax.tree.map(nonzero, weights.params))
     x = jax.tree.map(jnp.asarray, architecture.cast_inputs(_random_rows(architecture)))
     with jax.default_matmul_precision("highest"):
