@@ -3,11 +3,13 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+from flax import nnx
 
+import uqflax as uq
 from uqflax.cli.main import main
 from uqflax.data.dataset import Dataset
 from uqflax.data.schema import Schema
-from uqflax.data.sources import Source
+from uqflax.data.sources import Source, Wanted, load_arrays
 from uqflax.data.tfds import resize_square
 from uqflax.errors import InputError
 from uqflax.tables.reader import Reading
@@ -15,6 +17,30 @@ from uqflax.tables.roles import Columns
 
 IMAGES = np.random.default_rng(0).integers(0, 100, (60, 4, 4, 1), np.uint8)
 LABELS = np.arange(60) % 3
+TOKENS = {"ids": IMAGES[:, :, 0, 0].astype(np.int16), "mask": IMAGES[:, :, 1, 0] > 20}
+
+
+class Reader(nnx.Module):
+    def __init__(self, inputs, outputs, rngs):
+        self.embed = nnx.Embed(100, outputs, rngs=rngs)
+
+    def __call__(self, x):
+        assert (x["ids"].dtype, x["mask"].dtype) == (np.int16, bool)
+        return self.embed(x["ids"]).sum(axis=1, where=x["mask"][..., None])
+
+
+def save(directory, form, **arrays):
+    if form == "npz":
+        np.savez(directory / "data.npz", **arrays)
+        return f"{directory}/data.npz"
+    (directory / "data").mkdir(exist_ok=True)
+    for name, array in arrays.items():
+        np.save(directory / "data" / f"{name}.npy", array)
+    return f"{directory}/data"
+
+
+def for_own_network(data, **columns):
+    return Source(data=data).open(Reading(), Wanted.for_fit(Columns(**columns), own_network=True))
 
 
 @pytest.fixture
@@ -123,3 +149,62 @@ def test_fit_evaluate_and_predict_from_the_command_line(tmp_path, capsys):
     predict = [f"--data={tmp_path}/new.npz", f"--output={tmp_path}/new.csv", "--coverage=0.8"]
     assert main(["predict", workdir, *predict]) == 0
     assert pd.read_csv(tmp_path / "new.csv")["label_predicted"].tolist() == LABELS[:6].tolist()
+
+
+@pytest.mark.parametrize("form", ["npz", "npy"])
+def test_a_network_of_ones_own_gets_ids_and_masks_as_a_dict(tmp_path, form):
+    tags = TOKENS["ids"] % 3
+    data = save(tmp_path, form, **TOKENS, label=LABELS, tags=tags)
+    x, y = for_own_network(data, target="label", drop="tags")
+    assert (x.keys(), y["label"].tolist()) == (TOKENS.keys(), LABELS.tolist())
+    for name, array in TOKENS.items():
+        np.testing.assert_array_equal(x[name], array, strict=True)
+    for x, y in (
+        for_own_network(data, target="tags", features="ids"),
+        load_arrays(data, "tags", ["ids"]),
+    ):
+        assert x.keys() == {"ids"}
+        np.testing.assert_array_equal(y, tags, strict=True)
+    for mistake in ({"drop": "tag"}, {"features": ["ids", "tag"]}):
+        with pytest.raises(InputError, match="no array 'tag'"):
+            for_own_network(data, target="label", **mistake)
+    with pytest.raises(InputError, match="no 'lable'"):
+        load_arrays(data, "lable")
+
+
+def test_only_arrays_that_call_for_a_dict_become_one(tmp_path):
+    matrix = IMAGES[:, :, 0, 0]
+    for arrays in ({"x": matrix}, {"spectrum": matrix / 2, "age": LABELS}):
+        x, y = for_own_network(save(tmp_path, "npz", **arrays, y=LABELS), target="y")
+        assert "y" in x.names
+    x, y = for_own_network(save(tmp_path, "npz", image=IMAGES, y=IMAGES[..., 0]))
+    assert (x.shape, y.shape) == (IMAGES.shape, IMAGES.shape[:3])
+    x, _ = for_own_network(save(tmp_path, "npz", **{"a/b": IMAGES, "c": IMAGES, "y": LABELS}))
+    assert (x.keys(), x["a"].keys()) == ({"a", "c"}, {"b"})
+    x, _ = Source(data=save(tmp_path, "npz", **TOKENS)).open(Reading())
+    assert x.names[:2] == ("ids_0", "ids_1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["npz", "npy"])
+def test_tokens_from_the_command_line_give_what_python_does(tmp_path, capsys, form):
+    known = f"--data={save(tmp_path, form, **TOKENS, label=LABELS, row=LABELS + 7)}"
+    options = {"steps": 40, "folds": 0, "members": 2, "target": "label", "drop": "row"}
+    options["network"] = f"{__name__}.Reader"
+    workdir = f"--workdir={tmp_path}/run"
+    assert main(["fit", known, workdir, *(f"--{k}={v}" for k, v in options.items())]) == 0
+    assert "ids int16[4], mask bool[4]" in capsys.readouterr().out
+    assert main(["evaluate", known, workdir, "--trust_code"]) == 0
+    predict = [f"--output={tmp_path}/new.csv", "--coverage=0.8", "--trust_code"]
+    assert main(["predict", known, workdir, *predict]) == 0
+    model = uq.fit(
+        TOKENS,
+        LABELS,
+        task="classification",
+        network=Reader,
+        method=uq.Ensemble(members=2),
+        training=uq.Training(steps=40),
+        splits=uq.Splits(folds=0),
+    )
+    probs = pd.read_csv(tmp_path / "new.csv").filter(like="_p_")
+    np.testing.assert_allclose(probs, model.predict(TOKENS).probs, rtol=1e-5)

@@ -15,9 +15,10 @@ from scripts import prepare_fashion_mnist as fashion
 from uqflax.cli.main import main
 from uqflax.data import tfds as reader
 from uqflax.data.dataset import Dataset
-from uqflax.data.sources import Source
+from uqflax.data.sources import Source, load_arrays
 from uqflax.engine import compile_cache
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.tables import memory
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
 
@@ -26,13 +27,16 @@ CODES = np.arange(20) % 3
 NAMES = np.array(["owl", "cat", "ant"])  # not in sorted order
 
 
-def prepare(directory, x, feature=None, codes=CODES, version="1.0.0", keys=("x", "kind")):
+def prepare(directory, x, feature=None, codes=CODES, version="1.0.0", keys=("x", "kind"), **more):
     """Write the set "toy", whose test split is its training split backwards."""
     features = {
         "x": feature or tfds.features.Image(shape=(None, None, 3)),
         "kind": tfds.features.ClassLabel(names=NAMES.tolist()),
     }
     examples = [{"x": item, "kind": int(code)} for item, code in zip(x, codes, strict=False)]
+    for name, array in more.items():
+        features[name] = tfds.features.Tensor(shape=array.shape[1:], dtype=array.dtype)
+        examples = [example | {name: row} for example, row in zip(examples, array, strict=True)]
 
     class Toy(tfds.core.GeneratorBasedBuilder, skip_registration=True):
         VERSION = tfds.core.Version(version)
@@ -124,6 +128,36 @@ def test_feature_vectors_are_a_table(tmp_path):
     data = Dataset.read(*read(tmp_path))
     assert (data.schema.input_names, data.schema.classes) == (("x_0", "x_1"), tuple(NAMES))
     np.testing.assert_array_equal(data.x, vectors)
+
+
+def test_features_become_a_dict_with_their_dtypes_and_any_can_be_the_target(tmp_path):
+    ids, mask, tags = (
+        IMAGES[:, 0, :, 0].astype(np.int32),
+        IMAGES[:, 1, :, 0] > 50,
+        IMAGES[:, 2, :, 0] % 3,
+    )
+    nested = {"ids": tfds.features.Sequence(np.int32, length=5)}
+    keys = {"x": "x", "mask": "mask"}, "kind"
+    prepare(tmp_path, [{"ids": row} for row in ids], nested, keys=keys, mask=mask, tags=tags)
+    x, y = load_arrays("tfds:toy", data_dir=str(tmp_path))
+    assert (x.keys(), y.tolist()) == ({"x", "mask"}, NAMES[CODES].tolist())
+    np.testing.assert_array_equal(x["x"]["ids"], ids, strict=True)
+    np.testing.assert_array_equal(x["mask"], mask, strict=True)
+    x, y = load_arrays("tfds:toy:test", "tags", ["mask"], str(tmp_path))
+    assert x.keys() == {"mask"}
+    np.testing.assert_array_equal(y, tags[::-1], strict=True)
+    with pytest.raises(InputError, match="no array 'masks'"):
+        load_arrays("tfds:toy", features=["x", "masks"], data_dir=str(tmp_path))
+
+
+def test_a_large_set_stays_on_disk_and_in_order(toy, monkeypatch):
+    monkeypatch.setattr(memory, "NEVER_LARGE", 0)
+    monkeypatch.setattr(memory, "LARGE_SHARE", 0)
+    monkeypatch.setattr(reader, "RECORDS_AT_ONCE", 3)
+    for _ in ("decoded", "cached"):
+        x, _ = read(toy)
+        assert memory.is_mapped(x)
+        np.testing.assert_array_equal(x, IMAGES, strict=True)
 
 
 def test_withheld_labels_are_missing(tmp_path):

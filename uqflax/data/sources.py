@@ -20,7 +20,7 @@ from uqflax.tables.containers import decode_bytes
 from uqflax.tables.memory import concatenate
 from uqflax.tables.names import listing, match
 from uqflax.tables.reader import Reading, arrays_in, as_table, read_table
-from uqflax.tables.roles import Columns
+from uqflax.tables.roles import GROUPED, Columns
 from uqflax.tables.table import Table
 
 EXAMPLES = resources.files("uqflax.data") / "examples"
@@ -53,14 +53,16 @@ class Wanted(NamedTuple):
         """What a fit took."""
         arrays = tuple("/".join(spec.keys) for spec in schema.raw if spec.keys)
         inputs = arrays or tuple(feature.name for feature in schema.features)
-        return cls(inputs, schema.targets, (*schema.errors, *schema.left_out), bool(arrays))
+        grouped = [name for name, why in schema.left_out.items() if why == GROUPED]
+        others = *schema.errors, *grouped
+        return cls(inputs, schema.targets, others, bool(arrays))
 
     def are_dict(self, inputs: Arrays) -> bool:
         """Several images or sequences cannot be one array, and ids or a mask are no columns."""
         if self.as_dict is not None or all(array.ndim < 2 for array in inputs.values()):
             return bool(self.as_dict)
         if self.inputs:
-            return all(_named([name], inputs, by_column=False) for name in self.inputs)
+            return any(inputs[n].ndim > 1 for n in _named(self.inputs, inputs, by_column=False))
         has_ids = any(a.ndim == 2 and a.dtype.kind in "biu" for a in inputs.values())
         return list(inputs) != ["x"] and (has_ids or sum(a.ndim > 2 for a in inputs.values()) > 1)
 
@@ -297,6 +299,11 @@ def _targets(
     if len(targets) == 1 and (y := arrays[targets[0]]).shape[1:] not in ((), (1,)):
         is_numbers = y.ndim == 2 and y.dtype.kind == "f"
         if wanted.targets or is_beside_dict or not is_numbers:
+            if lost := [name for name in wanted.others if name not in wanted.required]:
+                raise InputError(
+                    f"{targets[0]!r} has several values a row, so {lost[0]!r} cannot be a column "
+                    "beside it. Give the groups or errors as arrays to uqflax.fit."
+                )
             return np.asarray(y)
     columns = {}
     for name, array in arrays.items():

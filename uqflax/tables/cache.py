@@ -74,7 +74,8 @@ def _root() -> Path:
 def _files(source: epath.Path) -> list[epath.Path]:
     if not source.is_dir():
         return [source]
-    return sorted(folder / name for folder, _, names in source.walk() for name in names if name)
+    # A bucket may list a folder within itself. `walk` would lose the gs:// of each path.
+    return [file for path in sorted(source.iterdir()) if path != source for file in _files(path)]
 
 
 def _trim() -> None:

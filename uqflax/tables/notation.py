@@ -115,6 +115,8 @@ class Notation:
 
 def as_text(column: pd.Series) -> pa.Array:
     """Any column as Arrow strings, which are empty where it is null."""
+    if column.dtype == pd.ArrowDtype(pa.float32()):  # Its 0.1 would be 0.10000000149011612.
+        column = column.astype("Float32")
     return pc.fill_null(pa.array(column.astype("string[pyarrow]")), "")
 
 
