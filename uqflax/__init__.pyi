@@ -8,6 +8,7 @@ from . import plots as plots
 from . import scores as scores
 from . import studies as studies
 from .data.sources import example_path as example_path
+from .data.sources import load_arrays as load_arrays
 from .data.sources import load_images as load_images
 from .data.splits import Splits as Splits
 from .engine.callbacks import Block as Block
@@ -16,6 +17,7 @@ from .engine.compile_cache import use_compile_cache as use_compile_cache
 from .engine.hosts import join_hosts as join_hosts
 from .engine.mesh import Hardware as Hardware
 from .engine.mesh import use_all_cores as use_all_cores
+from .engine.task import Batch as Batch
 from .engine.training import Training as Training
 from .errors import FitError as FitError
 from .errors import InputError as InputError
@@ -30,6 +32,8 @@ from .likelihoods import Likelihood as Likelihood
 from .likelihoods import StudentT as StudentT
 from .likelihoods import Support as Support
 from .methods import MCMC as MCMC
+from .methods import SGHMC as SGHMC
+from .methods import SNGP as SNGP
 from .methods import SWAG as SWAG
 from .methods import Bootstrap as Bootstrap
 from .methods import Dropout as Dropout

@@ -24,6 +24,8 @@ def tiny(kind):
 
 
 VARIANTS = {name: tiny(kind) for name, kind in METHODS.items()}
+VARIANTS["sghmc"] = uq.SGHMC(chains=3, draws=10, thin=50)
+VARIANTS["sngp"] = uq.SNGP(draws=30, random_features=64)
 VARIANTS["prior_function"] = uq.Ensemble(members=3, prior_function=1.0)
 PAIRS = [
     (method, likelihood)

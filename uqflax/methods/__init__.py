@@ -9,9 +9,12 @@ from uqflax.methods.bootstrap import Bootstrap
 from uqflax.methods.dropout import Dropout
 from uqflax.methods.ensemble import Ensemble
 from uqflax.methods.laplace import Laplace
+from uqflax.methods.last_layer import with_features
 from uqflax.methods.mcmc import MCMC
 from uqflax.methods.method import Method, fit_tasks, map_draws
-from uqflax.methods.prior import draw_weights, posterior_loss
+from uqflax.methods.prior import check_draws, draw_weights, posterior_loss
+from uqflax.methods.sghmc import SGHMC
+from uqflax.methods.sngp import SNGP
 from uqflax.methods.swag import SWAG
 from uqflax.methods.variational import Variational
 from uqflax.networks import Weights
@@ -32,6 +35,7 @@ __all__ = [
     "Task",
     "TrainState",
     "Weights",
+    "check_draws",
     "draw_weights",
     "fit_tasks",
     "map_draws",
@@ -39,6 +43,7 @@ __all__ = [
     "run",
     "scan_batches",
     "train",
+    "with_features",
 ]
 METHODS: dict[str, type[Method]] = {
     "ensemble": Ensemble,
@@ -48,4 +53,6 @@ METHODS: dict[str, type[Method]] = {
     "laplace": Laplace,
     "variational": Variational,
     "swag": SWAG,
+    "sghmc": SGHMC,
+    "sngp": SNGP,
 }
