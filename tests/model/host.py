@@ -1,5 +1,7 @@
 """One process of test_hosts.py: python -m tests.model.host DIRECTORY JOB DEVICES [PORT PROCESS]"""
 
+import contextlib
+import json
 import os
 import signal
 import sys
@@ -9,6 +11,7 @@ import jax
 import numpy as np
 
 import uqflax as uq
+from experiments.speed import memory
 from tests.small import SETTINGS, curve, fit
 from uqflax.report import page
 
@@ -30,6 +33,30 @@ class Signal(uq.Listener):
 def outcome(model):
     p = model.predict(curve(20, seed=1)[0])
     return np.stack([p.mean, p.std])
+
+
+def fit_large(root):
+    limit = 8 * memory.ROOM
+    for name in memory.FITS:
+        with memory.peaks() as peaks:
+            model = memory.fit(name, limit, workdir=root / name, checkpoint_every=0)
+            np.save(root / name, memory.outcome(model))
+        (root / f"{name}.json").write_text(json.dumps(peaks))
+    with contextlib.suppress(uq.Stopped):
+        memory.fit("ensemble", limit, workdir=root / "stopped", log=Signal(signal.SIGTERM, 0, 5))
+
+
+def resume_large(root, process):
+    """With as much memory in all as the 8 devices had."""
+    limit = 8 * memory.ROOM / jax.process_count()
+    model = memory.fit("ensemble", limit, workdir=root / "stopped")
+    hardware = uq.Hardware(memory_gb=limit / 1e9)
+    loaded = uq.load(root / "stopped", network=memory.Deep, hardware=hardware)
+    for each in (model, loaded):
+        kernel = each.predictor.draws.weights.params["layers.0.kernel"]
+        assert kernel.sharding.spec[1] == "model"  # as annotated
+        assert kernel.is_fully_addressable == (jax.process_count() == 1)
+    np.save(root / f"resumed-{process}", [memory.outcome(model), memory.outcome(loaded)])
 
 
 def main(directory, job, devices, port=None, process=0):
@@ -55,6 +82,10 @@ def main(directory, job, devices, port=None, process=0):
         keep("never", log=Signal(signal.SIGKILL, 1, 5), **saved)
     elif job == "again":
         keep("mcmc", **saved)
+    elif job == "large":
+        fit_large(root)
+    elif job == "resume":
+        resume_large(root, process)
     else:
         keep("ensemble")
 

@@ -30,11 +30,11 @@ def run(*commands):
             process.kill()
 
 
-def run_two_hosts(directory, job):
+def run_two_hosts(directory, job, devices=2):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    return run(*[(directory, job, 2, port, process) for process in (0, 1)])
+    return run(*[(directory, job, devices, port, process) for process in (0, 1)])
 
 
 @pytest.fixture(scope="module")

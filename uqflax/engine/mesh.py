@@ -231,13 +231,14 @@ def mesh_to_hold(
     this host's devices. Otherwise it is all devices, with the smallest model axis that can, or that
     comes nearest. Either way, its first axis is for rows.
     """
+    room, least = hardware.room / 2, model_axis_of(stacked)
 
     def spare(size: int) -> float:
         held = device_bytes(stacked, size, partitioning, stacked=1)
-        return hardware.room / 2 - held - device_bytes(shared, size, partitioning)
+        return room - held - device_bytes(shared, size, partitioning)
 
-    sizes = [size for size in hardware.model_axes() if size >= model_axis_of(stacked)]
-    size = max(sizes or [model_axis_of(stacked)], key=lambda size: min(spare(size), 0))
+    sizes = [size for size in hardware.model_axes() if size >= least] or [least]
+    size = max(sizes, key=lambda size: min(spare(size), 0))
     if size == 1:
         return Mesh(np.array(jax.local_devices()), (AXIS,)), spare(size)
     return Mesh(np.array(jax.devices()).reshape(-1, size), (DATA_AXIS, MODEL_AXIS)), spare(size)
@@ -261,7 +262,7 @@ def put(
     Given a `partitioning` they are weights, which a model axis splits. CPU devices alias an
     `aligned_empty` array.
     """
-    sharding = NamedSharding(mesh, spec)
+    sharding = NamedSharding(mesh, spec if any(spec) else PartitionSpec())
     if sharding.is_fully_addressable and MODEL_AXIS not in mesh.shape:
         return jax.device_put(arrays, sharding, may_alias=True)
     return jax.tree.map(put_as, arrays, shardings(arrays, mesh, spec, partitioning))

@@ -29,7 +29,7 @@ from uqflax.engine.mesh import (
     put,
     share,
 )
-from uqflax.engine.partition import MODEL_AXIS, device_bytes
+from uqflax.engine.partition import MODEL_AXIS, device_bytes, model_axis_of
 from uqflax.engine.task import Recipe
 from uqflax.methods import Draws, Method
 from uqflax.methods.method import CPU_ROW_PASSES
@@ -65,7 +65,14 @@ class Predictor:
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices cannot be pickled, so the copies on them are left out."""
-        return {field.name: vars(self)[field.name] for field in dataclasses.fields(self)}
+        whole = self.gathered()
+        return {field.name: vars(whole)[field.name] for field in dataclasses.fields(self)}
+
+    def gathered(self) -> Self:
+        """Itself with all its draws on this host. If they are sharded, all hosts must call it."""
+        if model_axis_of(self.draws.arrays) == 1:
+            return self
+        return self.replace(draws=dataclasses.replace(self.draws, arrays=fetch(self.draws.arrays)))
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
@@ -177,9 +184,8 @@ class Predictor:
         return outputs if self.logit_offsets is None else outputs + self.logit_offsets
 
     def _put(self, arrays: dict) -> dict:
-        mesh = self._plan.mesh
-        stacked = PartitionSpec(None) if MODEL_AXIS in mesh.shape else PartitionSpec()
-        return put(arrays, mesh, stacked, self.recipe.architecture.partitioning)
+        partitioning = self.recipe.architecture.partitioning
+        return put(arrays, self._plan.mesh, PartitionSpec(None), partitioning)
 
     @functools.cached_property
     def _plan(self) -> "Plan":

@@ -235,28 +235,27 @@ def _read_once(directory: RunDirectory, hardware: Hardware) -> Run:
         except Exception as error:  # Orbax and TensorStore raise errors of many kinds.
             raise directory.damaged(f"{name} is missing or cannot be read") from error
 
-    description, texts, targets = directory.description(), {}, None
-    if SHARDED in description:
-        with ORBAX_LOCK, reading(CHECKPOINT) as folder:
-            found = ocp.metadata(folder / description["checkpoint"]).metadata
-            shapes = {key: jax.ShapeDtypeStruct(a.shape, a.dtype) for key, a in found.items()}
-            names = {key: tuple(axes) for key, axes in description[SHARDED].items()}
-            sharded = {key: shapes[key] for key in names}
-        mesh, spare = mesh_to_hold(sharded, None, hardware, names)
-        targets = {key: np.empty(a.shape, a.dtype) for key, a in shapes.items()}
-        if MODEL_AXIS in mesh.shape and spare >= 0:
-            targets |= shapes_on(sharded, mesh, PartitionSpec(None), names)
+    description, texts = directory.description(), {}
     with ORBAX_LOCK, reading(CHECKPOINT) as folder:
-        arrays = ocp.load(folder / description["checkpoint"], targets)
+        path = folder / description["checkpoint"]
+        names = {key: tuple(axes) for key, axes in description.get(SHARDED, {}).items()}
+        saved = ocp.metadata(path).metadata if names else {}
+        sharded = {key: jax.ShapeDtypeStruct(saved[key].shape, saved[key].dtype) for key in names}
+    mesh, spare = mesh_to_hold(sharded, None, hardware, names)
+    targets = {key: np.empty(array.shape, array.dtype) for key, array in saved.items()}
+    if MODEL_AXIS in mesh.shape and spare >= 0:
+        targets |= shapes_on(sharded, mesh, PartitionSpec(None), names)
+    with ORBAX_LOCK, reading(CHECKPOINT):
+        arrays = ocp.load(path, targets or None)
     for name in (METRICS, HISTORY):
         with reading(name) as file:
             texts[name] = file.read_text("utf-8")
     with reading(PAGE) as file:
         page = file.read_text("utf-8") if file.exists() else ""
 
-    saved = description.pop("checksums", None)
+    expected = description.pop("checksums", None)
     for name, checksum in _checksums(description, arrays, texts).items():
-        if not isinstance(saved, dict) or saved.get(name) != checksum:
+        if not isinstance(expected, dict) or expected.get(name) != checksum:
             raise directory.damaged(f"{name} has changed since it was saved")
 
     empty = {key: np.empty(*like) for key, like in description["empty_arrays"].items()}
