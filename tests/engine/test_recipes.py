@@ -2,6 +2,7 @@
 
 import functools
 import json
+import signal
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,10 @@ from scipy import special, stats
 
 import uqflax as uq
 from tests import small
+from tests.model.host import Signal
 from uqflax.engine.feed import DeviceData
 from uqflax.engine.sgd import SGD, moving_average
+from uqflax.engine.task import replicate
 from uqflax.model.config import Config
 from uqflax.model.provenance import provenance_of
 from uqflax.model.train import tasks_for
@@ -278,3 +281,57 @@ def test_accumulation_changes_a_fit_by_rounding_alone(method):
         for parts in (1, 3)
     )
     np.testing.assert_allclose(in_parts.predict(x).mean, whole.predict(x).mean, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_recipe_resumes_to_the_same_bits_and_splits_over_devices(tmp_path):
+    x, y = small.curve()
+    recipe = {"augment": mixup, "ema": 0.9, "accumulate": 3, "metrics": accuracy}
+    training = uq.Training(**small.TRAINING | recipe, label_smoothing=0.1)
+    fit = functools.partial(small.fit, x, small.labels(y), training=training)
+    with pytest.raises(uq.Stopped):
+        fit(workdir=tmp_path, log=Signal(signal.SIGTERM, 0, 60))
+    whole, resumed = fit(), fit(workdir=tmp_path, log=(watcher := Watcher(every=50)))
+    np.testing.assert_array_equal(resumed.predict(x).probs, whole.predict(x).probs)
+    assert {step: len(seen) for step, seen in watcher.seen.items()} == {100: 3, 160: 3, 200: 3}
+    spread = fit(hardware=uq.Hardware(data_axis=3))
+    np.testing.assert_allclose(spread.predict(x).probs, whole.predict(x).probs, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_accumulation_lowers_the_memory_of_the_compiled_step():
+    def temporary_bytes(parts):
+        data = small.dataset(*small.curve(5000))
+        config = small.config(batch_size=2048, accumulate=parts).replace(network="mlp")
+        split = config.split(data)
+        tasks = tasks_for(config.resolve(data, [split]), data, split)
+        replica = jax.tree.map(lambda array: array[0], replicate(tasks, 1))
+        program, data = SGD(), DeviceData.from_tasks(data.x, tasks)
+        state = jax.eval_shape(program.start, data, replica)
+        compiled = jax.jit(program.advance).lower(data, replica, state, np.arange(2)).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(8) < temporary_bytes(1) / 4
+
+
+@pytest.mark.slow
+def test_masked_positions_are_smoothed_and_accumulated_as_one_batch():
+    x, labels = RNG.normal(size=(23, 5, 2)), RNG.integers(3, size=(23, 5))
+    mask = np.arange(5) <= RNG.integers(5, size=(23, 1))
+    inputs, arguments = {"values": x, "mask": mask}, {"network": Reader}
+    training = {"label_smoothing": 0.3, "accumulate": 4}
+    model = fit(inputs, labels, arguments=arguments, **training)
+    kernel = descend(x[mask], 0.7 * np.eye(3)[labels[mask]] + 0.1)[0][-1]
+    np.testing.assert_allclose(model.networks()[0].layer.kernel[...], kernel, atol=1e-6)
+    model = fit(inputs, labels, arguments=arguments, metrics=accuracy)
+    right = (x @ np.array(model.networks()[0].layer.kernel)).argmax(axis=-1) == labels
+    assert model.history.training_accuracy.iloc[-1] == pytest.approx(right[mask].mean())
+
+
+@pytest.mark.slow
+def test_the_target_of_each_pixel_moves_with_it():
+    x = RNG.normal(size=(23, 4, 5, 2))
+    labels = (x[..., 0] > 0).astype(int) + (x[..., 1] > 0)
+    kernel = descend(x.reshape(-1, 2), np.eye(3)[labels.ravel()])[0][-1]
+    model = fit(x, labels, arguments={"network": lambda rngs: linear(2, 3, rngs)}, flip=True)
+    np.testing.assert_allclose(model.networks()[0].kernel[...], kernel, atol=1e-6)

@@ -149,3 +149,14 @@ def test_networks_that_cannot_serve_are_refused(nets, options, message):
     options = {"y": np.arange(400) % 2, "likelihood": "categorical"} | options
     with pytest.raises(uq.InputError, match=message):
         uq.Model.from_networks(nets(), X, **options)
+
+
+@pytest.mark.slow
+def test_networks_may_label_each_token():
+    ids, mask = RNG.integers(7, size=(200, 6)), RNG.random((200, 6)) < 0.8
+    net = nnx.Embed(7, 3, rngs=nnx.Rngs(0))
+    labels = (4 * np.array(net(ids)) + RNG.gumbel(size=(200, 6, 3))).argmax(axis=-1)
+    model = uq.Model.from_networks(net, ids, labels, mask=mask, likelihood="categorical")
+    probs = special.softmax(net(ids), axis=-1)
+    np.testing.assert_allclose(model.predict(ids).uncalibrated().probs, probs, atol=1e-5)
+    assert model.temperature.item() == pytest.approx(1 / 4, rel=0.2)

@@ -16,7 +16,7 @@ from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost, spread_rows
 from uqflax.engine.task import INIT_KEY, NOISE_KEY, Batch, Draws, Recipe, Replica, Task
 from uqflax.errors import InputError, warn
-from uqflax.likelihoods.likelihood import count_unmasked
+from uqflax.likelihoods.likelihood import count_unmasked, is_unmasked
 from uqflax.networks.architecture import AUXILIARY_LOSS, METRICS, Arrays, Weights
 from uqflax.tables.names import few
 
@@ -274,7 +274,7 @@ def _score_last_batch(
 
 
 def _metrics(recipe: Recipe, outputs: jax.Array, batch: Batch) -> Arrays:
-    """(rows, values) for each of the user's metrics."""
+    """(rows, values) for each of the user's metrics, with NaN at masked positions."""
     if not recipe.training.metrics:
         return {}
     metrics, rows = recipe.training.metrics(outputs, with_soft_labels(recipe, batch)), len(batch.y)
@@ -286,7 +286,14 @@ def _metrics(recipe: Recipe, outputs: jax.Array, batch: Batch) -> Arrays:
                 f"The metric {name!r} has shape {jnp.shape(values)} for {rows} rows. Return a "
                 "value for each row, and their mean is logged."
             )
-    return {name: jnp.float32(values).reshape(rows, -1) for name, values in metrics.items()}
+    counts = is_unmasked(batch.y)
+
+    def by_row(values: jax.Array) -> jax.Array:
+        if values.shape[: counts.ndim] == counts.shape:
+            values = jnp.where(counts[..., None], values.reshape(*counts.shape, -1), jnp.nan)
+        return values.reshape(rows, -1)
+
+    return {name: by_row(jnp.float32(values)) for name, values in metrics.items()}
 
 
 def _joined(values: Arrays, metrics: Arrays) -> Arrays:

@@ -47,7 +47,7 @@ def provenance_of(config: Config, data: Dataset, test: Dataset | None, start: An
     for name, value in config.to_json().items():
         provenance |= value if isinstance(value, dict) else {name: value}
     if config.training.augment:
-        provenance["what augment computes"] = _digest_of_augment(config, data)
+        provenance["traced augment"] = _digest_of_augment(config, data)
     return json.loads(json.dumps(provenance))
 
 
@@ -119,7 +119,7 @@ def _digest_of_augment(config: Config, data: Dataset) -> str:
     )
     program = jax.make_jaxpr(config.training.augment)(batch, jax.random.key(0))
     constants = (np.asarray(constant).tobytes() for constant in program.consts)
-    return digest_of([ADDRESS.sub("", str(program)).encode(), *constants])
+    return digest_of([ADDRESS.sub("", str(program)).encode(), *constants])[:16]
 
 
 @functools.partial(jax.jit, static_argnums=1)
