@@ -15,6 +15,7 @@ from uqflax.engine.task import Recipe
 from uqflax.likelihoods.likelihood import FISHER_SAMPLES
 from uqflax.methods.prior import count, param_shapes, predict, ravel, row_chunks, unravel_draws
 from uqflax.networks.architecture import SHARED, Weights
+from uqflax.networks.trunk import AfterTrunk
 
 ELEMENTWISE = ("add", "sub", "mul", "div", "concatenate")  # These join a layer, and start none.
 
@@ -34,6 +35,8 @@ def last_layer(recipe: Recipe) -> tuple[str, ...]:
 
     They are found by following the computation, so names and the order of layers do not matter.
     """
+    if isinstance(recipe.architecture, AfterTrunk):
+        recipe = recipe.replace(architecture=recipe.architecture.whole)
     weights = jax.eval_shape(lambda: recipe.architecture.init(jax.random.key(0)))
     row = recipe.architecture.batch_spec(1)
     with jax.disable_jit():  # or a module's own `jit` would hide its layers

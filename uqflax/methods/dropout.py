@@ -18,6 +18,7 @@ from uqflax.methods.ensemble import Ensemble
 from uqflax.methods.method import MAX_REPLICAS, map_draws
 from uqflax.networks import Network
 from uqflax.networks.architecture import Weights
+from uqflax.networks.trunk import Pass, hoist_shared
 from uqflax.options import option
 
 DEFAULT_RATE = 0.05
@@ -45,6 +46,10 @@ class Dropout(Ensemble):
         if isinstance(network, Network) and network.dropout is None:
             return network.replace(dropout=DEFAULT_RATE)
         return network
+
+    def feature_passes(self, recipe: Recipe) -> tuple[Pass, ...]:
+        # Otherwise `fit` turns dropout on in the trunk too.
+        return super().feature_passes(recipe) if recipe.architecture.profile.is_random else ()
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         built = tasks[0].recipe.architecture
@@ -78,5 +83,7 @@ class Dropout(Ensemble):
 
             return map_draws(one_pass, jnp.arange(self.passes), recipe, num_rows(x))
 
-        passes = jax.lax.map(one_member, (Weights.from_arrays(arrays), jnp.arange(self.members)))
+        members = Weights.from_arrays(arrays), jnp.arange(self.members)
+        of_member = hoist_shared(one_member, members) if recipe.architecture.frozen else one_member
+        passes = jax.lax.map(of_member, members)
         return passes.reshape(-1, *passes.shape[2:])

@@ -17,8 +17,10 @@ from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.factories import Factory
+from uqflax.methods.caching import on_features
 from uqflax.networks.architecture import Arrays, Mode, Weights
 from uqflax.networks.network import Network
+from uqflax.networks.trunk import Pass, hoist_shared
 from uqflax.options import Options
 
 MAX_REPLICAS = 100_000
@@ -37,7 +39,9 @@ def fit_tasks(x: Inputs, tasks: Sequence[Task], runtime: Runtime | None = None) 
     with progress_bar(runtime.progress) as report:
         runtime = dataclasses.replace(runtime, report_progress=report)
         for batch in batches.values():
-            draws = batch[0].recipe.method.fit(data_for(x, batch, runtime.hardware), batch, runtime)
+            cached = on_features(x, batch, runtime)
+            data, given = cached or (data_for(x, batch, runtime.hardware), batch)
+            draws = batch[0].recipe.method.fit(data, given, runtime)
             fitted.update(zip(batch, draws, strict=True))
     return [fitted[task] for task in tasks]
 
@@ -87,8 +91,7 @@ class Method(Options):
 
         `mode` is "train", "predict", or "dropout" for prediction with dropout on.
         """
-        is_bfloat16 = mode == "train" and recipe.training.precision == "bfloat16"
-        dtype = jnp.bfloat16 if is_bfloat16 else None
+        dtype = _training_dtype(recipe) if mode == "train" else None
         return recipe.architecture.apply(weights, x, key, mode, dtype, recipe.dropout)
 
     def loss(
@@ -139,13 +142,32 @@ class Method(Options):
         """The training that this method makes of a resolved one, which may be its own result."""
         return training
 
+    def feature_passes(self, recipe: Recipe) -> tuple[Pass, ...]:
+        """Each mode and dtype with which `fit` calls `recipe.architecture.apply`.
+
+        Its batches may then hold a frozen trunk's features in place of the inputs. A method of
+        your own has none unless it overrides this, since it might read or change the inputs.
+        """
+        if not type(self).__module__.startswith("uqflax."):
+            return ()
+        widened: tuple[Pass, ...] = () if self.kind == "members" else (("predict", jnp.float32),)
+        return ("train", _training_dtype(recipe)), ("predict", None), *widened
+
     def check_cost(self, recipe: Recipe, rows: int, tasks: int) -> None:
         """Refuse this many tasks of this many rows if they would be too large or too slow."""
 
 
+def _training_dtype(recipe: Recipe) -> Any:
+    return jnp.bfloat16 if recipe.training.precision == "bfloat16" else None
+
+
 def map_draws(function: Callable, stacked: Any, recipe: Recipe, rows: int) -> jax.Array:
-    """`jax.vmap(function)(stacked)` over draws, in groups that suit the device and these rows."""
+    """`jax.vmap(function)(stacked)` over draws, in groups that suit the device and these rows.
+
+    What `function` computes from frozen weights and the batch alone is computed once.
+    """
     at_once = 1 if recipe.architecture.profile.convolves else CPU_ROW_PASSES // rows
     if not on_cpu() or at_once >= len(jax.tree.leaves(stacked)[0]) > 1:
         return jax.vmap(function)(stacked)
+    function = hoist_shared(function, stacked) if recipe.architecture.frozen else function
     return jax.lax.map(function, stacked, batch_size=at_once if at_once > 1 else None)
