@@ -62,7 +62,7 @@ class AfterTrunk(Options):
     def cut(
         cls, whole: Architecture, passes: Sequence[Pass], dropout: float | None, rows: int
     ) -> Self | None:
-        """Traced with this many rows. None if the trunk has no product to save, or no fixed form."""
+        """Traced with this many rows. None if the trunk has no product, or no fixed form."""
         cuts, specs, trunks, rests = [], {}, dict[str, int](), []
         for how in passes:
             call, other = (_Call.abstract(whole, how, dropout, n) for n in (rows, 2))
