@@ -2,7 +2,7 @@ import jax
 
 from tests import small
 from tests.tasks import make_task
-from uqflax.engine.task import replicate, split_by_task
+from uqflax.engine.task import replicate
 from uqflax.studies.sbc import Replicates
 
 
@@ -12,10 +12,8 @@ def task(seed=0, stream=0, rows=range(100)):
 
 def keys(tasks, count, purpose=0):
     each = jax.vmap(lambda replica: jax.random.key_data(replica.key(purpose)))
-    return [
-        list(map(tuple, k.tolist()))
-        for k in split_by_task(each(replicate(tasks, count)), len(tasks))
-    ]
+    by_task = each(replicate(tasks, count)).reshape(len(tasks), count, -1)
+    return [list(map(tuple, of_task)) for of_task in by_task.tolist()]
 
 
 def test_keys_depend_on_seed_stream_index_and_purpose_alone():

@@ -7,7 +7,7 @@ from flax import nnx
 import uqflax as uq
 from tests import small
 from tests.tasks import architecture, make_task
-from uqflax.methods import DeviceData, Recipe, curvature, prior
+from uqflax.methods import Batch, DeviceData, Recipe, curvature, laplace, prior
 from uqflax.methods.laplace import Curvature
 
 
@@ -84,6 +84,20 @@ def test_a_given_network_keeps_its_mean_and_gets_a_noise_level(kind, tmp_path):
     assert model.report["residual_rms"] == pytest.approx([rms], rel=1e-4)
     assert model.report["noise_sd"] == pytest.approx([rms], rel=1e-4)
     assert model.history.empty and not model.notes
+
+
+@pytest.mark.parametrize("log_sd", [-9.0, 0.5])
+def test_a_shared_value_is_found_whatever_its_link(log_sd):
+    class LogScale(uq.Gaussian):
+        def log_likelihood(self, outputs, targets, y, errors=None):
+            return jax.scipy.stats.norm.logpdf(y[:, 0], outputs[:, 0], jnp.exp(outputs[:, 1]))
+
+    y, recipe = (
+        np.exp(log_sd) * jnp.array([[1.0], [-1]]),
+        recipe_for(Own, LogScale(noise="constant")),
+    )
+    found = laplace._best_shared(recipe, jnp.zeros((2, 2)), Batch(None, y, None), np.ones(2, bool))
+    assert found == pytest.approx(log_sd, abs=1e-3)
 
 
 def test_noise_far_above_the_residuals_is_noted():

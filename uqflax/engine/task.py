@@ -162,9 +162,3 @@ def replicate(tasks: Sequence[Task], count: int) -> Replica:
 
     by_task = [replicas(number, task) for number, task in enumerate(tasks)]
     return jax.tree.map(lambda *parts: np.concatenate(parts), *by_task)
-
-
-def split_by_task(stacked: Any, tasks: int) -> list[Any]:
-    """Undo the stacking of `replicate`: one (count, ...) pytree for each task."""
-    grouped = jax.tree.map(lambda a: a.reshape(tasks, len(a) // tasks, *a.shape[1:]), stacked)
-    return [jax.tree.map(lambda array, t=t: array[t], grouped) for t in range(tasks)]

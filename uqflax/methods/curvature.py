@@ -1,7 +1,8 @@
 """The generalised Gauss-Newton matrix of a task's rows (Schraudolph 2002), for any likelihood."""
 
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,12 +12,15 @@ from jax.extend.core import Var
 
 from uqflax.data.inputs import Inputs, take_rows
 from uqflax.engine.feed import DeviceData
+from uqflax.engine.hosts import fetch
 from uqflax.engine.task import Recipe
-from uqflax.likelihoods.likelihood import FISHER_SAMPLES
+from uqflax.likelihoods.likelihood import FISHER_SAMPLES, is_unmasked
 from uqflax.methods.prior import count, param_shapes, predict, ravel, row_chunks, unravel_draws
 from uqflax.networks.architecture import SHARED, Weights
 from uqflax.networks.trunk import AfterTrunk
 
+# A row's positions take this many sets of gradients, and not one set each, which is quadratic.
+POSITION_GROUPS = 16
 ELEMENTWISE = ("add", "sub", "mul", "div", "concatenate")  # These join a layer, and start none.
 
 
@@ -62,28 +66,34 @@ def all_layers(recipe: Recipe) -> tuple[str, ...]:
     return tuple(sorted(param_shapes(recipe).keys() - {SHARED}))
 
 
-def gauss_newton(network: FittedNetwork, paths: tuple[str, ...], diagonal: bool) -> np.ndarray:
+def gauss_newton(
+    network: FittedNetwork, paths: tuple[str, ...], diagonal: bool, limit: int | None = None
+) -> np.ndarray:
     """The sum over rows of JᵀFJ in float64: (weights, weights), or its (weights,) diagonal.
 
     J is the Jacobian of a row's outputs by the weights at `paths`, and F the likelihood's Fisher
-    information about the outputs.
+    information about the outputs. A chunk of rows computes at most `limit` values. Past
+    `POSITION_GROUPS` positions in a row, the sum is an unbiased estimate.
     """
-    for axis in () if diagonal else (0, -1):
-        if (total := _by_output(network, paths, axis)) is not None:
+    architecture = network.recipe.architecture
+    groups = min(math.prod(architecture.positions or ()), POSITION_GROUPS)
+    for axis in () if diagonal or architecture.positions else (0, -1):
+        if (total := _by_output(network, paths, axis, limit)) is not None:
             return total
     size = count({path: network.weights.params[path] for path in paths})
     total = np.zeros(size if diagonal else (size, size))
-    for positions in _chunks(
-        network, size if diagonal else size * network.recipe.architecture.outputs
-    ):
-        part = _chunk_factors(network, positions, paths, "diagonal" if diagonal else "full")
+    jacobian_size = size if diagonal else size * architecture.outputs * groups
+    for positions in _chunks(network, jacobian_size, limit):
+        part = fetch(_chunk_factors(network, positions, paths, "diagonal" if diagonal else "full"))
         # Products in float32 would bury the weakest directions under the strongest's rounding.
         part = np.asarray(part, np.float64).reshape(-1, size)
         total += part.sum(axis=0) if diagonal else part.T @ part
     return total
 
 
-def _by_output(network: FittedNetwork, paths: tuple[str, ...], axis: int) -> np.ndarray | None:
+def _by_output(
+    network: FittedNetwork, paths: tuple[str, ...], axis: int, limit: int | None = None
+) -> np.ndarray | None:
     """The full matrix if each weight moves only the output of its index on this axis; else None.
 
     That holds for a dense last layer. A row then needs one gradient, and not one for each output.
@@ -95,8 +105,8 @@ def _by_output(network: FittedNetwork, paths: tuple[str, ...], axis: int) -> np.
     places = unravel_draws(np.arange(size), chosen).values()
     order = np.hstack([np.moveaxis(array, axis, 0).reshape(width, -1) for array in places])
     total = np.zeros((*order.shape, size))
-    for positions in _chunks(network, size):
-        part = _chunk_factors(network, positions, paths, "parts")
+    for positions in _chunks(network, size, limit):
+        part = fetch(_chunk_factors(network, positions, paths, "parts"))
         slopes, probed, roots = (np.asarray(array, np.float64) for array in part)
         slopes = slopes.take(order, axis=1)  # (rows, outputs, weights of one output)
         if not np.allclose(probed[:, order], slopes * _probe(width)[:, None], 1e-5, 1e-30):
@@ -108,11 +118,12 @@ def _by_output(network: FittedNetwork, paths: tuple[str, ...], axis: int) -> np.
     return total.reshape(size, size)[np.ix_(back, back)]
 
 
-def _chunks(network: FittedNetwork, jacobian_size: int) -> Iterator[np.ndarray]:
+def _chunks(network: FittedNetwork, jacobian_size: int, limit: int | None) -> Iterator[np.ndarray]:
     """The positions of the task's rows, in chunks of one size that fit in memory."""
     architecture = network.recipe.architecture
-    values = architecture.profile.activations + jacobian_size + FISHER_SAMPLES * architecture.width
-    chunks = row_chunks(network.data.rows.shape[1], values)
+    samples = FISHER_SAMPLES * architecture.width * math.prod(architecture.positions or ())
+    values = architecture.profile.activations + jacobian_size + samples
+    chunks = row_chunks(network.data.rows.shape[1], values, limit)
     return (positions for positions in chunks if positions[0] < network.rows)
 
 
@@ -140,7 +151,7 @@ def _chunk_factors(
 
     def along(values: jax.Array, row: Inputs, direction: jax.Array) -> jax.Array:
         moved = weights._replace(params=weights.params | unravel(values))
-        return predict(recipe, moved, take_rows(row, None))[0, :width] @ direction
+        return jnp.vdot(predict(recipe, moved, take_rows(row, None))[0, ..., :width], direction)
 
     def gradients(directions: jax.Array) -> jax.Array:
         roots = jax.vmap(jax.grad(along), (None, 0, 0))(centre, batch.x, directions)
@@ -149,13 +160,39 @@ def _chunk_factors(
 
     def fisher(outputs: jax.Array, errors: jax.Array | None, position: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(0), position)
-        return recipe.likelihood.fisher(outputs, recipe.targets, errors, key)
+        if outputs.ndim == 1:
+            return recipe.likelihood.fisher(outputs, recipe.targets, errors, key)
+        each = outputs.reshape(-1, outputs.shape[-1]), jax.random.split(key, outputs[..., 0].size)
+        return jax.vmap(lambda o, k: recipe.likelihood.fisher(o, recipe.targets, None, k))(*each)
 
     with jax.default_matmul_precision("highest"):
         information = jax.vmap(fisher)(predict(recipe, weights, batch.x), batch.errors, positions)
-        spectrum, vectors = jnp.linalg.eigh(information[:, :width, :width])
-        directions = vectors * jnp.sqrt(jnp.maximum(spectrum, 0))[:, None, :]
+        spectrum, vectors = jnp.linalg.eigh(information[..., :width, :width])
+        directions = vectors * jnp.sqrt(jnp.maximum(spectrum, 0))[..., None, :]
+        if recipe.architecture.positions:
+            return _by_group(gradients, directions, is_unmasked(batch.y), positions)
         if form == "parts":
             probes = jnp.stack([jnp.ones(width, jnp.float32), _probe(width)])[:, None]
             return *jax.lax.map(gradients, probes.repeat(len(positions), 1)), directions
         return jax.lax.map(gradients, jnp.moveaxis(directions, -1, 0))
+
+
+def _by_group(
+    gradients: Callable, directions: jax.Array, counts: jax.Array, rows: jax.Array
+) -> jax.Array:
+    """`gradients` for each output and each group of the positions that a (rows, ...) mask `counts`.
+
+    `directions` are (rows, positions, outputs, outputs). Those of a group are added with random
+    signs, so that the products of two positions' gradients cancel on average.
+    """
+    _, size, width, _ = directions.shape
+    groups, counts = min(size, POSITION_GROUPS), counts.reshape(len(rows), size)
+    group_of = jnp.where(counts, counts.cumsum(axis=1) % groups, -1)
+
+    def of(number: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.key(1), number)
+        signs = jax.vmap(lambda row: jax.random.rademacher(jax.random.fold_in(key, row), (size,)))
+        signed = signs(rows)[..., None] * directions[..., number % width]
+        return gradients(jnp.where((group_of == number // width)[..., None], signed, 0))
+
+    return jax.lax.map(of, jnp.arange(groups * width))

@@ -13,7 +13,9 @@ from scipy import optimize
 
 from uqflax.data.inputs import Inputs, num_rows
 from uqflax.engine.feed import DeviceData
+from uqflax.engine.hosts import fetch
 from uqflax.engine.loop import Runtime
+from uqflax.engine.mesh import Hardware, place
 from uqflax.engine.sgd import train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
@@ -59,15 +61,15 @@ class Laplace(Method):
         return training if self.prior_scale is None else prior.without_decay(training)
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
-        paths = self._paths(tasks[0].recipe, len(tasks))
+        paths = self._paths(tasks[0].recipe, len(tasks), runtime.hardware)
         if _is_given(tasks[0]):
             trained = list(map(_as_given, tasks))
         else:
             trained = train(data, tasks, 1, runtime)
-        (data, frozen), fitted = jax.device_put((data, tasks[0].recipe.architecture.frozen)), []
+        data, fitted = jax.device_put(data), []
         for index, (task, network) in enumerate(zip(tasks, trained, strict=True)):
             runtime.report_progress("Curvature", index, len(tasks))
-            fitted.append(_draws(data, frozen, index, task, network, paths))
+            fitted.append(_draws(data, index, task, network, paths, runtime.hardware))
         return fitted
 
     def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
@@ -87,7 +89,7 @@ class Laplace(Method):
         changes = map_draws(linear, optax.tree.cast_like(offsets, chosen), recipe, num_rows(x))
         return centre + jnp.concatenate([changes, -changes])
 
-    def _paths(self, recipe: Recipe, tasks: int) -> tuple[str, ...]:
+    def _paths(self, recipe: Recipe, tasks: int, hardware: Hardware) -> tuple[str, ...]:
         """Those of the weights that get a distribution, if that fits in memory."""
         is_full = self.curvature == "last_layer"
         paths = curvature.last_layer(recipe) if is_full else curvature.all_layers(recipe)
@@ -100,6 +102,11 @@ class Laplace(Method):
                 8 * size**2,
                 f"The full curvature of the last layer's {size:,} weights",
                 "Set curvature to diagonal, or narrow the last hidden layer.",
+            )
+        if 3 * 4 * size > hardware.room:  # A row's gradient is one flat vector.
+            raise InputError(
+                f"The curvature of {size:,} weights does not fit on one device. "
+                "Set curvature to last_layer, or narrow trainable."
             )
         prior.check_draws(tasks * self.draws, size)
         return paths
@@ -150,28 +157,34 @@ def _as_given(task: Task) -> Draws:
 
 
 def _draws(
-    data: DeviceData, frozen: Arrays, index: int, task: Task, trained: Draws, paths: tuple[str, ...]
+    data: DeviceData,
+    index: int,
+    task: Task,
+    trained: Draws,
+    paths: tuple[str, ...],
+    hardware: Hardware,
 ) -> Draws:
     if trained.failure:
         return Draws({}, trained.history, trained.failure)
-    method, rows, is_given = task.recipe.method, len(task.rows), _is_given(task)
+    method, rows, architecture = task.recipe.method, len(task.rows), task.recipe.architecture
+    weights, limit = prior.first(trained.weights), hardware.chunk_values(prior.CHUNK_VALUES)
+    frozen, placed = place((architecture.frozen, weights), hardware, architecture.partitioning)
     recipe = jax.tree.map(np.float32, task.recipe.with_frozen({})).with_frozen(frozen)
-    fit = jax.device_get(
-        _measure_fit(recipe, prior.first(trained.weights), data, index, rows, is_given)
-    )
-    network = curvature.FittedNetwork(recipe, fit.weights, data, index, rows)
-    matrix = curvature.gauss_newton(network, paths, diagonal=method.curvature == "diagonal")
+    fit = fetch(_measure_fit(recipe, placed, data, index, rows, _is_given(task), limit))
+    weights, placed = (w._replace(params=w.params | fit.shared) for w in (weights, placed))
+    network = curvature.FittedNetwork(recipe, placed, data, index, rows)
+    matrix = curvature.gauss_newton(network, paths, method.curvature == "diagonal", limit)
     if not (np.isfinite(matrix).all() and np.isfinite(fit.log_likelihood)):
         failure = "The network's outputs or their gradients are not finite on the training rows."
         return Draws({}, trained.history, f"{failure} Check its weights and its inputs.")
 
-    chosen = {path: fit.weights.params[path] for path in paths}
+    chosen = {path: weights.params[path] for path in paths}
     centre, spectrum = np.asarray(prior.ravel(chosen)[0], np.float64), Curvature.from_matrix(matrix)
     prior_scale = method.prior_scale or spectrum.best_prior_scale(centre)
     sds = spectrum.sds(prior_scale)
     along = sds * prior.generator(task).standard_normal((math.ceil(method.draws / 2), len(sds)))
     offsets = along if spectrum.vectors is None else along @ spectrum.vectors.T
-    arrays = jax.tree.map(lambda array: array[None], fit.weights)._asdict() | {
+    arrays = jax.tree.map(lambda array: array[None], weights)._asdict() | {
         "offsets": prior.unravel_draws(offsets.astype(np.float32), chosen),
         "log_q": np.tile(prior.log_normal(along, sds, np), 2),
         "log_prior": prior.log_normal(
@@ -187,18 +200,24 @@ def _draws(
 class TrainingFit(NamedTuple):
     """How one network fits its task's rows."""
 
-    weights: Weights
+    shared: Arrays  # the likelihood's own values, if they were fitted here
     log_likelihood: Any
     noise: dict[str, Any]  # (targets,) "noise_sd" and "residual_rms"; empty for classification
 
 
-@functools.partial(jax.jit, static_argnames="fits_shared")
+@functools.partial(jax.jit, static_argnames=("fits_shared", "limit"))
 def _measure_fit(
-    recipe: Recipe, weights: Weights, data: DeviceData, task: Any, rows: Any, fits_shared: bool
+    recipe: Recipe,
+    weights: Weights,
+    data: DeviceData,
+    task: Any,
+    rows: Any,
+    fits_shared: bool,
+    limit: int,
 ) -> TrainingFit:
     """With `fits_shared`, first fit the likelihood's own values, which a user's network lacks."""
     architecture, likelihood = recipe.architecture, recipe.likelihood
-    chunks = prior.row_chunks(data.rows.shape[1], architecture.profile.activations)
+    chunks = prior.row_chunks(data.rows.shape[1], architecture.profile.activations, limit)
     is_real, positions = chunks.ravel() < rows, jnp.minimum(chunks, rows - 1)
     batch = data.take(task, positions.ravel())  # Its x is never used, and so never computed.
     with jax.default_matmul_precision("highest"):
@@ -206,15 +225,15 @@ def _measure_fit(
             lambda part: prior.predict(recipe, weights, data.take(task, part).x), positions
         )
         outputs = outputs.reshape(-1, *outputs.shape[2:])
+        fitted = {}
         if fits_shared and architecture.shared:
-            shared = _best_shared(recipe, outputs, batch, is_real)
-            weights = weights._replace(params=weights.params | {SHARED: shared})
-            outputs = outputs.at[..., architecture.outputs :].set(shared)
+            fitted[SHARED] = _best_shared(recipe, outputs, batch, is_real)
+            outputs = outputs.at[..., architecture.outputs :].set(fitted[SHARED])
         total = recipe.log_likelihood(outputs, batch).sum(where=is_real)
         squares = likelihood.squared_noise(recipe.distribution(outputs, batch.errors), batch.y)
     counts = (is_unmasked(batch.y).T & is_real).T.reshape(-1, 1)
     noise = {n: a.reshape(len(counts), -1).mean(0, where=counts) ** 0.5 for n, a in squares.items()}
-    return TrainingFit(weights, total, noise)
+    return TrainingFit(fitted, total, noise)
 
 
 def _best_shared(recipe: Recipe, outputs: jax.Array, batch: Batch, is_real: jax.Array) -> jax.Array:

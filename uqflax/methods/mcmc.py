@@ -84,7 +84,9 @@ class MCMC(Method):
             dataclasses.replace(task, start=_one_state(members.weights))
             for task, members in zip(tasks, trained, strict=True)
         ]
-        chain, rounds = self._chain(_weight_count(recipe)), [1] * (WARMUP_ROUNDS + self.draws)
+        limit = runtime.hardware.chunk_values(prior.CHUNK_VALUES)
+        chain = self._chain(_weight_count(recipe)).replace(chunk_values=limit)
+        rounds = [1] * (WARMUP_ROUNDS + self.draws)
         sampled = run(chain, data, started, self.chains, rounds, runtime)
         return [
             _draws(members, result.records, self.draws * chain.thin)
@@ -179,6 +181,7 @@ class Chain(Program):
 
     warmup_steps: int  # in a round
     thin: int
+    chunk_values: int = prior.CHUNK_VALUES  # the most that one chunk of rows computes
     activity = "Sampling"
 
     def start(self, data: DeviceData, replica: Replica) -> ChainState:
@@ -187,7 +190,7 @@ class Chain(Program):
         assert replica.start
         method, (position, _) = replica.recipe.method, prior.ravel(replica.start.params)
         with jax.default_matmul_precision("highest"):
-            log_density = _log_posterior(data, replica)
+            log_density = _log_posterior(data, replica, self.chunk_values)
             if method.sampler == "nuts":
                 point = blackjax.mcmc.nuts.init(position, log_density)
             else:
@@ -205,7 +208,7 @@ class Chain(Program):
     ) -> tuple[ChainState, Record]:
         (number,), method = steps, replica.recipe.method
         key = jax.random.fold_in(replica.key(MOVE_KEY), number)
-        log_density = _log_posterior(data, replica)
+        log_density = _log_posterior(data, replica, self.chunk_values)
         kernel = nuts if method.sampler == "nuts" else mclmc
         is_warmup = number < WARMUP_ROUNDS
         adapts = is_warmup & (method.step_size is None)
@@ -239,7 +242,7 @@ class Chain(Program):
         rows = data.rows.shape[1]
         return Cost(
             state_bytes=4 * 10 * weights,
-            activation_bytes=4 * min(rows * profile.activations, prior.CHUNK_VALUES),
+            activation_bytes=4 * min(rows * profile.activations, self.chunk_values),
             result_bytes=4 * (WARMUP_ROUNDS + recipe.method.draws) * weights,
             rows=rows,
             flops=6 * rows * (weights + profile.activations),
@@ -273,7 +276,9 @@ def nuts(key: jax.Array, point: Any, log_density: Callable, tuning: Tuning) -> M
     return Move(moved, info.is_divergent, 6 * (jnp.nan_to_num(info.acceptance_rate) - ACCEPTANCE))
 
 
-def _log_posterior(data: DeviceData, replica: Replica) -> Callable[[jax.Array], jax.Array]:
+def _log_posterior(
+    data: DeviceData, replica: Replica, limit: int
+) -> Callable[[jax.Array], jax.Array]:
     """Of (weights,) positions, less the log evidence."""
     start, prior_scale = replica.start, replica.recipe.method.prior_scale
     assert start
@@ -281,9 +286,8 @@ def _log_posterior(data: DeviceData, replica: Replica) -> Callable[[jax.Array], 
 
     def log_density(position: jax.Array) -> jax.Array:
         weights = start._replace(params=unravel(position))
-        return prior.log_likelihood(data, replica, weights) + prior.log_normal(
-            position, prior_scale
-        )
+        log_likelihood = prior.log_likelihood(data, replica, weights, limit)
+        return log_likelihood + prior.log_normal(position, prior_scale)
 
     return log_density
 

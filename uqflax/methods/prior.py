@@ -21,7 +21,7 @@ PRIOR_HELP = "The sd of each weight's prior. If not given, laplace fits it."
 DRAWS_HELP = "Draws kept; for mcmc, of each chain. Unless it is given, laplace keeps 1,000."
 MAX_DRAWS = 100_000
 MAX_BYTES = 4e9  # of one fit's largest arrays
-CHUNK_VALUES = 1 << 21  # held at once by one replica as it goes through its rows
+CHUNK_VALUES = 1 << 21  # held at once on a CPU by one replica as it goes through its rows
 
 
 def draw_weights(recipe: Recipe, key: jax.Array, prior_scale: float | jax.Array) -> Weights:
@@ -51,8 +51,10 @@ def predict(recipe: Recipe, weights: Weights, x: Inputs) -> jax.Array:
     return recipe.architecture.apply(weights, x, jax.random.key(0), "predict", jnp.float32)[0]
 
 
-def log_likelihood(data: DeviceData, replica: Replica, weights: Weights) -> jax.Array:
-    """The sum over all of a task's rows, a chunk at a time."""
+def log_likelihood(
+    data: DeviceData, replica: Replica, weights: Weights, limit: int | None = None
+) -> jax.Array:
+    """The sum over all of a task's rows, in chunks that compute at most `limit` values."""
     recipe, rows = replica.recipe, data.rows.shape[1]
 
     def chunk_total(positions: jax.Array) -> jax.Array:
@@ -60,16 +62,16 @@ def log_likelihood(data: DeviceData, replica: Replica, weights: Weights) -> jax.
         by_row = recipe.log_likelihood(predict(recipe, weights, batch.x), batch)
         return by_row.sum(where=positions < replica.rows)
 
-    chunks = row_chunks(rows, recipe.architecture.profile.activations)
+    chunks = row_chunks(rows, recipe.architecture.profile.activations, limit)
     if len(chunks) == 1:
         return chunk_total(chunks[0])
     # A gradient recomputes each chunk, or it would hold the activations of all of them.
     return jax.lax.map(jax.checkpoint(chunk_total), chunks).sum()
 
 
-def row_chunks(rows: int, values: int) -> np.ndarray:
+def row_chunks(rows: int, values: int, limit: int | None = None) -> np.ndarray:
     """(chunks, size) positions that cover the rows, if one row takes `values` of memory."""
-    chunks = math.ceil(rows / max(1, CHUNK_VALUES // values))
+    chunks = math.ceil(rows / max(1, (limit or CHUNK_VALUES) // values))
     return np.arange(chunks * math.ceil(rows / chunks), dtype=np.int32).reshape(chunks, -1)
 
 

@@ -67,7 +67,7 @@ def _begin(architecture: Architecture, start: Start | None = None) -> tuple[Arra
 def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _begin) -> list[Task]:
     """A task for each of `split.training_sets`, scaled by its own rows alone."""
     scaling, blocks = config.scaling, split.dependence.blocks
-    logged = _log_targets(config, data)
+    logged = logged_targets(config, data)
     check_targets(config.likelihood, logged, data)
 
     def task_for(fold: int, rows: np.ndarray) -> Task:
@@ -122,7 +122,8 @@ def check_targets(likelihood: Likelihood, logged: np.ndarray | None, data: Datas
     refuse_any(likelihood.outside_support(data.y), "The target", problem)
 
 
-def _log_targets(config: Config, data: Dataset) -> np.ndarray | None:
+def logged_targets(config: Config, data: Dataset) -> np.ndarray | None:
+    """(targets,) which are modelled on a log scale; None if none is."""
     names, logged = data.schema.targets, config.scaling.log_targets
     return np.isin(names, find_columns(logged, names)) if logged else None
 
@@ -167,6 +168,7 @@ def _predictor(
             territory=territory_of(data, task.rows, task.x_scaler, config.scaling.robust, clusters),
             split=split,
             row_hashes=data.row_hashes,
+            hardware=runtime.hardware,
         )
 
     predictor, *cross_fitted = map(predictor_for, tasks, fitted)
