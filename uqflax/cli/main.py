@@ -42,6 +42,9 @@ def run() -> NoReturn:
     if arguments and arguments[0] in COMMANDS and not HELP_FLAGS & set(arguments):
         gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
         atexit.register(gc.freeze)  # or Python would search them all once more as it ends
+        from uqflax.tables.memory import reserve_no_memory
+
+        reserve_no_memory()
         from uqflax.engine.compile_cache import use_compile_cache
         from uqflax.engine.mesh import use_all_cores
 
@@ -66,6 +69,9 @@ def main(arguments: Sequence[str]) -> int:
         except (InputError, FitError, OSError) as error:
             print(f"uqflax: {error}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, InputError) else FAILED
+        except MemoryError as error:
+            print(f"uqflax: Out of memory. {error}", file=sys.stderr)
+            return FAILED
         except Stopped as stop:
             print("uqflax: Stopped at a checkpoint. The same command resumes.", file=sys.stderr)
             return stop.status

@@ -8,6 +8,7 @@ import contextlib
 import errno
 import itertools
 import mmap
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -25,9 +26,13 @@ CGROUPS, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 def memory_limit() -> int:
     """In bytes: the machine's, or less under `ulimit`, or the cgroup of a container or a job."""
-    kinds = [getattr(psutil, n) for n in ("RLIMIT_DATA", "RLIMIT_AS") if hasattr(psutil, n)]
-    limits = [psutil.Process().rlimit(kind)[0] for kind in kinds]  # negative for no limit
-    return min(n for n in (psutil.virtual_memory().total, *limits, *_cgroup_limits()) if n > 0)
+    return min([psutil.virtual_memory().total, *_ulimits(), *_cgroup_limits()])
+
+
+def reserve_no_memory() -> None:
+    """Arrow's own allocator reserves 1 GB, which `ulimit` counts. Call this before importing it."""
+    if _ulimits():
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
 
 
 def is_large(size: float) -> bool:
@@ -71,6 +76,12 @@ def mapped(file: IO[bytes]) -> Any:
     """All that was written to the file, as read-only bytes that outlive it."""
     file.flush()
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _ulimits() -> list[int]:
+    kinds = [getattr(psutil, n) for n in ("RLIMIT_DATA", "RLIMIT_AS") if hasattr(psutil, n)]
+    limits = [psutil.Process().rlimit(kind)[0] for kind in kinds]
+    return [limit for limit in limits if limit != psutil.RLIM_INFINITY]
 
 
 def _cgroup_limits() -> Iterator[int]:
