@@ -132,7 +132,10 @@ def fit_cdf_map(p: RegressionPredictive | list, y: Any) -> np.ndarray:
 
 def by_fold(p: Any, y: Any) -> list[tuple[Any, Any]]:
     """Each prediction with its truth, from one pair or from lists with an item a fold."""
-    return list(zip(p, y, strict=True)) if isinstance(p, list) else [(p, y)]
+    folds = list(zip(p, y, strict=True)) if isinstance(p, list) else [(p, y)]
+    for fold, _ in folds:
+        fold.require_flat()
+    return folds
 
 
 def _mistakes(p: Predictive | list, y: Any) -> int | None:

@@ -34,6 +34,7 @@ Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
 
 def regression_scores(p: "RegressionPredictive", y: Any, units: Any = None) -> list[Scores]:
     """RMSE, NLL, CRPS and the rest, as one dict for each target."""
+    p.require_flat()
     require_same_rows(predictions=p.index, y=y, units=row_labels(units))
     y = p.as_matrix(y)
     if not np.isfinite(y).all():

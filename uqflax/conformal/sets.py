@@ -6,8 +6,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from uqflax.conformal.thresholds import by_group, check_folds, needed_rank, pool, rank
+from uqflax.conformal.thresholds import (
+    among_positions,
+    by_group,
+    check_folds,
+    needed_rank,
+    pool,
+    rank,
+)
 from uqflax.data.axes import class_indices
 from uqflax.data.rare_classes import least_misses, least_rows, thin_note
 from uqflax.errors import InputError, warn
@@ -90,12 +98,19 @@ class SetRule:
             raise InputError(f"per_class must be True, False or 'auto', not {self.per_class!r}.")
 
     def sets(
-        self, new: list, held_out: list, labels: list, coverage: float, is_extra: Any = False
+        self,
+        new: list,
+        held_out: list,
+        labels: list,
+        coverage: float,
+        is_extra: Any = False,
+        units: np.ndarray | None = None,
     ) -> np.ndarray:
         """From each fold's probabilities for the new rows and its own, and its class indices.
 
         `is_extra` marks the rows that were chosen for their class. They are no sample of all rows,
-        so they count for that class's threshold alone.
+        so they count for that class's threshold alone. `units` number the examples, if the rows are
+        their positions; see `one_for_each_unit`.
         """
         shapes = {p.shape for p in new} | {(len(new[0]), p.shape[1]) for p in held_out}
         if len(shapes) > 1:
@@ -109,20 +124,24 @@ class SetRule:
         sets, is_extra = np.zeros(new[0].shape, bool), np.broadcast_to(is_extra, truth.shape)
         for words, own, rows in by_group(self.groups, len(truth), len(sets)):
             own = np.arange(len(truth))[own]
-            counts = np.bincount(truth[own], minlength=sets.shape[1])
+            counts = _examples_by_class(truth, units, own, sets.shape[1])
             ranks, is_overall = self._class_ranks(counts, coverage, words)
             if is_overall:
                 peers, each = own[~is_extra[own]], [candidate[rows] for candidate in candidates]
-                k = rank(len(peers), coverage, words)
+                count = len(peers if units is None else pd.unique(units[peers]))
+                k = among_positions(rank(count, coverage, words), count, len(peers))
                 sets[rows] = _conforms(each, scores[peers], fold_of[peers], k)
             for c in np.flatnonzero(ranks):
                 peers, each = own[truth[own] == c], [candidate[rows, c] for candidate in candidates]
-                sets[rows, c] |= _conforms(each, scores[peers], fold_of[peers], ranks[c])
+                k = among_positions(ranks[c], counts[c], len(peers))
+                sets[rows, c] |= _conforms(each, scores[peers], fold_of[peers], k)
         if self.never_empty:
             sets[np.arange(len(sets)), np.sum(new, axis=0).argmax(axis=-1)] |= ~sets.any(axis=-1)
         return sets
 
-    def thin_classes(self, labels: list, classes: Sequence, coverage: float) -> tuple:
+    def thin_classes(
+        self, labels: list, classes: Sequence, coverage: float, units: np.ndarray | None = None
+    ) -> tuple:
         """Those that "auto" cannot cover on their own in some group, given each fold's indices."""
         if self.per_class != "auto":
             return ()
@@ -130,7 +149,7 @@ class SetRule:
         for _, own, _ in by_group(
             self.groups, len(truth), len(self.groups[1]) if self.groups else 0
         ):
-            is_thin |= _is_thin(np.bincount(truth[own], minlength=len(classes)), coverage)
+            is_thin |= _is_thin(_examples_by_class(truth, units, own, len(classes)), coverage)
         return tuple(itertools.compress(classes, is_thin))
 
     def _class_ranks(self, counts: np.ndarray, coverage: float, words: str) -> tuple[Any, bool]:
@@ -161,6 +180,14 @@ class SetRule:
                 by_rank += self.penalty * late
             scores[rows].ravel()[order] = by_rank
         return scores
+
+
+def _examples_by_class(
+    truth: np.ndarray, units: np.ndarray | None, rows: Any, classes: int
+) -> np.ndarray:
+    """(classes,) how many of these rows have each, or how many of their examples."""
+    held = truth[rows] if units is None else pd.unique((units * classes + truth)[rows]) % classes
+    return np.bincount(held, minlength=classes)
 
 
 def _affordable_ranks(counts: np.ndarray, coverage: float) -> np.ndarray:

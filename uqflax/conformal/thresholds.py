@@ -65,6 +65,21 @@ def needed_rank(rows: Any, coverage: float) -> Any:
     return np.maximum(np.ceil((rows + 1) * _level(coverage)), 1).astype(int)
 
 
+def one_for_each_unit(scores: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """The quantiles at 1/n, 2/n, ..., 1 of the scores of the positions of n examples.
+
+    Taken as n scores, they give thresholds that cover the share asked for of new examples'
+    positions, however those depend on each other (Angelopoulos et al. 2024).
+    """
+    count = len(pd.unique(units))
+    return np.sort(scores, axis=0)[among_positions(np.arange(1, count + 1), count, len(units)) - 1]
+
+
+def among_positions(k: Any, units: int, positions: int) -> Any:
+    """The rank among some examples' positions that stands for rank k among the examples."""
+    return -(-k * positions // units) if units else k
+
+
 def each_target(coverage: float, targets: int) -> float:
     """The coverage of each that covers all at once, however they depend on each other."""
     _level(coverage)
@@ -143,6 +158,7 @@ def check_folds(new: Sequence, held_out: Sequence, y: Sequence, **pairs: Any) ->
 
 def _index_of(prediction: Any) -> pd.Index | None:
     if isinstance(prediction, Predictive):
+        prediction.require_flat()
         return prediction.index
     parts = prediction[:2] if isinstance(prediction, tuple) else [prediction]
     return require_same_rows(**dict(zip(("first", "second"), parts, strict=False)))

@@ -26,9 +26,17 @@ from uqflax.data.inputs import (
 from uqflax.data.outliers import Outliers, find_outliers, mark_real_outliers
 from uqflax.data.repeats import hash_rows
 from uqflax.data.schema import Schema, are_names, named_errors
-from uqflax.data.targets import OutputShape, at_one_position
+from uqflax.data.targets import (
+    ARGUMENT,
+    OutputShape,
+    Targets,
+    at_one_position,
+    draw_labels,
+    find_positions,
+)
 from uqflax.errors import InputError
 from uqflax.tables.containers import as_array, as_pandas, require_same_rows, row_labels
+from uqflax.tables.kinds import holds_numbers
 from uqflax.tables.names import few, find_columns, listing, match
 from uqflax.tables.reader import Reading, as_table
 from uqflax.tables.roles import ASKED, GROUPED, Columns, mark_sentinels, read_errors
@@ -79,6 +87,16 @@ class Dataset:
         columns = columns.replace(task=task or columns.task)
         raw = _raw_specs(x, y, columns, reading, standardise, own_network)
         arrays = read_raw(x, raw) if raw else read_tensor(x) if is_tensor(x) else None
+        shape = arrays.shape[1:] if isinstance(arrays, np.ndarray) else ()
+        if columns.task:
+            has_classes = columns.task == "classification"
+        if output_shape and arrays is not None:
+            schema = Schema((), columns.target, shape=shape, raw=raw)
+            if positions := find_positions(y, schema.input_spec, output_shape):
+                given = Targets.read(y, positions, mask, arrays)
+                schema = _with_targets(schema, given, has_classes, output_shape)
+                return _encode_positions(schema, arrays, raw_row_labels(x), given, errors)
+        _refuse_positions(y, mask)
         if arrays is None:
             table, columns = _add_targets(as_table(x, reading), y, groups, columns, reading)
         else:
@@ -86,9 +104,11 @@ class Dataset:
             columns = columns.replace(target=columns.target or _target_names(table, groups))
         table, columns = _add_errors(table, errors, columns)
 
+        is_soft = has_classes and _are_numbers(table, columns.target)
+        columns = columns.replace(task="regression") if is_soft else columns
         schema, table = _infer_schema(table, columns, reading, groups, has_features=arrays is None)
         is_flat = len(schema.targets) == 1 and (are_names(y) or np.ndim(y) < 2)
-        shape = arrays.shape[1:] if isinstance(arrays, np.ndarray) else ()
+        schema = schema.with_soft_labels(table) if is_soft else schema
         return _encode(schema.replace(shape=shape, raw=raw, is_flat=is_flat), table, arrays)
 
     @staticmethod
@@ -98,6 +118,18 @@ class Dataset:
         """Read further data as a fit read its own. Without `y`, the targets are columns of `x`."""
         if isinstance(x, Dataset):
             return x
+        if schema.positions:
+            inputs, _ = schema.read_inputs(x)
+            needs_mask = mask is None and ARGUMENT in schema.masks  # which replaced any in x
+            given = Targets.read(y, schema.positions, mask, None if needs_mask else inputs)
+            data = _encode_positions(schema, inputs, schema.row_index(x), given, errors)
+            if needs_mask and not data.schema.masks:
+                raise InputError(
+                    "The fit was given a mask, and these rows have none. Pass mask=, or y as a "
+                    "masked array. mask=True counts every position."
+                )
+            return data
+        _refuse_positions(y, mask)
         if not schema.is_table:
             inputs, _ = schema.read_inputs(x)
             table = _targets_for(inputs, schema.row_index(x), y, schema.reading, schema.targets)
@@ -105,7 +137,10 @@ class Dataset:
             inputs, _ = schema.read_inputs(table := schema.read_table(x))
             if not are_names(y, len(table)):
                 table = overlay(table, as_row(as_table(y, schema.reading, "y"), schema.targets))
-            elif y is not None and set(np.atleast_1d(y)) != set(schema.targets):
+            elif y is not None and set(np.atleast_1d(y)) not in (
+                set(schema.targets),
+                set(schema.classes or schema.targets),
+            ):
                 raise InputError(f"y must name {listing(schema.targets)}, or hold the values.")
         if errors is not None:
             errors = named_errors(errors, table)
@@ -156,6 +191,26 @@ class Dataset:
         """The targets of these rows as a `Predictive` takes them: numbers, or labels."""
         return self.schema.truth(self.y[rows])
 
+    def sample_positions(self, rows: np.ndarray, most: int) -> tuple[np.ndarray | None, np.ndarray]:
+        """Up to `most` of these rows' unmasked positions, at random: their sorted places among all
+        the rows' positions, and their (places, targets) `y`. Without positions, None and all `y`."""
+        if not self.schema.positions:
+            return None, self.y[rows]
+        y = self.y[rows].reshape(-1, self.y.shape[-1])
+        places = np.flatnonzero(~np.isnan(y[:, 0]))
+        if len(places) > most:
+            places = np.sort(np.random.default_rng(0).choice(places, most, replace=False))
+        return places, y[places]
+
+    def sum_by_row(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """(..., all positions of these rows) -> (..., rows) sums over those that are unmasked."""
+        counts = ~np.isnan(self.y[rows, ..., 0]).reshape(len(rows), -1)
+        return values.reshape(*values.shape[:-1], *counts.shape).sum(axis=-1, where=counts)
+
+    def log_prob(self, p: Any, rows: np.ndarray) -> np.ndarray:
+        """(rows,) that of all of each row's targets, under a `Predictive` for these rows."""
+        return self.sum_by_row(p.joint_log_prob(self.truth(rows)).ravel(), rows)
+
     def errors_of(self, rows: np.ndarray) -> np.ndarray | None:
         return None if self.errors is None else self.errors[rows]
 
@@ -179,7 +234,8 @@ class Dataset:
     @cached_property
     def row_hashes(self) -> np.ndarray:
         """(rows,) uint64, equal for rows with equal inputs and targets."""
-        return self.input_hashes ^ hash_rows(self.y) * np.uint64(3)
+        y = self.y if self.soft_labels is None else self.soft_labels
+        return self.input_hashes ^ hash_rows(y) * np.uint64(3)
 
     @property
     def fingerprint(self) -> str:
@@ -272,7 +328,62 @@ def _encode(schema: Schema, table: Table, x: Inputs | None) -> Dataset:
     """Read the targets from the table, and the inputs too if `x` is None."""
     errors = schema.error_values(table)
     x = schema.read_inputs(table)[0] if x is None else x
-    data = Dataset(schema, table, x, schema.target_values(table), errors)
+    soft = schema.soft_labels(table)
+    y, soft = (schema.target_values(table), None) if soft is None else draw_labels(soft)
+    return _with_some_target(Dataset(schema, table, x, y, errors, soft))
+
+
+def _are_numbers(table: Table, targets: Sequence[str]) -> bool:
+    """Whether there are several targets, and all hold numbers."""
+    names = find_columns(targets, table.names)
+    return len(names) > 1 and all(holds_numbers(table, name) for name in names)
+
+
+def _refuse_positions(y: Any, mask: Any) -> None:
+    if mask is not None or getattr(y, "ndim", 0) > 2:
+        raise InputError(
+            f"{'mask is for' if mask is not None else f'y has shape {y.shape}, as for'} a target at "
+            "each token or pixel. That takes x as images, sequences or a dict of arrays, and a "
+            "network of your own that returns (rows, *positions, outputs). Otherwise make y "
+            "(rows,) or (rows, targets), with NaN for a row to leave out."
+        )
+
+
+def _with_targets(
+    schema: Schema, given: Targets, has_classes: bool | None, output_shape: OutputShape
+) -> Schema:
+    """The schema of some inputs, with what their positions' targets turn out to be."""
+    classes, columns = None, given.values.shape[-1]
+    if given.look_like_classes() if has_classes is None else has_classes:
+        first, second = (output_shape(schema.input_spec, count)[-1] for count in (2, 3))
+        classes = given.without_ignored_labels().find_classes(first if first == second else None)
+    (name, *_), is_single = schema.targets or ("y",), classes or columns == 1
+    names = (name,) if is_single else tuple(f"{name}{t}" for t in range(columns))
+    return schema.replace(
+        targets=schema.targets if len(schema.targets) == len(names) else names,
+        classes=classes,
+        positions=given.counts.shape[1:],
+        is_flat=bool(is_single) and not given.has_last_axis,
+    )
+
+
+def _encode_positions(
+    schema: Schema, x: Inputs, index: pd.Index | None, given: Targets, errors: Any
+) -> Dataset:
+    if errors is not None:
+        raise InputError("Known errors go with one target for each row, not with positions.")
+    given, soft = given.without_ignored_labels() if schema.classes else given, None
+    if not schema.classes:
+        y = given.numbers(len(schema.targets))
+    elif given.values.shape[-1] == 1:
+        y = given.indices(schema.classes)
+    else:
+        y, soft = draw_labels(given.numbers(len(schema.classes)))
+    table = _targets_for(x, index, np.zeros(len(y)), schema.reading)  # It only numbers the rows.
+    return _with_some_target(Dataset(schema.replace(masks=given.masks), table, x, y, None, soft))
+
+
+def _with_some_target(data: Dataset) -> Dataset:
     if not len(data.usable):
-        raise InputError(f"No row has a value for all of {listing(schema.targets)}.")
+        raise InputError(f"No row has a value for all of {listing(data.schema.targets)}.")
     return data

@@ -143,6 +143,13 @@ class Schema:
         """(inputs,) True for each of a table's inputs that is 0 or 1."""
         return np.array([item.category >= 0 or item.is_gap for item in self._inputs()])
 
+    def refuse_positions(self, what: str) -> None:
+        if self.positions:
+            raise InputError(
+                f"{what} takes one prediction for each row, and these have positions "
+                f"{self.positions}."
+            )
+
     def read_inputs(self, x: Any, errors: Any = None) -> tuple[Inputs, np.ndarray | None]:
         """`x` in any form as the network's unscaled inputs, and the known sds that go with it.
 
@@ -150,7 +157,10 @@ class Schema:
         """
         if self.is_table:
             x = self.read_table(x)
-            inputs, errors = self.expand(self.codes(x)), named_errors(errors, x)
+            inputs, errors = (
+                x.encoded(lambda part: self.expand(self.codes(part))),
+                named_errors(errors, x),
+            )
         else:
             inputs = read_raw(x, self.raw) if self.is_raw else read_tensor(x, self.shape)
         if errors is None:
@@ -211,16 +221,40 @@ class Schema:
             places[item.feature] += [] if item.is_gap else [place]
         columns = {}
         for feature, indices in zip(self.features, places, strict=True):
-            values = inputs[:, indices]
+            values = inputs[:, indices[0] : indices[-1] + 1]
             columns[feature.name] = values[:, 0]
             if feature.categories:
                 index = np.where(values.any(axis=1), values.argmax(axis=1), -1)
                 columns[feature.name] = np.array([*feature.categories, np.nan], object)[index]
-        return pd.DataFrame(columns)
+        return pd.DataFrame(columns, copy=False)
 
     def truth(self, y: np.ndarray) -> np.ndarray:
-        """(rows, targets) values as a `Predictive` takes them: numbers, or (rows,) labels."""
-        return y if self.classes is None else np.asarray(self.classes)[y[:, 0].astype(int)]
+        """`Dataset.y` as a `Predictive` takes it: numbers, or labels with no last axis."""
+        if self.classes is None:
+            return y
+        if y.ndim == 2:
+            return np.asarray(self.classes)[y[:, 0].astype(int)]
+        labels = np.asarray(self.classes)[np.nan_to_num(y[..., 0]).astype(int)]
+        return np.ma.masked_array(labels, np.isnan(y[..., 0]))
+
+    def with_soft_labels(self, table: Table) -> Self:
+        """This schema with its targets, which are columns of that table, as classes."""
+        classes = range(len(self.targets)) if _unnamed(table, "y") else self.targets
+        name = "label"
+        while match(name, table.names):
+            name += "_"
+        return self.replace(targets=(name,), classes=tuple(classes), numbered=True)
+
+    def soft_labels(self, table: Table) -> np.ndarray | None:
+        """(rows, classes) if the table has no labels, but a column for each class."""
+        if self.classes is None:
+            return None
+        if unnamed := _unnamed(table, "y"):
+            return encode_numbers(table, unnamed) if len(unnamed) == len(self.classes) else None
+        names = tuple(map(str, self.classes))
+        if match(self.targets[0], table.names) or not all(match(n, table.names) for n in names):
+            return None
+        return encode_numbers(table, self._by_name(table, names))
 
     def target_values(self, table: Table) -> np.ndarray:
         """(rows, targets) float64: numbers, or a class's index; NaN where missing."""

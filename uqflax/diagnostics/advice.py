@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 from scipy import special
 
 from uqflax.diagnostics.evidence import (
@@ -186,5 +187,6 @@ def _high_leverage(evidence: Evidence) -> Iterator[str]:
 def _lines(evidence: Evidence, scores: np.ndarray, limit: float) -> str:
     """The rows whose scores are above the limit, worst first; empty if there are none."""
     rows = np.flatnonzero(scores > limit)
-    listed = few(evidence.lines[rows[np.argsort(-scores[rows], kind="stable")]], LINES_SHOWN)
-    return listed and f"line{'s' * (len(rows) > 1)} {listed}"
+    lines = pd.unique(evidence.lines[rows[np.argsort(-scores[rows], kind="stable")]])
+    listed = few(lines, LINES_SHOWN)
+    return listed and f"line{'s' * (len(lines) > 1)} {listed}"

@@ -80,13 +80,18 @@ def rows_needed(evidence: ClassEvidence, temperature_rows: int | None) -> int | 
     return findings.least_rows(is_enough)
 
 
+def excess_loss(evidence: ClassEvidence) -> np.ndarray:
+    """(rows,) each one's log loss, less what its probabilities expect."""
+    loss = _capped_loss(evidence.probs)
+    return loss[np.arange(len(loss)), evidence.y] - np.vecdot(evidence.probs, loss)
+
+
 def _confidence(evidence: ClassEvidence, confidence: float, accuracy: float) -> Finding:
     """The log loss against what the probabilities expect of it: the best test of a temperature."""
     from scipy.stats import pearson3
 
     probs, rows = evidence.probs, len(evidence)
-    loss = _capped_loss(probs)
-    by_row = loss[np.arange(rows), evidence.y] - np.vecdot(probs, loss)
+    by_row = excess_loss(evidence)
     excess, ((least, most), flawed) = by_row.mean(), _hypotheses(probs)
     if evidence.temperature_rows and by_row.var() > most.variance:
         # A temperature that luck made too sharp also understates its own noise.
@@ -116,7 +121,7 @@ def _class_shares(evidence: ClassEvidence, versions: list[np.ndarray]) -> Findin
     worst, p_value = findings.worst_count(counts, np.array(len(evidence)), *_allowed(shares))
     measured = (
         f"{str(evidence.classes[worst])!r} has a mean probability of {shares[0, worst]:.1%}, "
-        f"and makes up {counts[worst] / len(evidence):.1%} of rows"
+        f"and makes up {counts[worst] / len(evidence):.1%} of {evidence.noun}"
     )
     remedy = Remedy("training on rows with the same mix of classes as these")
     return Finding("class shares", p_value, measured, "a class is misjudged", remedy)

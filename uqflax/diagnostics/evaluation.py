@@ -84,7 +84,10 @@ def score_evidence(
         }
     joint = {"nll": float(-evidence.joint_log_prob.mean())}
     top = targets[evidence.names[0]] if len(targets) == 1 else joint
-    return non_finite_to_none({"rows": len(evidence), "level": coverage, **top, "targets": targets})
+    counts = {"rows": len(evidence)}
+    if evidence.has_positions:
+        counts = {"rows": len(pd.unique(evidence.lines)), "positions": len(evidence)}
+    return non_finite_to_none({**counts, "level": coverage, **top, "targets": targets})
 
 
 def non_finite_to_none(value: Any) -> Any:
@@ -119,4 +122,7 @@ def _classification_scores(
         | {"thin_classes": list(evidence.thin_classes.get(level, ()))}
         for level, sets in evidence.sets.items()
     }
+    for scores in by_level.values() if evidence.has_positions else ():
+        is_worst = evidence.y == evidence.classes.index(scores["worst_class"])
+        scores["worst_class_rows"] = len(pd.unique(evidence.lines[is_worst]))
     return of_classes(evidence.y, evidence.probs, evidence.joint_log_prob, units), by_level

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from uqflax.data.axes import aligned, class_indices
+from uqflax.data.targets import ROUNDING
 from uqflax.errors import InputError
 from uqflax.tables.containers import (
     as_array,
@@ -21,7 +22,6 @@ from uqflax.tables.containers import (
 )
 
 Columns = dict[str, np.ndarray]
-ROUNDING = 0.021  # how far from 1 a row of probabilities that were printed short may sum
 LEAST_TAIL = 2.0**-53  # the gap between 1 and the float below it
 MAX_Z = float(-special.ndtri(LEAST_TAIL))
 
@@ -42,9 +42,15 @@ class Evidence:
     temperature_rows: int | None = None  # how many other rows a temperature was fitted on
     units: np.ndarray | None = None  # integers, equal for rows that depend on each other
     times: np.ndarray | None = None  # each row's place in time
+    has_positions: bool = False  # Each row here is a token or pixel of the example at its line.
 
     def __len__(self) -> int:
         return len(self.lines)
+
+    @property
+    def noun(self) -> str:
+        """What a sentence calls these rows."""
+        return "positions" if self.has_positions else "rows"
 
     def take(self, rows: np.ndarray) -> Self:
         """The evidence of some rows, by index."""

@@ -16,6 +16,7 @@ from uqflax.data.serial import (
     few_outcomes,
     search_rows,
 )
+from uqflax.diagnostics.classification_checks import excess_loss
 from uqflax.diagnostics.evidence import (
     ClassEvidence,
     Evidence,
@@ -31,6 +32,11 @@ LEAST_CORRELATION = 0.02  # A slow error with this share of the variance costs n
 MAX_SERIES = 64  # targets. Of more, as along a curve, evenly spaced ones stand for the rest.
 SORT_TARGETS = 8  # that are searched for a sort
 DRIFT_SHARE = 0.1  # The test of drift has this much of a verdict's false alarms, on top of those.
+# Correlation among the positions that are checked may add this share to the variance of a mean.
+# The checks' own tolerances absorb it.
+ADDED_VARIANCE = 0.25
+LEAST_EXAMPLES = 50  # Fewer may all lack a flaw that one in 20 has, whatever their positions show.
+MAX_CLASSES = 32  # the commonest, whose errors are searched for correlation
 DRIFT = Remedy(
     "an input that explains the change, or calibrating and testing on the latest rows",
     (TIME_ORDERED,),
@@ -43,7 +49,9 @@ class IndependentRows(NamedTuple):
     """Which rows of some evidence depend on each other, and a subset that do not."""
 
     units: np.ndarray | None  # (rows,) from 0, equal for dependent rows; None if there are none
-    rows: np.ndarray  # the indices of those to check: one from each unit, drawn at random
+    rows: (
+        np.ndarray
+    )  # the indices of those to check: one from each unit at random, or some positions
     span: int = 1  # how many of the groups or rows that are neighbours in time make a unit
     drift: tuple[str, Finding] | None = None  # the clearest, and its target, if rows have an order
 
@@ -54,6 +62,8 @@ def find_independent_rows(evidence: Evidence) -> IndependentRows:
     units = None if evidence.units is None else numbered(evidence.units)[0]
     rows = _one_row_per_unit(units, len(evidence), rng)
     units = None if len(rows) == len(evidence) else units
+    if evidence.has_positions and units is not None and len(rows) >= LEAST_EXAMPLES:
+        return IndependentRows(units, _nearly_independent_positions(evidence, units, rng))
     if evidence.times is None or len(rows) < MIN_ROWS or len(evidence.lines_not_finite()):
         return IndependentRows(units, rows)
 
@@ -111,6 +121,44 @@ def _one_row_per_unit(units: np.ndarray | None, count: int, rng: np.random.Gener
     rows, shuffled = np.empty(units.max() + 1, int), rng.permutation(count)
     rows[units[shuffled]] = shuffled
     return rows
+
+
+def _nearly_independent_positions(
+    evidence: Evidence, units: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """An even sample of each unit's positions, as large as the correlation of their errors allows.
+
+    With k from each, and a correlation ρ, a mean has 1 + (k - 1)ρ times its variance (Kish 1965).
+    """
+    sizes = np.bincount(units)
+    correlation = max(_correlation_within(terms, units) for terms in _checked_terms(evidence))
+    each = 1 + ADDED_VARIANCE / max(correlation, 1e-9)
+    step = max(np.average(sizes, weights=sizes) / each, 1)
+    shuffled = rng.permutation(len(units))
+    by_unit = shuffled[np.argsort(units[shuffled], kind="stable")]
+    return by_unit[np.arange(0, len(units) - 0.5, step).astype(int)]
+
+
+def _checked_terms(evidence: Evidence) -> Iterator[np.ndarray]:
+    """(rows,) values whose means the checks test."""
+    _, errors, sizes = _error_series(evidence, np.arange(len(evidence)))
+    yield from (*errors.T, *sizes.T)
+    if isinstance(evidence, ClassEvidence):
+        yield excess_loss(evidence)
+        for label in np.argsort(-np.bincount(evidence.y))[:MAX_CLASSES]:
+            yield (evidence.y == label) - evidence.probs[:, label]
+    else:
+        yield from errors.T**2
+
+
+def _correlation_within(terms: np.ndarray, units: np.ndarray) -> float:
+    """Between two terms of one unit, plus one standard error. It is 1 if any is not finite."""
+    terms = (terms - terms.mean()) / max(terms.std(), 1e-12)
+    sizes = np.bincount(units).astype(float)
+    products = np.bincount(units, terms) ** 2 - np.bincount(units, terms**2)
+    pairs = sizes * (sizes - 1)
+    estimate = products.sum() / pairs.sum()
+    return float(np.fmin(estimate + np.linalg.norm(products - estimate * pairs) / pairs.sum(), 1))
 
 
 def _error_series(evidence: Evidence, rows: np.ndarray) -> tuple[list[str], np.ndarray, np.ndarray]:

@@ -46,19 +46,19 @@ LOCALISE = Remedy(
 
 def check(evidence: RegressionEvidence) -> Iterator[tuple[str, Finding]]:
     """Each target's findings, in the order in which their faults best explain a failure."""
-    shared = list(findings.slicings(evidence))
+    shared, noun = list(findings.slicings(evidence)), evidence.noun
     # With endless rows the band is the tolerance and the temperature's noise alone.
     low, high = _scale_band(findings.MAX_ROWS, evidence.temperature_rows, len(evidence.names))
     band = min(low, 1 / LOCAL_TOLERANCE), max(high, LOCAL_TOLERANCE)
     for name, pit, std in zip(evidence.names, evidence.pit.T, evidence.std.T, strict=True):
         z = z_scores(pit)
         size, ordered = np.abs(z), np.sort(z)
-        overall = [_scale(z, evidence.temperature_rows), _mean(z)]
+        overall = [_scale(z, evidence.temperature_rows, noun), _mean(z)]
         if 0 < np.mean(z**2) - 1 < 2 * z.mean() ** 2:  # A bias makes most of the excess.
             overall.reverse()
-        shape = [_coverage(size, band), _normality(ordered), _uniformity(ordered, band)]
+        shape = [_coverage(size, band, noun), _normality(ordered), _uniformity(ordered, band)]
         families = [("σ", [Slicing.by_size("σ", std)]), *shared] if np.ptp(std) else shared
-        local = [_slice_coverage(size, band, *family) for family in families]
+        local = [_slice_coverage(size, band, noun, *family) for family in families]
         # A wrong shape shows in every slice, and a wrong slice in the shape, but less clearly.
         details = sorted(shape + local, key=lambda finding: finding.p_value)
         yield from ((name, finding) for finding in overall + details)
@@ -89,14 +89,14 @@ def _chance_if_flawed(rows: int, low: float, high: float) -> float:
     return max(if_narrow, if_wide)
 
 
-def _scale(z: np.ndarray, temperature_rows: int | None) -> Finding:
+def _scale(z: np.ndarray, temperature_rows: int | None, noun: str) -> Finding:
     """Mean z² is a ratio of two variances, of these rows and the temperature's, so it follows F."""
     spread, capped = _rms(z), _rms(np.clip(z, -CAP, CAP))
     freedom = len(z), temperature_rows or findings.MAX_ROWS
     too_narrow = special.fdtrc(*freedom, (capped / TOLERANCE) ** 2)
     too_wide = special.fdtr(*freedom, (capped * TOLERANCE) ** 2)
     covered = np.mean(np.abs(z) <= _half_width(0.9))
-    measured = f"90% intervals cover {covered:.1%} of rows, and the sd of z about 0 is "
+    measured = f"90% intervals cover {covered:.1%} of {noun}, and the sd of z about 0 is "
     measured += f"{'at least ' if _is_saturated(z) else ''}{spread:#.3g} (ideal 1"
     measured += f"; {capped:#.3g} with z capped at ±{CAP:g})" if spread - capped > 0.01 else ")"
     word, remedy = ("over", WIDEN) if too_narrow < too_wide else ("under", NARROW)
@@ -117,11 +117,11 @@ def _mean(z: np.ndarray) -> Finding:
     return Finding("mean", p_value, measured, fault, CENTRE)
 
 
-def _coverage(size: np.ndarray, band: tuple[float, float]) -> Finding:
+def _coverage(size: np.ndarray, band: tuple[float, float], noun: str) -> Finding:
     hits = np.array([np.count_nonzero(size <= limit) for limit in _half_width(LEVELS)])
     worst, p_value = findings.worst_count(hits, np.array(len(size)), *_allowed(LEVELS, band))
     level, covered = LEVELS[worst], hits[worst] / len(size)
-    measured = f"{100 * level:g}% intervals cover {covered:.1%} of rows"
+    measured = f"{100 * level:g}% intervals cover {covered:.1%} of {noun}"
     is_heavy = (covered < level) == (level > 0.9)  # A sharp peak comes with heavy tails.
     fault = f"the intervals are too {'narrow' if covered < level else 'wide'} at some levels"
     return Finding("coverage", p_value, measured, fault, HEAVY_TAILS if is_heavy else RESHAPE)
@@ -161,7 +161,7 @@ def _uniformity(ordered: np.ndarray, band: tuple[float, float]) -> Finding:
 
 
 def _slice_coverage(
-    size: np.ndarray, band: tuple[float, float], family: str, slicings: list[Slicing]
+    size: np.ndarray, band: tuple[float, float], noun: str, family: str, slicings: list[Slicing]
 ) -> Finding:
     inside, tests = [size <= limit for limit in _half_width(SLICE_LEVELS)], []
     for slicing in slicings:
@@ -170,7 +170,7 @@ def _slice_coverage(
         part, level = divmod(worst, len(SLICE_LEVELS))
         measured = (
             f"where {slicing.describe(part)}, {SLICE_LEVELS[level]:.0%} intervals cover "
-            f"{hits[part, level] / rows[part]:.1%} of {rows[part]:,} rows"
+            f"{hits[part, level] / rows[part]:.1%} of {rows[part]:,} {noun}"
         )
         tests.append(SliceTest(p_value, measured, slicing.column))
     fault = "the error bars are wrong for some of the rows"

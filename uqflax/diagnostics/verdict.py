@@ -26,6 +26,7 @@ from uqflax.diagnostics.findings import (
     Setting,
 )
 from uqflax.diagnostics.independence import (
+    LEAST_EXAMPLES,
     IndependentRows,
     detect_dependence,
     find_independent_rows,
@@ -151,17 +152,18 @@ def judge(
     failures = [pair for pair, check in zip(found, checks, strict=True) if check.failed]
     checks += [Check(BROKEN_FIT, None, True, 0.0, fault) for fault in broken]
 
+    rows = _examples(evidence, independent) if evidence.has_positions else len(sample)
     if broken:
-        return Verdict("fail", broken[0], len(sample), tuple(checks), advice)
+        return Verdict("fail", broken[0], rows, tuple(checks), advice)
     if failures:
         status, clause, remedy = _explain_failure(failures, len(evidence.names), is_later)
     else:
-        status, clause, remedy = _pass_if_enough_rows(sample, found, independent, len(evidence))
+        status, clause, remedy = _pass_if_enough_rows(sample, found, independent, evidence)
     if remedy is not None:
         unused = [s for s in remedy.settings if own_fit and not s.is_among(in_use)]
         flags = " or ".join(setting.flag for setting in filter(accepts, unused))
         clause += f"; try {remedy.words}" + (f" ({flags})" if flags else "")
-    return Verdict(status, _sentence(clause), len(sample), tuple(checks), advice)
+    return Verdict(status, _sentence(clause), rows, tuple(checks), advice)
 
 
 def _independent_sample(evidence: Evidence, independent: IndependentRows) -> Evidence:
@@ -171,6 +173,11 @@ def _independent_sample(evidence: Evidence, independent: IndependentRows) -> Evi
     fitted_on = evidence.temperature_rows  # Those rows depend on each other as these do.
     fitted_on = fitted_on and max(round(fitted_on * rows / len(evidence)), 2)
     return dataclasses.replace(evidence.take(np.sort(independent.rows)), temperature_rows=fitted_on)
+
+
+def _examples(evidence: Evidence, independent: IndependentRows) -> int:
+    """How many independent examples, or groups of them, some positions come from."""
+    return len(evidence) if independent.units is None else int(independent.units.max()) + 1
 
 
 def _checks_for(evidence: Evidence) -> ModuleType:
@@ -211,14 +218,20 @@ def _explain_failure(failures: list[TargetFinding], targets: int, is_later: bool
 
 
 def _pass_if_enough_rows(
-    sample: Evidence, found: list[TargetFinding], independent: IndependentRows, all_rows: int
+    sample: Evidence, found: list[TargetFinding], independent: IndependentRows, evidence: Evidence
 ) -> Outcome:
     """No check failed. That is a pass only if these rows would have shown a clear flaw."""
-    rows, checks = len(sample), _checks_for(sample)
+    rows, all_rows, checks = len(sample), len(evidence), _checks_for(sample)
     counted, why_few, more_rows = "rows", "", Remedy("more held-out rows", (FOLDS,))
     if not rows:
         return "too little data", "there are no rows to check", more_rows
-    if independent.span > 1:
+    if evidence.has_positions:
+        if (examples := _examples(evidence, independent)) < LEAST_EXAMPLES:
+            clause = f"a verdict on positions takes {LEAST_EXAMPLES} independent rows"
+            return "too little data", f"{clause}, not {examples}", more_rows
+        counted = "nearly independent positions"
+        why_few = f"the positions come from {examples:,} independent rows, and "
+    elif independent.span > 1:
         counted, more_rows = "stretches of rows", Remedy("more stretches of rows", (FOLDS,))
         why_few = (
             "the errors drift or are correlated along the order of the rows, so a stretch of "

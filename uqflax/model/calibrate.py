@@ -1,8 +1,9 @@
 """The fourth step of a fit: a temperature and conformal scores, from held-out rows."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -10,7 +11,7 @@ import pandas as pd
 from uqflax.calibration import Recalibration, fit_recalibration
 from uqflax.conformal.intervals import Band, Bounds, widen
 from uqflax.conformal.sets import SetRule
-from uqflax.conformal.thresholds import each_target
+from uqflax.conformal.thresholds import each_target, one_for_each_unit
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, num_rows, take_rows
 from uqflax.data.rare_classes import thin_note
@@ -21,6 +22,9 @@ from uqflax.model.predictor import Predictor
 from uqflax.predictive import Predictive
 from uqflax.tables.containers import as_array, require_same_rows
 from uqflax.tables.names import find_columns
+
+MOST_POSITIONS = 100_000  # that calibrate. Of more, a random sample does.
+MOST_PROBABILITIES = 1 << 25  # of positions × classes, that are held at once
 
 # A feature's name, or a function from a data frame of the features to a value for each row.
 ByRow = str | Callable[[pd.DataFrame], Any]
@@ -41,6 +45,18 @@ class Fold(NamedTuple):
     hashes: np.ndarray
     summary: np.ndarray  # scaled scores, or probabilities: all that the default request needs
     is_extra: np.ndarray | None = None  # (rows,) chosen for being of a rare class, not at random
+    # From `Dataset.sample_positions`. `y` and `summary` then have a row for each.
+    places: np.ndarray | None = None
+
+    @property
+    def rows(self) -> int:
+        return len(self.y) if self.places is None else len(pd.unique(self.units))
+
+    @property
+    def units(self) -> np.ndarray:
+        """(places,) the row that each belongs to."""
+        assert self.places is not None
+        return self.places // math.prod(self.predictor.schema.positions)
 
     @property
     def labels(self) -> np.ndarray:
@@ -53,13 +69,14 @@ class Fold(NamedTuple):
         return np.ones(len(self.y), bool) if self.is_extra is None else ~self.is_extra
 
     def predict(self) -> Predictive:
-        return self.predictor.predict(self.x, self.errors)
+        return self.predictor.predict(self.x, self.errors).take(self.places)
 
     def scores(self, score: str, coverage: float) -> np.ndarray:
         """(rows, targets) conformal scores."""
-        if score == "scaled" or not len(self.y):
-            return self.summary
-        return Band.from_prediction(self.predict(), score, coverage).scores(self.y)
+        scores = self.summary
+        if score != "scaled" and len(self.y):
+            scores = Band.from_prediction(self.predict(), score, coverage).scores(self.y)
+        return scores if self.places is None else one_for_each_unit(scores, self.units)
 
 
 class Calibration(NamedTuple):
@@ -70,7 +87,7 @@ class Calibration(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return sum(len(fold.y) for fold in self.folds)
+        return sum(fold.rows for fold in self.folds)
 
     def apply(self, p: Predictive) -> Any:
         return self.recalibration.apply(p)
@@ -90,14 +107,21 @@ def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
     if split.folds:
         held_out = list(zip(predictor.cross_fitted, split.folds, strict=True))
     folds, predictions = [], []
-    for unaware, rows in held_out:
-        p = unaware.predict_rows(data, rows) if len(rows) else None
+    most = most_positions(data.schema, MOST_POSITIONS) // len(held_out)
+    for without_rows, rows in held_out:
+        places, y = data.sample_positions(rows, most)
+        p = without_rows.predict_rows(data, rows).take(places) if len(rows) else None
         is_extra = np.isin(rows, split.oversampled) if len(split.oversampled) else None
-        examples = data.inputs_of(rows), data.y[rows], data.errors_of(rows), data.row_hashes[rows]
-        folds.append(Fold(unaware, *examples, _summary(data.schema, p, data.y[rows]), is_extra))
+        examples = data.inputs_of(rows), y, data.errors_of(rows), data.row_hashes[rows]
+        folds.append(Fold(without_rows, *examples, _summary(data.schema, p, y), is_extra, places))
         predictions.append(p)
     recalibration = recalibrate_on(folds, predictions, predictor.config.recalibration)
     return Calibration(recalibration, tuple(folds))
+
+
+def most_positions(schema: Schema, limit: int) -> int:
+    """`limit`, or fewer if there are so many classes that their probabilities would fill memory."""
+    return min(limit, MOST_PROBABILITIES // len(schema.classes or schema.targets))
 
 
 def recalibrate_on(folds: Sequence[Fold], predictions: Sequence[Any], kind: str) -> Recalibration:
@@ -131,6 +155,10 @@ class Conformal:
     def schema(self) -> Schema:
         return self.folds[0].predictor.schema
 
+    def take(self, places: np.ndarray | None) -> Self:
+        """For some of the new rows' positions, as in `Predictive.take`."""
+        return dataclasses.replace(self, predictions=[p.take(places) for p in self.predictions])
+
     def interval(
         self,
         coverage: float,
@@ -142,30 +170,41 @@ class Conformal:
         if self.schema.classes:
             raise InputError("Classes have no intervals. Use prediction_set.")
         level = each_target(coverage, len(self.schema.targets)) if joint else coverage
-        bands = [Band.from_prediction(p, score, level) for p in self.predictions]
+        bands = [Band.from_prediction(p.flat, score, level) for p in self.predictions]
         scores = [fold.scores(score, level) for fold in self.folds]
-        return widen(bands, scores, level, self._by_row(groups), self._by_row(weights))
+        lower, upper = widen(bands, scores, level, self._by_row(groups), self._by_row(weights))
+        return self.predictions[0].shaped(lower), self.predictions[0].shaped(upper)
 
     def sets(self, coverage: float, **options: Any) -> np.ndarray:
         if not self.schema.classes:
             raise InputError("Numbers have no prediction sets. Use interval.")
-        return self._rule(**options).sets(
-            [p.probs for p in self.predictions],
+        sets = self._rule(**options).sets(
+            [p.probs.reshape(-1, len(p.classes)) for p in self.predictions],
             [fold.summary for fold in self.folds],
             [fold.labels for fold in self.folds],
             coverage,
             ~np.concatenate([fold.is_random for fold in self.folds]),
+            self._units,
         )
+        return self.predictions[0].shaped(sets)
 
     def thin_classes(self, coverage: float, **options: Any) -> tuple:
         """The classes with too few rows for those sets to cover each on its own."""
         labels, classes = [fold.labels for fold in self.folds], self.schema.classes or ()
-        return self._rule(**options).thin_classes(labels, classes, coverage)
+        return self._rule(**options).thin_classes(labels, classes, coverage, self._units)
 
     def sets_with_warning(self, coverage: float, **options: Any) -> np.ndarray:
         sets = self.sets(coverage, **options)
         warn(thin_note(self.thin_classes(coverage, **options), coverage), stacklevel=3)
         return sets
+
+    @property
+    def _units(self) -> np.ndarray | None:
+        """For the calibration positions of all folds, numbers that are equal within a row."""
+        if not self.schema.positions:
+            return None
+        folds = self.folds
+        return np.concatenate([fold.units * len(folds) + k for k, fold in enumerate(folds)])
 
     def _rule(self, groups: ByRow | None = None, **options: Any) -> SetRule:
         is_per_class = self.folds[0].predictor.config.sets == "per_class"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvide
 from uqflax.diagnostics.independence import find_independent_rows
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.errors import warn
-from uqflax.model.calibrate import Calibration, Conformal, Fold, recalibrate_on
+from uqflax.model.calibrate import Calibration, Conformal, Fold, most_positions, recalibrate_on
 from uqflax.model.posterior_checks import PosteriorChecks
 from uqflax.model.predictor import Predictor
 from uqflax.model.remedies import accepts
@@ -27,6 +28,7 @@ from uqflax.tables.names import match
 
 LEVELS = (0.68, 0.9, 0.95, 0.99)  # of the conformal intervals and sets that are always scored
 COVERAGE = 0.9
+MOST_POSITIONS = 1_000_000  # that are scored. Of more, a random sample is.
 
 
 class Overlap(NamedTuple):
@@ -73,6 +75,13 @@ def evaluate(
         scores, verdict = _score_and_judge(
             predictor, calibration, evidence, coverage, broken, overlap
         )
+        if data.schema.positions:
+            unmasked = np.count_nonzero(
+                ~np.isnan(data.y[split.test if len(split.test) else split.train, ..., 0])
+            )
+            scores |= {"unmasked_positions": int(unmasked), "masks": list(data.schema.masks)}
+        if data.soft_labels is not None:
+            scores["labels_drawn"] = True
     return Evaluation(
         verdict=verdict,
         scores=scores,
@@ -128,11 +137,15 @@ def evidence_for(
     """The rows of `split.test`, beside their calibrated predictions."""
     rows, recalibration = split.test, calibration.recalibration
     x, errors = data.inputs_of(rows), data.errors_of(rows)
+    places, y = data.sample_positions(rows, most_positions(data.schema, MOST_POSITIONS))
     p = recalibration.apply(predictor.predict(x, errors))
     conformal, levels = calibration.conformal(x, errors, p), _levels(calibration.folds, coverage)
-    evidence = _evidence(predictor, p, conformal, levels, data, rows, split)
+    evidence = _evidence(
+        predictor, p.take(places), conformal.take(places), levels, data, split, rows, places, y
+    )
+    fitted_on = round(calibration.rows * len(y) / len(rows))  # in positions, if there are any
     is_tempered = np.any(recalibration.temperature != 1)
-    return dataclasses.replace(evidence, temperature_rows=calibration.rows if is_tempered else None)
+    return dataclasses.replace(evidence, temperature_rows=fitted_on if is_tempered else None)
 
 
 def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, Any]:
@@ -149,6 +162,10 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
     tests = f", {len(split.test):,} to test" if len(split.test) else ""
     trains = f"{len(split.train):,} to train," if len(split.train) else "Trained elsewhere;"
     facts = config.in_words() | {"Rows": f"{trains} {calibrates}{tests}"}
+    if positions := predictor.schema.positions:
+        masks = " and ".join(predictor.schema.masks) or "nothing"
+        used = sum(len(fold.y) for fold in calibration.folds)
+        facts["Positions"] = f"{positions} in each row, masked by {masks}; {used:,} calibrate"
     if "kept" in history:
         kept = history.step[history.kept]
         span = " to ".join(f"{step:,}" for step in sorted({kept.min(), kept.max()}))
@@ -182,13 +199,14 @@ def _out_of_fold_evidence(
             peers = fold, *(each._replace(is_extra=np.ones(len(each.y), bool)) for each in others)
         conformal = Conformal(peers, fold.x, [p] * len(peers))
         levels, calibrated = _levels([fold] if has_classes else others), recalibration.apply(p)
-        parts.append(_evidence(fold.predictor, calibrated, conformal, levels, data, rows, split))
+        held_out = data, split, rows, fold.places, fold.y
+        parts.append(_evidence(fold.predictor, calibrated, conformal, levels, *held_out))
     return type(parts[0]).concatenate(parts)  # which keeps the levels that all folds have
 
 
 def _levels(folds: Sequence[Fold], coverage: float = COVERAGE) -> list[float]:
     """Those that the rows of these folds can support."""
-    rows = sum(len(fold.y) for fold in folds)
+    rows = sum(fold.rows for fold in folds)
     return [level for level in sorted({*LEVELS, coverage}) if rows_needed(level) <= rows]
 
 
@@ -198,11 +216,14 @@ def _evidence(
     conformal: Conformal,
     levels: list[float],
     data: Dataset,
-    rows: np.ndarray,
     split: Split,
+    rows: np.ndarray,
+    places: np.ndarray | None,
+    encoded: np.ndarray,
 ) -> Evidence:
-    """`p` is the calibrated prediction for these rows of the data."""
-    schema, y, uncalibrated = data.schema, data.truth(rows), p.uncalibrated()
+    """`p` is the calibrated prediction for these rows of the data, or for `places` in them. The
+    last two arguments come from `Dataset.sample_positions`."""
+    schema, y, uncalibrated = data.schema, data.schema.truth(encoded), p.uncalibrated()
     features = schema.frame(conformal.x) if schema.is_table else pd.DataFrame()
     labelled = [feature.name for feature in schema.features if feature.categories is not None]
     common = {
@@ -214,10 +235,17 @@ def _evidence(
         "distance": predictor.distance(conformal.x),
         **split.dependence.evidence_fields(rows),
     }
+    if places is not None:
+        row = places // math.prod(schema.positions)
+        clusters = split.dependence.clusters(rows)
+        units = rows[np.unique(clusters, return_index=True)[1]][clusters]  # unlike other folds'
+        by_row = {"lines": common["lines"], "distance": common["distance"], "units": units}
+        common |= {name: values[row] for name, values in by_row.items()}
+        common |= {"times": None, "has_positions": True}
     if isinstance(p, ClassPredictive):
         return ClassEvidence(
             classes=p.classes,
-            y=data.y[rows, 0].astype(int),
+            y=encoded[:, 0].astype(int),
             probs=p.probs,
             probs_before=uncalibrated.probs,
             mutual_information=p.mutual_information if p.draws > 1 else None,
@@ -259,7 +287,7 @@ def _score_and_judge(
         scores["rows_seen_in_fit"] = overlap.repeats
     if overlap and overlap.is_most and not broken:
         sentence = "Most of these rows trained or calibrated the model. Evaluate it on new rows."
-        return scores, Verdict("too little data", sentence, len(evidence), (), ())
+        return scores, Verdict("too little data", sentence, scores["rows"], (), ())
     return scores, judge(
         evidence,
         broken,

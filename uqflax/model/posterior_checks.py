@@ -49,7 +49,7 @@ class ModelLoo(Loo):
 
     rows: np.ndarray  # (points,) indices among the rows given to fit
     lines: np.ndarray  # (points,) each one's line in a text file, or else its number; from 1
-    pit: np.ndarray | None  # (points, targets) uniform if calibrated; None for classes
+    pit: np.ndarray | None  # (points, targets) uniform if calibrated; None for classes or positions
     waic: Waic | None  # None for an approximation, since WAIC has no correction for it
     notes: tuple[str, ...] = ()  # why the estimate may not be believed
 
@@ -177,7 +177,12 @@ class Posterior:
 
     def log_lik(self, rows: np.ndarray) -> np.ndarray:
         """The log-likelihood of all of a row's targets together, in their own units."""
-        return self._by_chain(self.predict(rows).draw_log_probs(self.data.truth(rows)))
+        if self.data.soft_labels is not None:
+            raise NotAssessableError(
+                f"Soft labels have no likelihood of their own, so {USE_KFOLD}."
+            )
+        log_lik = self.predict(rows).draw_log_probs(self.data.truth(rows))
+        return self._by_chain(self.data.sum_by_row(log_lik, rows))
 
     def pit(self, rows: np.ndarray) -> np.ndarray:
         """That of each target. Classes have none."""
@@ -185,7 +190,8 @@ class Posterior:
 
     def predictions(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         """Means and sds in the targets' units, or those of a log target's logarithm; or logits."""
-        return jax.tree.map(self._by_chain, self.predict(rows).draw_summaries())
+        places, _ = self.data.sample_positions(rows, len(rows))
+        return jax.tree.map(self._by_chain, self.predict(rows).take(places).draw_summaries())
 
     def loo(self) -> ModelLoo:
         """Leave-one-out cross-validation by importance sampling."""
@@ -203,7 +209,7 @@ class Posterior:
                 loos.append(diagnostics.loo(log_lik, r_eff, **densities))
                 if self.has_chains:
                     waics.append(diagnostics.waic(log_lik))
-                if data.schema.classes is None:
+                if not (data.schema.classes or data.schema.positions):
                     cdfs = np.moveaxis(self.pit(rows), -1, 0)
                     pits.append([diagnostics.loo_pit(log_lik, c, r_eff, **densities) for c in cdfs])
 
@@ -224,6 +230,7 @@ class Posterior:
     def _chunks(self) -> list[np.ndarray]:
         """The training rows, in parts whose outputs fit in memory."""
         rows, width = self.rows, self.predictor.recipe.architecture.width
+        width *= math.prod(self.data.schema.positions)
         return [rows[part] for part in row_chunks(len(rows), math.prod(self.shape) * width)]
 
     def _by_chain(self, by_draw: np.ndarray) -> np.ndarray:
@@ -232,7 +239,7 @@ class Posterior:
 
 def points_of(data: Dataset, rows: np.ndarray) -> np.ndarray:
     """What two elpds must share to be compared: rows and targets, though not features."""
-    return np.column_stack([rows, data.y[rows]])
+    return np.column_stack([rows, data.y_by_row[rows]])
 
 
 def _convergence_figures(chains: ModelConvergence) -> dict[str, Any]:

@@ -41,19 +41,20 @@ def from_outputs(
     numbered: bool = False,
     errors: ArrayLike | None = None,
 ) -> Predictive:
-    """The uncalibrated prediction from (draws, rows, width) results of `likelihood.for_prediction`.
+    """The uncalibrated prediction from (draws, rows, *positions, width) results of `for_prediction`.
 
     The keywords are the fields of `RegressionPredictive` and `ClassPredictive`, and known errors.
     """
     outputs = outputs if isinstance(outputs, Outputs) else Outputs.held(outputs)
+    positions, outputs = outputs.shape[2:-1], outputs.flat()
     if likelihood.is_classification:
         if errors is not None:
             raise InputError(NO_ERRORS)
         labels = tuple(range(outputs.shape[-1]) if classes is None else classes)
         parts = (Part.from_logits(outputs),)
-        return ClassPredictive(parts=parts, classes=labels, numbered=numbered)
+        return ClassPredictive(parts=parts, classes=labels, numbered=numbered, positions=positions)
     parts, names = (Part(likelihood, outputs, y_scaler),), names and tuple(names)
-    p = RegressionPredictive(parts=parts, is_flat=is_flat, names=names)
+    p = RegressionPredictive(parts=parts, is_flat=is_flat, names=names, positions=positions)
     return p if errors is None else p.with_errors(errors)
 
 
@@ -68,6 +69,10 @@ def summarise(
 
     A single draw has None for what only the draws' disagreement can say.
     """
+    if outputs.ndim > 3:
+        flat = outputs.reshape(len(outputs), -1, outputs.shape[-1])
+        result = summarise(likelihood, flat, y_scaler, temperature, is_flat)
+        return jax.tree.map(lambda a: a.reshape(*outputs.shape[1:-1], *a.shape[1:]), result)
     is_single, weights = len(outputs) == 1, np.ones(1)
     if likelihood.is_classification:
         summary = ClassMixture.tempered([Part.from_logits(outputs)], weights, temperature).summary()

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from uqflax.data.axes import Labelled, class_indices, column_labels, predictions
 from uqflax.data.scaling import Array
+from uqflax.data.targets import Targets
 from uqflax.errors import InputError
 from uqflax.likelihoods.categorical import LOG_ZERO
 from uqflax.predictive.distribution import Outputs, Predictive
@@ -132,18 +133,24 @@ class ClassPredictive(Predictive):
 
     def indices(self, y: ArrayLike) -> np.ndarray:
         """(rows,) each label's place in `classes`."""
+        self.require_flat()
         require_same_rows(predictions=self.index, y=y)
         return class_indices(y, self.classes, len(self), self.numbered)
 
     def as_matrix(self, y: ArrayLike) -> np.ndarray:
-        return self.indices(y)[:, None]
+        if not self.positions:
+            return self.indices(y)[:, None]
+        given = Targets.read(y, self.positions, None, None).without_ignored_labels()
+        if len(given.values) != len(self):
+            raise InputError(f"y has {len(given.values)} rows, but the predictions {len(self)}.")
+        return given.indices(self.classes).reshape(-1, 1)
 
     @cached_property
     def _summary(self) -> Any:
-        return self.evaluate("summary")
+        return jax.tree.map(self.shaped, self.evaluate("summary"))
 
     def _from_matrix(self, values: np.ndarray) -> np.ndarray:
-        return np.asarray(self.classes)[values[..., 0]]
+        return np.asarray(self.classes)[self.shaped(values, values.ndim - 2)[..., 0]]
 
     def _shared_fields(self, predictions: Sequence[Self]) -> dict[str, Any]:
         if any(p.classes != self.classes for p in predictions):

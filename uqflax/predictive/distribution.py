@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
 from uqflax.likelihoods.likelihood import float64_on_cpu
 from uqflax.predictive.part import Part
-from uqflax.tables.containers import as_floats, require_same_rows
+from uqflax.tables.containers import as_array, as_floats, require_same_rows
 
 CHUNK_VALUES = 1 << 20
 HELD_VALUES = 1 << 26  # Larger outputs are computed again for each use.
@@ -28,13 +29,15 @@ class Predictive:
     """For each row, a weighted mixture of the distributions that the draws predict.
 
     One model's draws make one part, and count equally. Results are float64 NumPy arrays with a
-    leading axis of rows.
+    leading axis of rows, and then the axes of any `positions`.
     """
 
     parts: tuple[Part, ...]
     weights: tuple[float, ...] = (1.0,)  # of the parts; they add up to 1
     temperature: Any = 1.0  # one, or (targets,); above 1 is less certain
     index: pd.Index | None = None  # of the rows, which a pandas `y` must then share
+    # Of a row, as (height, width). The parts, `as_matrix` and `evaluate` have a row for each.
+    positions: tuple[int, ...] = ()
 
     # Makes a chunk's mixture, whose methods do the arithmetic, from its parts and `_settings`.
     _mixture: ClassVar[Callable]
@@ -51,10 +54,10 @@ class Predictive:
         shares = np.ones(len(parts)) if weights is None else as_floats(weights, "weights")
         if shares.shape != (len(parts),) or not (shares.min() >= 0 and 0 < shares.sum() < np.inf):
             raise InputError(f"Give {len(parts)} finite weights of 0 or more, not all 0.")
-        if len({(type(p), len(p)) for p in parts}) > 1:
+        if len({(type(p), len(p), p.positions) for p in parts}) > 1:
             raise InputError(f"Only predictions of one kind for the same rows mix, not {parts}.")
         index = require_same_rows(**{f"parts[{k}]": p.index for k, p in enumerate(parts)})
-        shared = parts[0]._shared_fields(parts) | {"index": index}
+        shared = parts[0]._shared_fields(parts) | {"index": index, "positions": parts[0].positions}
         kept = [(p, share) for p, share in zip(parts, shares / shares.sum(), strict=True) if share]
         if len(kept) == 1:
             return dataclasses.replace(kept[0][0], **shared)
@@ -65,11 +68,12 @@ class Predictive:
         )
 
     def __len__(self) -> int:
-        return self.parts[0].outputs.shape[1]
+        return self._size // math.prod(self.positions)
 
     def __repr__(self) -> str:
         parts = f", parts={len(self.parts)}" if len(self.parts) > 1 else ""
-        return f"{type(self).__name__}(rows={len(self)}, draws={self.draws}{parts})"
+        positions = f", positions={self.positions}" if self.positions else ""
+        return f"{type(self).__name__}(rows={len(self)}{positions}, draws={self.draws}{parts})"
 
     @property
     def draws(self) -> int:
@@ -79,7 +83,7 @@ class Predictive:
     @property
     def draw_weights(self) -> np.ndarray:
         """(draws, rows) each draw's share of the mixture."""
-        return self.evaluate("draw_weights").T
+        return self.shaped(self.evaluate("draw_weights").T, axis=1)
 
     @property
     def support(self) -> Support:
@@ -117,15 +121,62 @@ class Predictive:
 
     def joint_log_prob(self, y: ArrayLike) -> np.ndarray:
         """(rows,) that of all of a row's targets together."""
-        return self.evaluate("joint_log_prob", self.as_matrix(y))
+        y = self.as_matrix(y)
+        log_prob = self.evaluate("joint_log_prob", y)
+        return self.shaped(np.where(np.isnan(y).any(axis=1), np.nan, log_prob))
+
+    def at(self, mask: ArrayLike) -> Self:
+        """The prediction for `y[mask]`: a row for each True in a (rows, *positions) mask."""
+        mask, shape = as_array(mask, "mask"), (len(self), *self.positions)
+        if mask.shape != shape or not np.isin(mask, (0, 1)).all() or not mask.any():
+            raise InputError(
+                f"mask has shape {mask.shape}. Make it {shape} booleans, and some of them True."
+            )
+        return self.take(np.flatnonzero(mask))
 
     def sample(self, key: jax.Array, count: int) -> np.ndarray:
         """(count, rows, ...) draws of y. Within a sample, all rows come from the same member."""
         keys, cost = jax.random.split(key, count), len(self.parts) * (1 + count // self.draws)
-        samples = self.evaluate("sample", np.arange(len(self)), keys=keys, cost=cost)
+        samples = self.evaluate("sample", np.arange(self._size), keys=keys, cost=cost)
         return self._from_matrix(samples.swapaxes(0, 1))
 
     # The rest of the package calls these.
+
+    def take(self, places: np.ndarray | None) -> Self:
+        """The prediction at these sorted places among all rows' positions. None takes it whole."""
+        if places is None:
+            return self
+
+        def cut(array: np.ndarray | None, axis: int = 0) -> Any:
+            return None if array is None else array.take(places, axis)
+
+        parts = tuple(
+            p._replace(
+                outputs=p.outputs.take(places),
+                offset=cut(p.offset),
+                included=cut(p.included, axis=1),
+                errors=cut(p.errors),
+            )
+            for p in self.parts
+        )
+        return dataclasses.replace(self, parts=parts, positions=(), index=None)
+
+    @property
+    def flat(self) -> Self:
+        """This prediction with a row for each position."""
+        return dataclasses.replace(self, positions=(), index=None) if self.positions else self
+
+    def shaped(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
+        """An array of the `flat` prediction, with that axis as (rows, *positions)."""
+        before, after = values.shape[:axis], values.shape[axis + 1 :]
+        return values.reshape(*before, len(self), *self.positions, *after)
+
+    def require_flat(self) -> None:
+        if self.positions:
+            raise InputError(
+                f"This takes one prediction for each row, and these have positions {self.positions}"
+                ". Use the model's own methods, or pass p.at(mask) with y[mask]."
+            )
 
     def draw_log_probs(self, y: ArrayLike) -> np.ndarray:
         """(draws, rows) each draw's `joint_log_prob`."""
@@ -180,11 +231,15 @@ class Predictive:
 
         values = sum(part.outputs.shape[0] * part.outputs.shape[2] for part in self.parts)
         with float64_on_cpu():
-            return in_chunks(one_chunk, len(self), CHUNK_VALUES // (values * cost))
+            return in_chunks(one_chunk, self._size, CHUNK_VALUES // (values * cost))
 
     def require_several_draws(self, what: str) -> None:
         if self.draws < 2:
             raise NotAssessableError(f"{what} is not assessable from one member. Fit two or more.")
+
+    @property
+    def _size(self) -> int:
+        return self.parts[0].outputs.shape[1]
 
     def _settings(self) -> tuple:
         targets = len(self.parts[0].y_scaler.shift)
@@ -211,9 +266,12 @@ class Predictive:
 
 
 class Outputs(NamedTuple):
-    """A (draws, rows, width) array that is read a slice of rows at a time."""
+    """A (draws, rows, width) array that is read a slice of rows at a time.
 
-    shape: tuple[int, int, int]
+    A network's own may have axes of positions before the width, which `flat` makes rows of.
+    """
+
+    shape: tuple[int, ...]
     read: Callable[[slice], np.ndarray]
 
     def __reduce__(self) -> tuple:
@@ -226,10 +284,41 @@ class Outputs(NamedTuple):
         return cls(array.shape, lambda rows: array[:, rows])
 
     @classmethod
-    def computed(cls, shape: tuple[int, int, int], read: Callable[[slice], np.ndarray]) -> Self:
+    def computed(cls, shape: tuple[int, ...], read: Callable[[slice], np.ndarray]) -> Self:
         if np.prod(shape) <= HELD_VALUES:
             return cls.held(read(slice(None)))
         return cls(shape, lambda rows: _check_finite(read(rows), rows.start))
+
+    def flat(self) -> Self:
+        draws, rows, *positions, width = self.shape
+        if not positions:
+            return self
+        count = math.prod(positions)
+        step = max(HELD_VALUES // (draws * count * width), 1)
+
+        @functools.lru_cache(1)  # Many slices in turn may lie within one large image.
+        def block(first: int) -> np.ndarray:
+            return self.read(slice(first, min(first + step, rows))).reshape(draws, -1, width)
+
+        def read(part: slice) -> np.ndarray:
+            start, stop, _ = part.indices(rows * count)
+            firsts = range(start // count // step * step, -(-stop // count), step)
+            pieces = [block(f)[:, max(start - f * count, 0) : stop - f * count] for f in firsts]
+            return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+
+        return self._replace(shape=(draws, rows * count, width), read=read)
+
+    def take(self, rows: np.ndarray) -> Self:
+        """Those of some sorted rows."""
+        draws, _, width = self.shape
+        step = max(CHUNK_VALUES // (draws * width), 1)
+
+        def read(part: slice) -> np.ndarray:
+            runs = np.split(rows[part], np.flatnonzero(np.diff(rows[part] // step)) + 1)
+            pieces = [self.read(slice(run[0], run[-1] + 1))[:, run - run[0]] for run in runs]
+            return np.concatenate(pieces, axis=1)
+
+        return self.computed((draws, len(rows), width), read)
 
 
 def in_chunks(function: Callable[[slice, int], Any], rows: int, most: int, axis: int = 0) -> Any:
@@ -284,6 +373,6 @@ def _compiled(make_mixture: Callable, method: str) -> Callable:
 
 def _check_finite(outputs: np.ndarray, first_row: int = 0) -> np.ndarray:
     if not (is_finite := np.isfinite(outputs)).all():
-        draw, row, _ = np.unravel_index(is_finite.argmin(), outputs.shape)
+        draw, row, *_ = np.unravel_index(is_finite.argmin(), outputs.shape)
         raise FitError(f"The prediction of member {draw} for row {first_row + row} is not finite.")
     return outputs

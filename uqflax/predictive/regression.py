@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class RegressionPredictive(Predictive):
-    """A `Predictive` of numbers, in the target's units. Arrays are (rows,) or (rows, targets)."""
+    """A `Predictive` of numbers, in the target's units. Arrays are shaped as y is."""
 
     is_flat: bool  # y is (rows,)
     names: tuple[str, ...] | None = None  # of the targets, by which a frame's columns are matched
@@ -100,7 +100,7 @@ class RegressionPredictive(Predictive):
     @cached_property
     def covariance(self) -> np.ndarray:
         """(rows, targets, targets) total covariance between the targets."""
-        return self.evaluate("covariance", cost=self.targets)
+        return self.shaped(self.evaluate("covariance", cost=self.targets))
 
     @cached_property
     def draw_means(self) -> np.ndarray:
@@ -206,13 +206,14 @@ class RegressionPredictive(Predictive):
     def as_matrix(self, y: ArrayLike, what: str = "y") -> np.ndarray:
         """(rows, targets) float64 from one number, or from one value for each row and target."""
         require_same_rows(predictions=self.index, **{what: y})
-        names, shape = self.names_among(column_names(y, what)), (len(self), self.targets)
+        names, shape = self.names_among(column_names(y, what)), (self._size, self.targets)
         # A column of errors is seldom called as its target is.
         values = as_floats(y, what, names) if what == "y" else aligned(names, **{what: y})[0]
-        if values.ndim == 0 or values.shape == shape:
+        if values.ndim == 0:
             return np.broadcast_to(values, shape)
-        if self.targets == 1 and values.shape == shape[:1]:
-            return values[:, None]
+        leading = len(self), *self.positions
+        if values.shape == (*leading, self.targets) or (values.shape, self.targets) == (leading, 1):
+            return values.reshape(shape)
         raise InputError(
             f"{what} has shape {values.shape}, but predictions have {self.mean.shape}."
         )
@@ -240,6 +241,7 @@ class RegressionPredictive(Predictive):
         return self._from_matrix(self.evaluate(method, self.as_matrix(y), cost=cost))
 
     def _from_matrix(self, values: np.ndarray) -> np.ndarray:
+        values = self.shaped(values, values.ndim - 2)
         return values[..., 0] if self.is_flat else values
 
     def _by_target(self, values: ArrayLike, what: str) -> Any:

@@ -16,6 +16,7 @@ import pandas as pd
 from uqflax.diagnostics.elpd import Elpd, Loo
 from uqflax.diagnostics.evaluation import Evaluation, Scores
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.diagnostics.independence import find_independent_rows
 from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
@@ -81,7 +82,7 @@ def report_for(evaluation: Evaluation) -> Report:
     _reports[evaluation] = report = Report(
         title=", ".join(targets[:5]) + (", ..." if targets[5:] else ""),
         verdict=evaluation.verdict,
-        evidence=evaluation.evidence,
+        evidence=_to_draw(evaluation.evidence),
         metrics=evaluation.scores if evaluation.scores.get("rows") else None,
         facts=evaluation.facts | loo_facts,
         notes=evaluation.notes,
@@ -157,3 +158,10 @@ def _describe_ranks(check: RankCheck) -> tuple[str, list[str]]:
     )
     sentence += f" Failed fits, left out: {check.failed_fits:,}." if check.failed_fits else ""
     return sentence, faults
+
+
+def _to_draw(evidence: Evidence | None) -> Evidence | None:
+    """Of positions, those that the verdict checked, for which the pictures' bands hold."""
+    if evidence is None or not evidence.has_positions:
+        return evidence
+    return evidence.take(np.sort(find_independent_rows(evidence).rows))

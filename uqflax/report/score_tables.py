@@ -68,7 +68,12 @@ def score_section(scores: Scores) -> ScoreSection:
 def scored_rows(scores: Scores) -> str:
     """How many rows were scored, and how many of them were not new."""
     rows, seen = scores["rows"], scores.get("rows_seen_in_fit")
-    return f"{rows:,} rows ({seen:,} seen in the fit)" if seen else f"{rows:,} held-out rows"
+    text = f"{rows:,} rows ({seen:,} seen in the fit)" if seen else f"{rows:,} held-out rows"
+    if scored := scores.get("positions"):
+        unmasked = scores["unmasked_positions"]
+        sample = f"a random {scored:,} of " if scored < unmasked else ""
+        text = f"{sample}the {unmasked:,} unmasked positions of {text}"
+    return f"{text}, with a label drawn from each soft label" if "labels_drawn" in scores else text
 
 
 def level_notes(target: Scores) -> Iterator[str]:

@@ -93,6 +93,7 @@ def enough(
     # No set is scored, so no class needs more calibration rows.
     config = Config(**options).replace(sets="marginal")
     data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
+    data.schema.refuse_positions("enough")
     own = [name for name in config.method.draw_axes if name in SIZES]
     if unsuited := [name for name in asked.of if name not in (*own, "rows")]:
         raise InputError(f"of must be {' or '.join([*own, 'rows'])} here, not {unsuited[0]!r}.")

@@ -94,7 +94,7 @@ def kfold(
     for k, (model, split) in enumerate(zip(models, splits, strict=True)):
         fold[usable.searchsorted(split.test)] = k
         p = model.predict_rows(data, split.test)
-        log_prob[fold == k] = p.joint_log_prob(data.truth(split.test))
+        log_prob[fold == k] = data.log_prob(p, split.test)
 
     rows, log_prob, fold = (a[fold >= 0] for a in (usable, log_prob, fold))
     group, points = dependence.clusters(rows), points_of(data, rows)

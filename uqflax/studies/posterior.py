@@ -78,6 +78,7 @@ def to_arviz(model: Model, x: Any, y: Any = None, *, errors: Any = None) -> Any:
     Its posterior holds predictions, since weights are not identified. An approximation's draws
     become one chain. Raises `NotAssessableError` for draws that are no posterior.
     """
+    model.schema.refuse_positions("to_arviz")
     posterior = Posterior(model.predictor, _data_of_fit(model, x, y, errors))
     try:
         from arviz_base import from_dict
@@ -147,7 +148,7 @@ def _with_refits(
         if not draws.failure:
             row = result.rows[[point]]
             p = Posterior(predictor.replace(draws=draws), data).predict(row)
-            result = result.with_exact([point], p.joint_log_prob(data.truth(row)))
+            result = result.with_exact([point], data.log_prob(p, row))
             if result.pit is not None:
                 result.pit[point] = p.pit(data.y[row], int(row[0]))[0]
     return result

@@ -224,7 +224,7 @@ def _result(data: Dataset, model: Model | FitError) -> Result:
         return {"failure": str(model)}
     rows = model.rows.calibration
     p = model.predict_rows(data, rows)
-    if not np.isfinite(log_prob := p.joint_log_prob(data.truth(rows))).all():
+    if not np.isfinite(log_prob := data.log_prob(p, rows)).all():
         return {"failure": "It gave a validation row a log density that is not finite."}
     return {"log_prob": log_prob.tolist()}
 
