@@ -2,6 +2,8 @@
 
 uqflax predict --workdir=out --data=new.csv --output=predictions.csv
 
+For a model of tokens or pixels there is a row for each position, after its example and its indices.
+
   --workdir         The directory that fit wrote.
   --data            The rows to predict, in any form that fit reads.
   --output          A .csv, .tsv or .parquet file. Default: standard output.
@@ -10,28 +12,26 @@ uqflax predict --workdir=out --data=new.csv --output=predictions.csv
   --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
-import io
+import math
 import sys
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from uqflax.cli.flags import Common, Values, build, flags_of
-from uqflax.cli.printing import say
+from uqflax.cli.output import check_output, write_output
+from uqflax.data.inputs import parts_of
 from uqflax.data.sources import Source
 from uqflax.errors import InputError, warn
-from uqflax.files import check_file, save_file
 from uqflax.model.model import Model, load
 from uqflax.options import Options, option
 from uqflax.predictive import ClassPredictive, RegressionPredictive
 from uqflax.tables.names import listing
-from uqflax.tables.notation import NUMBER, escaped
+from uqflax.tables.notation import NUMBER
 from uqflax.tables.reader import Reading
 from uqflax.tables.table import Table
-
-SEPARATORS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 
 
 class Predicting(Options):
@@ -53,8 +53,20 @@ def main(values: Values) -> None:
     check_output(common)
     model = load_model(values)
     x, _ = open_rows(model, source.data, values)
-    frame = _predictions(model, x, common.coverage, passes)
-    write_output(common, frame, x, frame["extrapolating"].sum())
+    frames = (_predictions(model, part, common.coverage, passes) for part in parts_of(x))
+    write_output(common, _by_position(frames, model.schema.positions), x)
+
+
+def _by_position(frames: Iterator[pd.DataFrame], shape: tuple[int, ...]) -> Iterator[pd.DataFrame]:
+    """With columns that say whose each row is, counting from 0, if examples have positions."""
+    done = 0
+    for frame in frames:
+        if shape:
+            example, place = np.divmod(done + np.arange(len(frame)), math.prod(shape))
+            indices = {f"position_{k}": i for k, i in enumerate(np.unravel_index(place, shape))}
+            frame = pd.concat([pd.DataFrame({"example": example, **indices}), frame], axis=1)
+        done += len(frame)
+        yield frame
 
 
 def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> pd.DataFrame:
@@ -72,11 +84,12 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
     calibrated = None if passes else p
     conformal = model.calibration.conformal(model.inputs(x), errors, calibrated)
     if isinstance(p, ClassPredictive):
-        columns = _classification_columns(p, conformal.sets_with_warning(coverage), model)
+        sets = conformal.sets_with_warning(coverage).reshape(-1, len(p.classes))
+        columns = _classification_columns(p.flat, sets, model)
     else:
         lower, upper = conformal.interval(coverage)
-        columns = _regression_columns(p, lower, upper, model)
-    columns["extrapolating"] = model.extrapolating(x)
+        columns = _regression_columns(p.flat, lower, upper, model)
+    columns["extrapolating"] = model.extrapolating(x).repeat(math.prod(p.positions))
     if taken := [name for name in columns if name in given]:
         raise InputError(f"The data already has a column {taken[0]!r}. Rename or remove it.")
     return pd.concat([given, pd.DataFrame(columns)], axis=1)
@@ -129,7 +142,7 @@ def open_rows(model: Model, name: str, values: Values) -> tuple[Any, Any]:
     # The fit's missing markers still hold. How this file is written is guessed afresh.
     missing = (*model.schema.reading.missing, *values.get("missing", ()))
     source = build(Source, values | {"data": name})
-    return source.open(build(Reading, values | {"missing": missing}))
+    return source.open(build(Reading, values | {"missing": missing}), model.schema)
 
 
 def input_columns(table: Table) -> pd.DataFrame:
@@ -141,29 +154,3 @@ def input_columns(table: Table) -> pd.DataFrame:
             is_number = frame[name].str.contains(",") & pointed.str.strip().str.match(NUMBER)
             frame[name] = frame[name].mask(is_number, pointed)
     return frame
-
-
-def check_output(common: Common, source: str = "") -> None:
-    """Refuse an --output that cannot be written, or that is `source`, before any work is done."""
-    if not common.output:
-        return
-    if Path(common.output).suffix.lower() not in (*SEPARATORS, ".parquet"):
-        raise InputError(f"Cannot write {common.output}. End its name in .csv, .tsv or .parquet.")
-    check_file(common.output, common.overwrite, source)
-
-
-def write_output(common: Common, frame: pd.DataFrame, x: Any, extrapolating: int) -> None:
-    """Write all of --output or nothing, and say so after any notes on how `x` was read."""
-    if not common.output:
-        escaped(frame).to_csv(sys.stdout, index=False)
-    elif separator := SEPARATORS.get(Path(common.output).suffix.lower()):
-        escaped(frame).to_csv(content := io.BytesIO(), sep=separator, index=False)
-        save_file(common.output, content.getvalue(), common.overwrite)
-    else:
-        save_file(common.output, frame.to_parquet(index=False), common.overwrite)
-    for note in x.notes if isinstance(x, Table) else ():
-        say(note, error=True)
-    message = f"Wrote {len(frame):,} rows to {common.output or 'standard output'}"
-    if extrapolating:
-        message += f"; {extrapolating:,} lie far from the training rows (extrapolating)"
-    say(f"{message}.", error=True)

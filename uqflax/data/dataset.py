@@ -192,8 +192,11 @@ class Dataset:
         return self.schema.truth(self.y[rows])
 
     def sample_positions(self, rows: np.ndarray, most: int) -> tuple[np.ndarray | None, np.ndarray]:
-        """Up to `most` of these rows' unmasked positions, at random: their sorted places among all
-        the rows' positions, and their (places, targets) `y`. Without positions, None and all `y`."""
+        """Up to `most` of these rows' unmasked positions, at random.
+
+        Gives their sorted places among all the rows' positions, and their (places, targets) `y`;
+        or None and the rows' `y`, if rows have no positions.
+        """
         if not self.schema.positions:
             return None, self.y[rows]
         y = self.y[rows].reshape(-1, self.y.shape[-1])
@@ -341,11 +344,11 @@ def _are_numbers(table: Table, targets: Sequence[str]) -> bool:
 
 def _refuse_positions(y: Any, mask: Any) -> None:
     if mask is not None or getattr(y, "ndim", 0) > 2:
+        given = f"y of shape {y.shape}" if mask is None else "mask"
         raise InputError(
-            f"{'mask is for' if mask is not None else f'y has shape {y.shape}, as for'} a target at "
-            "each token or pixel. That takes x as images, sequences or a dict of arrays, and a "
-            "network of your own that returns (rows, *positions, outputs). Otherwise make y "
-            "(rows,) or (rows, targets), with NaN for a row to leave out."
+            f"A {given} is for a target at each token or pixel. That takes x as images, sequences "
+            "or a dict of arrays, and a network of your own that returns (rows, *positions, "
+            "outputs). Otherwise make y (rows,) or (rows, targets), with NaN for a missing value."
         )
 
 

@@ -104,7 +104,7 @@ class Targets(NamedTuple):
         )
 
     def find_classes(self, fixed_width: int | None) -> tuple:
-        """The sorted labels. Whole numbers index the outputs of a network that has a fixed width."""
+        """The sorted labels. Whole numbers index the outputs of a network of fixed width."""
         if (columns := self.values.shape[-1]) > 1:
             return tuple(range(columns))
         labels = np.sort(pd.unique(self.values[self.counts][:, 0]))

@@ -96,6 +96,7 @@ class RegressionEvidence(Evidence):
     epistemic_std: np.ndarray | None = None
     aleatoric_std: np.ndarray | None = None
     median: np.ndarray | None = None  # given where a log target can put it far below the mean
+    has_temperature: bool = True  # whether recalibrating could change the spread
     # Conformal bounds by coverage, for the levels that the calibration rows support.
     upper: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
     lower: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)

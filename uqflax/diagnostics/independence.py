@@ -49,9 +49,7 @@ class IndependentRows(NamedTuple):
     """Which rows of some evidence depend on each other, and a subset that do not."""
 
     units: np.ndarray | None  # (rows,) from 0, equal for dependent rows; None if there are none
-    rows: (
-        np.ndarray
-    )  # the indices of those to check: one from each unit at random, or some positions
+    rows: np.ndarray  # those to check: one from each unit at random, or some of its positions
     span: int = 1  # how many of the groups or rows that are neighbours in time make a unit
     drift: tuple[str, Finding] | None = None  # the clearest, and its target, if rows have an order
 

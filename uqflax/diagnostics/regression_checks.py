@@ -36,6 +36,8 @@ NARROW = Remedy(
     "recalibrating on rows like these, or heavier tails if a few outliers widened them",
     (STUDENT_T,),
 )
+# In place of those two, for a likelihood that no temperature can recalibrate, as of counts.
+DISPERSE = Remedy("a likelihood with a spread of its own to fit, or a fuller posterior", (MCMC,))
 CENTRE = Remedy("training for longer, or on rows more like these")
 HEAVY_TAILS = Remedy("a likelihood with heavier tails", (STUDENT_T,))
 RESHAPE = Remedy("a more flexible likelihood or a transformed target", (MIXTURE, LOG_TARGETS))
@@ -53,7 +55,7 @@ def check(evidence: RegressionEvidence) -> Iterator[tuple[str, Finding]]:
     for name, pit, std in zip(evidence.names, evidence.pit.T, evidence.std.T, strict=True):
         z = z_scores(pit)
         size, ordered = np.abs(z), np.sort(z)
-        overall = [_scale(z, evidence.temperature_rows, noun), _mean(z)]
+        overall = [_scale(z, evidence), _mean(z)]
         if 0 < np.mean(z**2) - 1 < 2 * z.mean() ** 2:  # A bias makes most of the excess.
             overall.reverse()
         shape = [_coverage(size, band, noun), _normality(ordered), _uniformity(ordered, band)]
@@ -89,17 +91,18 @@ def _chance_if_flawed(rows: int, low: float, high: float) -> float:
     return max(if_narrow, if_wide)
 
 
-def _scale(z: np.ndarray, temperature_rows: int | None, noun: str) -> Finding:
+def _scale(z: np.ndarray, evidence: RegressionEvidence) -> Finding:
     """Mean z² is a ratio of two variances, of these rows and the temperature's, so it follows F."""
     spread, capped = _rms(z), _rms(np.clip(z, -CAP, CAP))
-    freedom = len(z), temperature_rows or findings.MAX_ROWS
+    freedom = len(z), evidence.temperature_rows or findings.MAX_ROWS
     too_narrow = special.fdtrc(*freedom, (capped / TOLERANCE) ** 2)
     too_wide = special.fdtr(*freedom, (capped * TOLERANCE) ** 2)
     covered = np.mean(np.abs(z) <= _half_width(0.9))
-    measured = f"90% intervals cover {covered:.1%} of {noun}, and the sd of z about 0 is "
+    measured = f"90% intervals cover {covered:.1%} of {evidence.noun}, and the sd of z about 0 is "
     measured += f"{'at least ' if _is_saturated(z) else ''}{spread:#.3g} (ideal 1"
     measured += f"; {capped:#.3g} with z capped at ±{CAP:g})" if spread - capped > 0.01 else ")"
     word, remedy = ("over", WIDEN) if too_narrow < too_wide else ("under", NARROW)
+    remedy = remedy if evidence.has_temperature else DISPERSE
     fault = f"the error bars are {word}confident"
     if_flawed = _chance_if_flawed(len(z), capped, capped)
     return Finding("scale", min(too_narrow, too_wide), measured, fault, remedy, if_flawed)

@@ -76,9 +76,8 @@ def evaluate(
             predictor, calibration, evidence, coverage, broken, overlap
         )
         if data.schema.positions:
-            unmasked = np.count_nonzero(
-                ~np.isnan(data.y[split.test if len(split.test) else split.train, ..., 0])
-            )
+            rows = split.test if len(split.test) else split.train
+            unmasked = np.count_nonzero(~np.isnan(data.y[rows, ..., 0]))
             scores |= {"unmasked_positions": int(unmasked), "masks": list(data.schema.masks)}
         if data.soft_labels is not None:
             scores["labels_drawn"] = True
@@ -265,6 +264,7 @@ def _evidence(
         pit=matrix(p.pit(y, seed)),
         pit_before=matrix(uncalibrated.pit(y, seed)),
         log_prob=matrix(p.log_prob(y)),
+        has_temperature=p.has_temperature,
         crps=matrix(p.crps(y)),
         lower={level: matrix(lower) for level, (lower, _) in bounds.items()},
         upper={level: matrix(upper) for level, (_, upper) in bounds.items()},

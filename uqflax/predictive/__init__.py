@@ -41,7 +41,7 @@ def from_outputs(
     numbered: bool = False,
     errors: ArrayLike | None = None,
 ) -> Predictive:
-    """The uncalibrated prediction from (draws, rows, *positions, width) results of `for_prediction`.
+    """The uncalibrated prediction from `for_prediction`, (draws, rows, *positions, width).
 
     The keywords are the fields of `RegressionPredictive` and `ClassPredictive`, and known errors.
     """

@@ -26,14 +26,14 @@ from uqflax.factories import describe
 from uqflax.methods import METHODS
 from uqflax.model.config import Config
 from uqflax.model.evaluate import COVERAGE, evidence_for
-from uqflax.model.fit import read
 from uqflax.model.model import Model
 from uqflax.model.posterior_checks import convergence_of
 from uqflax.options import Options, option
-from uqflax.studies.kfold import Folding, fit_all, fits_within, with_dependence
+from uqflax.studies.kfold import Folding, fit_all, fits_within, read_for_all, with_dependence
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
 
+MOST_NOTES = 5  # of the fits of one method, that are shown
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
 BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
 
@@ -62,6 +62,7 @@ class Scored(NamedTuple):
 
     models: list[Model]  # split by split, for each seed in turn
     evidence: Evidence  # all their predictions, by row, so a row may recur
+    model: np.ndarray  # (predictions,) which of `models` made each
     verdict: Verdict  # on each row's first prediction alone
     train_seconds: float  # a fit's share of the batch, with compilation and calibration
     predict_seconds: np.ndarray  # (fits,) for each one's held-out rows, once compiled
@@ -116,7 +117,10 @@ def compare(
         name: method if isinstance(method, Config) else base.replace(method=method)
         for name, method in Study(methods=methods, seeds=seeds).methods.items()
     }
-    data = read(base, x, y, task=task, errors=errors, columns=columns, reading=reading)
+    networks = [config.network for config in configs.values()]
+    data = read_for_all(
+        base, networks, x, y, task=task, errors=errors, columns=columns, reading=reading
+    )
     for name, config in configs.items():  # All are scored on the same splits.
         own = config.splits
         if own.time_ordered > base.splits.time_ordered or (
@@ -142,13 +146,14 @@ def compare(
     warn(f"{name}: {note}" for name, each in scored.items() for note in each.notes)
     warn(f"{name} failed. {why}" for name, why in failures.items())
 
-    rows = np.tile(np.concatenate([split.test for split in splits]), seeds)
-    order = np.argsort(rows, kind="stable")  # as `Evidence.concatenate` has them
-    scored_rows, place = np.unique(rows, return_inverse=True)
-    point = dependence.clusters(scored_rows)[place[order]]
-    repeats = Repeats(point, order // (len(rows) // seeds))
+    first = next(iter(scored.values()))  # All predict the same rows, or positions, in one order.
+    lines, place = np.unique(first.evidence.lines, return_inverse=True)
+    scored_rows = data.table.lines.searchsorted(lines)
+    point = dependence.clusters(scored_rows)[place]
+    repeats = Repeats(point, first.model // len(splits))
     scored = dict(sorted(scored.items(), key=lambda item: -item[1].evidence.joint_log_prob.mean()))
-    size = len(scored_rows) / (point.max() + 1)  # An elpd is a sum over rows.
+    # An elpd is a sum over rows, or over their positions.
+    size = _is_first(first.evidence, first.model).sum() / (point.max() + 1)
     elpds = {
         n: Elpd(size * repeats.pointwise(s.evidence.joint_log_prob)) for n, s in scored.items()
     }
@@ -198,13 +203,23 @@ def _score(
         convergence_of(model.predictor, data) for model in models if config.method.kind == "chains"
     ]
     broken = [each.summary for each in chains if np.any(each.stuck)]
-    kinds = {re.sub(r"[\d.,]+", "", note): note for model in models for note in model.notes}
-    notes = [f"In one fit or more: {note}" for note in kinds.values()]
+    distinct = list(dict.fromkeys(note for model in models for note in model.notes))
+    notes = [f"In one fit or more: {note}" for note in distinct[:MOST_NOTES]]
+    if more := len(distinct[MOST_NOTES:]):
+        notes.append(f"The fits have {more:,} more note(s), in each model's `notes`.")
     if doubts := [each.summary for each in chains if each.status != "pass"]:
         notes.append(f"Convergence is in doubt in {len(doubts)} of {len(chains)} fits. {doubts[0]}")
-    first = np.unique(evidence.lines, return_index=True)[1]  # No row may count twice.
+    order = np.argsort(np.concatenate([part.lines for part in parts]), kind="stable")
+    made_by = np.repeat(np.arange(len(parts)), list(map(len, parts)))[order]
+    first = np.flatnonzero(_is_first(evidence, made_by))  # No row may count twice.
     verdict = judge(evidence.take(first), broken[:1], own_fit=False)
-    return Scored(models, evidence, verdict, train_seconds, np.array(seconds), notes)
+    return Scored(models, evidence, made_by, verdict, train_seconds, np.array(seconds), notes)
+
+
+def _is_first(evidence: Evidence, model: np.ndarray) -> np.ndarray:
+    """(predictions,) True for those of the first model that predicted each row."""
+    _, first, row = np.unique(evidence.lines, return_index=True, return_inverse=True)
+    return model == model[first][row]
 
 
 def _table_rows(scored: dict[str, Scored], repeats: "Repeats") -> Iterator[dict[str, Any]]:

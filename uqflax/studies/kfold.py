@@ -9,6 +9,7 @@ import numpy as np
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.dependence import INDEPENDENT, Dependence
+from uqflax.data.inputs import first_matrix
 from uqflax.data.splits import DEFAULT_FOLDS, NO_ROWS, Split
 from uqflax.diagnostics import Elpd
 from uqflax.engine.loop import Runtime
@@ -102,6 +103,20 @@ def kfold(
     if config.splits.groups is not None or dependence.matters(rows):
         points, totals = np.column_stack([points, group]), np.bincount(group, log_prob)
     return KFold(totals, rows, log_prob, fold, tuple(models), points=points)
+
+
+def read_for_all(base: Config, networks: Sequence[Any], x: Any, y: Any, **how: Any) -> Dataset:
+    """Read data once for fits of these networks. Only the user's own ones take a dict as it is."""
+    configs = [base.replace(network=network) for network in networks]
+    are_own = ["network" in config.own_code() for config in configs]
+    if all(are_own):
+        return read(configs[0], x, y, **how)
+    if any(are_own) and first_matrix(x) is not None:
+        raise InputError(
+            "A network of your own would get this dict as it is, and a built-in one as a table. "
+            "Give every fit a network of your own, or pass x as a table."
+        )
+    return read(configs[are_own.index(False)], x, y, **how)
 
 
 def with_dependence(config: Config, groups: Any, time_ordered: bool) -> Config:

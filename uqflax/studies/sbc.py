@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import PartitionSpec
 
 from uqflax.data.dataset import Dataset
+from uqflax.data.inputs import first_matrix
 from uqflax.data.preprocessing import fit_x_scaler
 from uqflax.data.splits import NO_ROWS, Split
 from uqflax.diagnostics import RankCheck, check_ranks, rank_truths, thin_to_ess
@@ -43,6 +44,7 @@ METHOD, NETWORK = "mcmc", MLP(width=8, depth=1)
 # Under the prior, a learned sd is often next to nothing, which few real tables are like.
 LIKELIHOOD = Gaussian(noise_sd=1.0)
 ROWS, FEATURES = 20, 2  # of the inputs, where none are given
+NO_RAW_INPUTS = "SBC draws new inputs, so it takes a table or one array of numbers, not a dict."
 NEW_ROWS = 3
 CHAIN_START_STEPS = 200  # Training only finds the chains somewhere to start.
 
@@ -120,6 +122,9 @@ def sbc(
     """
     settings = Replicates(**study)
     data = x if isinstance(x, Dataset) else design(x, y, rows, Columns(task=task), Reading())
+    if data.schema.is_raw:
+        raise InputError(NO_RAW_INPUTS)
+    data.schema.refuse_positions("SBC")
     if data.errors is not None:
         raise InputError("SBC simulates no measurement errors. Leave them out.")
     rng = np.random.default_rng(settings.seed)
@@ -129,7 +134,7 @@ def sbc(
     config = Config(method=method, network=network, likelihood=likelihood, training=training)
     recipe = _fixed_recipe(config, data, chosen)
     scaler = fit_x_scaler(data, chosen)
-    assert scaler is not None  # `design` reads no raw inputs.
+    assert scaler is not None
     new = rng.normal(size=(NEW_ROWS, *data.x.shape[1:])).astype(np.float32)
     inputs = fill_missing(jnp.concatenate([scaler.to_float32(data.x[chosen]), new]))
     simulation = Simulation(recipe, inputs, settings, quantities or {})
@@ -193,6 +198,8 @@ def design(x: Any, y: Any, rows: int | None, columns: Columns, reading: Reading)
     """The inputs to simulate at. Where no target is given, there is one, or two classes."""
     if rows is not None and rows < 2:
         raise InputError(f"rows must be at least 2, not {rows}.")
+    if first_matrix(x) is not None:
+        raise InputError(NO_RAW_INPUTS)
     if x is None:
         x = np.random.default_rng(0).normal(size=(rows or ROWS, FEATURES))
     if y is None and not columns.target:
@@ -209,6 +216,7 @@ def _fixed_recipe(config: Config, data: Dataset, rows: np.ndarray) -> Recipe:
     targets = len(data.schema.targets)
     likelihood = config.likelihood.adapted(np.zeros((1, targets)), np.ones(targets))
     recipe = config.replace(likelihood=likelihood).recipe(data.schema)
+    recipe = recipe.replace(architecture=recipe.architecture.as_built())
     if recipe.architecture.analysis.has_constants:  # Random features are part of the model.
         return recipe.replace(
             architecture=dataclasses.replace(recipe.architecture, same_constants=True)

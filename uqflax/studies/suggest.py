@@ -42,6 +42,7 @@ def suggest(
     `candidates` and `exclude` are in any form that `predict` takes. No pick repeats another, a row
     of `exclude`, or a row that the model keeps: its calibration rows, and 1,024 training rows.
     """
+    model.schema.refuse_positions("suggest")
     picking, x = Picking(count=count, seed=seed), model.inputs(candidates)
     rows = _new_rows(model, x, exclude)
     if len(rows) < picking.count:

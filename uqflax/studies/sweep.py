@@ -27,11 +27,12 @@ from uqflax.errors import FitError, InputError, warn
 from uqflax.files import StrPath, resolve
 from uqflax.model import migration
 from uqflax.model.config import Config
-from uqflax.model.fit import fit_batch, fit_dataset, identity_of, read
+from uqflax.model.fit import fit_batch, fit_dataset, identity_of
 from uqflax.model.model import Model
 from uqflax.model.provenance import Provenance, provenance_of
 from uqflax.model.store import Result, Saving, Store, new_run_id
 from uqflax.scores import by_unit
+from uqflax.studies.kfold import read_for_all
 from uqflax.studies.search import Search, Setting, configured
 from uqflax.tables.notation import escaped
 from uqflax.tables.reader import Reading
@@ -87,12 +88,15 @@ def sweep(
         x, y, task, errors, columns, reading, overwrite, hardware, progress, options: As for `fit`.
     """
     config = Config(**options)
-    data = read(config, x, y, task=task, errors=errors, columns=columns, reading=reading)
     how = Search(
         search=search,
         trials=trials,
         selection_fraction=selection_fraction,
         cells_at_once=cells_at_once,
+    )
+    networks = (how.search or {}).get("network", [config.network])
+    data = read_for_all(
+        config, networks, x, y, task=task, errors=errors, columns=columns, reading=reading
     )
     configure = functools.partial(configured, config, data)
     saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
