@@ -383,6 +383,7 @@ def _encode_positions(
     else:
         y, soft = draw_labels(given.numbers(len(schema.classes)))
     table = _targets_for(x, index, np.zeros(len(y)), schema.reading)  # It only numbers the rows.
+    table = table.replace(notes=given.notes(x))
     return _with_some_target(Dataset(schema.replace(masks=given.masks), table, x, y, None, soft))
 
 

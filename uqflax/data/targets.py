@@ -75,7 +75,10 @@ class Targets(NamedTuple):
         for is_kept in given.values():
             counts &= is_kept
         found = cls(values, counts, tuple(given), has_last_axis)
-        return found.without(is_missing.any(axis=-1), "gaps in y")
+        found = found.without(is_missing.any(axis=-1), "gaps in y")
+        if not found.counts.any():
+            raise InputError(f"y has no unmasked position, given {' and '.join(found.masks)}.")
+        return found
 
     def without(self, is_masked: np.ndarray, name: str) -> Self:
         if not (is_masked & self.counts).any():
@@ -86,6 +89,14 @@ class Targets(NamedTuple):
         for label in IGNORED if self.values.dtype.kind in "if" else ():
             self = self.without((self.values == label).any(axis=-1), f"the label {label}")
         return self
+
+    def notes(self, x: Any) -> tuple[str, ...]:
+        """A warning if nothing masks these targets, though the inputs have a mask."""
+        return tuple(
+            f"{name} has shape {array.shape}, and y has {self.counts.shape} positions, so all of "
+            "them count, with any padding. Pass mask= to leave some out, or mask=True."
+            for name, array in _masks_among(None if self.masks else x).items()
+        )
 
     def look_like_classes(self) -> bool:
         """Text, booleans and a few integers from 0 do. What could be either is refused."""
@@ -116,7 +127,7 @@ class Targets(NamedTuple):
                 )
             labels = labels.astype(int)
         if len(labels) < 2:
-            masked = f" once {' and '.join(self.masks)} are left out" if self.masks else ""
+            masked = f" without {' and '.join(self.masks)}" if self.masks else ""
             raise InputError(f"y needs two classes or more, but has {len(labels)}{masked}.")
         if fixed_width and labels.dtype.kind in "iu" and np.isin(labels, range(fixed_width)).all():
             return tuple(range(fixed_width))
@@ -171,16 +182,24 @@ def draw_labels(probs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.where(np.isnan(total), np.nan, drawn), probs
 
 
+def _masks_among(x: Any) -> dict[str, np.ndarray]:
+    return {f"x[{key!r}]": x[key] for key in MASK_KEYS if isinstance(x, dict) and key in x}
+
+
 def _given_masks(mask: Any, x: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """By name: the argument, or else those of the inputs that have this shape."""
-    held = {key: x[key] for key in MASK_KEYS if key in x} if isinstance(x, dict) else {}
-    masks = {f"x[{key!r}]": a for key, a in held.items() if np.shape(a) in (shape, (*shape, 1))}
+
+    def fits(array: np.ndarray) -> bool:  # Attention takes its masks with axes of size 1.
+        return [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+
+    masks = {name: array for name, array in _masks_among(x).items() if fits(array)}
     if mask is not None:
         mask = as_array(mask, "mask")
         same = [name for name, array in masks.items() if np.array_equal(array, mask)]
         masks = {same[0] if same else ARGUMENT: np.broadcast_to(mask, mask.shape or shape)}
     for name, array in masks.items():
-        if array.shape not in (shape, (*shape, 1)):
+        name = name.removesuffix("=")
+        if not fits(array):
             raise InputError(f"{name} has shape {array.shape}. Make it {shape}, as y's positions.")
         if not ((array == 0) | (array == 1)).all():
             raise InputError(

@@ -428,5 +428,14 @@ def _expanded(outputs: jax.Array) -> jax.Array:
 @contextlib.contextmanager
 def float64_on_cpu() -> Iterator[None]:
     """TPUs have no float64, and these results are wanted on the host anyway."""
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with jax.enable_x64(True), jax.default_device(float64_device()):
         yield
+
+
+def float64_device() -> jax.Device:
+    """The CPU, or a GPU if JAX_PLATFORMS leaves that out."""
+    with contextlib.suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    if jax.default_backend() == "tpu":
+        raise InputError("Scores need float64, which a TPU lacks. Add cpu to JAX_PLATFORMS.")
+    return jax.local_devices()[0]

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
-from uqflax.likelihoods.likelihood import float64_on_cpu
+from uqflax.likelihoods.likelihood import float64_device, float64_on_cpu
 from uqflax.predictive.part import Part
 from uqflax.tables.containers import as_array, as_floats, require_same_rows
 
@@ -368,7 +368,8 @@ def _compiled(make_mixture: Callable, method: str) -> Callable:
     def call(parts: list[Part], settings: tuple, *by_row: jax.Array, **shared: Any) -> Any:
         return getattr(make_mixture(parts, *settings), method)(*by_row, **shared)
 
-    return jax.jit(call, compiler_options=COMPILER_OPTIONS)
+    is_cpu = float64_device().platform == "cpu"
+    return jax.jit(call, compiler_options=COMPILER_OPTIONS if is_cpu else None)
 
 
 def _check_finite(outputs: np.ndarray, first_row: int = 0) -> np.ndarray:
