@@ -19,7 +19,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.model.config import Config
 from uqflax.model.train import train
 
-ROWS, COLUMNS, DEPTH, STEPS = 4000, 32, 4, 100
+ROWS, COLUMNS, DEPTH, STEPS = 4000, 32, 4, 200
 
 
 class Net(nnx.Module):

@@ -1,5 +1,7 @@
 """Frozen weights that members share, and starts from a part of a network."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -174,6 +176,8 @@ CASES = {
     "laplace": {"method": uq.Laplace(), "start": pretrained()},
     "variational": {"method": uq.Variational(draws=20)},
     "swag": {"method": uq.SWAG(draws=20, snapshots=3)},
+    "sghmc": {"method": uq.SGHMC(chains=2, draws=3)},
+    "sngp": {"method": uq.SNGP(random_features=16, draws=20)},
     "mcmc": {"method": uq.MCMC(chains=2, draws=4, warmup=20, thin=1, step_size=0.05)},
 }
 
@@ -230,6 +234,21 @@ def test_features_are_not_cached_where_they_would_be_wrong_or_too_large():
     assert features_for(method=Own()) is None
     assert features_for(augment=lambda batch, key: batch) is None
     assert features_for(hardware=uq.Hardware(memory_gb=2e-5)) is None
+
+
+@slow
+def test_a_stopped_fit_resumes_with_its_own_start_only(heads, tmp_path):
+    class Stop(uq.Listener):
+        def block(self, block):
+            if block.step == 40:
+                raise ZeroDivisionError
+
+    again = functools.partial(fit, method=uq.Ensemble(members=8), workdir=tmp_path)
+    with pytest.raises(ZeroDivisionError):
+        again(start=pretrained(), log=Stop(), checkpoint_every=1e-9)
+    with pytest.raises(uq.InputError, match="start"):
+        again(start=Trunk(nnx.Rngs(0)))
+    np.testing.assert_array_equal(again(start=pretrained()).predict(X).mean, heads.predict(X).mean)
 
 
 @slow
