@@ -73,8 +73,9 @@ def on_features(
                 runtime.report_progress("Features", done := done + len(chosen), count)
 
     # A trunk that mixes the rows of a batch has no features for a row on its own.
-    first, scaler = rows[0][:size], tasks[0].x_scaler
-    if not _agree(features(scaler, first)[-1], features(scaler, first[-1:])[0]):
+    sample, scaler = np.resize(rows[0], size), tasks[0].x_scaler
+    among_others, alone = features(scaler, sample), features(scaler, sample[[size // 2] * size])
+    if not _agree(among_others[size // 2], alone[size // 2]):
         return None
     table = concatenate(chunks(), count * row.itemsize)
     offsets = np.cumsum([0, *map(len, rows)])
@@ -100,7 +101,8 @@ def _features(rest: AfterTrunk, x: Inputs, dropout: float | None) -> dict[str, j
 
 def _agree(first: Any, second: Any) -> bool:
     """Whether two rows of features differ by rounding at most."""
-    pairs = [(np.float64(first[name]), np.float64(second[name])) for name in first.dtype.names]
-    return all(
-        np.allclose(a, b, 1e-4, 1e-5 * np.abs(a[np.isfinite(a)]).max(initial=0)) for a, b in pairs
-    )
+    for name in first.dtype.names:
+        a, b = np.asarray(first[name], float), np.asarray(second[name], float)
+        if not np.allclose(a, b, 1e-4, 1e-5 * np.abs(a[np.isfinite(a)]).max(initial=0)):
+            return False
+    return True
