@@ -12,7 +12,8 @@ from uqflax.cli.main import main
 
 RELEASED = Path(__file__).with_name("released")
 EXAMPLES = RELEASED / "examples.md"
-SLOW_SECTIONS = "bayesian", "model_checks", "sbc"  # Chains are slow to compile.
+# Other tests run what these show, and each compiles programs of its own.
+SLOW_SECTIONS = "bayesian", "enough", "model_checks", "resuming", "sbc", "sweep"
 
 
 def entries(name):
