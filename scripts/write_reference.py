@@ -49,7 +49,7 @@ def page() -> str:
 def members(owner: Any) -> dict[str, Any]:
     """A module's `__all__`; or else what a module or class defines under public names."""
     if hasattr(owner, "__all__"):
-        return {name: getattr(owner, name) for name in owner.__all__}
+        return {n: getattr(owner, n) for n in owner.__all__ if callable(getattr(owner, n))}
     hidden, is_class = INTERNAL.get(owner.__name__, "").split(), inspect.isclass(owner)
     every = {n: getattr(owner, n) for n in vars(owner) if n[0] != "_" and n not in hidden}
     return {

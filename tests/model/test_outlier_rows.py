@@ -25,7 +25,7 @@ def clean():
 
 @pytest.fixture(scope="module")
 def tamed():
-    """Too many rows have a wild cell to leave them out."""
+    """Too many rows have an outlier to leave them out."""
     x = X.copy()
     x[np.arange(12), np.arange(12) % 2] = [-9999, 1e30, 99999] * 4
     with pytest.warns(uq.UqflaxWarning, match="Input outlier.* Each is clipped"):
@@ -33,7 +33,7 @@ def tamed():
 
 
 @pytest.mark.parametrize("value", [-9999, 12, 1e30])
-def test_wild_inputs_cost_nothing_and_are_named_wherever_they_fell(clean, value):
+def test_outlying_inputs_cost_nothing_and_are_named_wherever_they_fell(clean, value):
     x, rows = X.copy(), [part[0] for part in clean.rows]  # The first also stops a member early.
     x[rows, [0, 1, 0]] = value, value, -value
     with pytest.warns(uq.UqflaxWarning, match=r"Input outlier.* Left out 3 row\(s\)"):
@@ -89,7 +89,7 @@ def test_without_robust_scaling_a_outlier_sets_the_scale(clean):
 
 
 @pytest.mark.parametrize("part", ["train", "calibration", "test"])
-def test_a_wild_target_is_named_by_its_line_and_kept(clean, part, tmp_path):
+def test_an_outlying_target_is_named_by_its_line_and_kept(clean, part, tmp_path):
     frame, row = small.table(), getattr(clean.rows, part)[3]
     frame.loc[row, "energy"] = -9999
     frame.to_csv(tmp_path / "runs.csv", index=False)

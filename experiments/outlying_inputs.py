@@ -1,6 +1,6 @@
-"""How often are rows flagged and cells called wild, rightly and wrongly? And what do they cost?
+"""How often are rows flagged and cells called outliers, rightly and wrongly? And what do they cost?
 
-python -m experiments.wild_inputs [--tables=20] [--out=runs/studies] [--quick]
+python -m experiments.outlying_inputs [--tables=20] [--out=runs/studies] [--quick]
 """
 
 import itertools
@@ -50,13 +50,13 @@ def flag_rates(draw: Draw, rows: int, inputs: int, seed: int) -> dict[str, float
     }
 
 
-def wild_rates(draw: Draw, rows: int, seed: int) -> dict[str, float]:
-    """The share of columns in which a cell is called wild: as they come, and with one planted."""
+def outlier_rates(draw: Draw, rows: int, seed: int) -> dict[str, float]:
+    """The share of columns in which a cell is an outlier: as they come, and with one planted."""
     x = draw(np.random.default_rng(seed), (rows, COLUMNS))
 
     def share(first_row: np.ndarray) -> float:
-        wild = find_outliers(np.vstack([first_row, x[1:]]))
-        return 0.0 if wild is None else wild.has_outliers.any(axis=0).mean()
+        found = find_outliers(np.vstack([first_row, x[1:]]))
+        return 0.0 if found is None else found.has_outliers.any(axis=0).mean()
 
     far = x.mean(axis=0) + 20 * x.std(axis=0)
     return {"Nothing": share(x[0]), "20 sds": share(far), "−9999": share(np.full(COLUMNS, -9999))}
@@ -92,7 +92,7 @@ def rates(measure: Callable, tables: int, **sizes: list[int]) -> pd.DataFrame:
 
 def main(_: list[str]) -> None:
     uq.use_all_cores()
-    study = Study.from_flags("wild_inputs")
+    study = Study.from_flags("outlying_inputs")
     tables = 1 if study.is_quick else TABLES.value
 
     def show(name: str, title: str, compute: Callable[[], pd.DataFrame]) -> None:
@@ -100,8 +100,8 @@ def main(_: list[str]) -> None:
 
     by_size = partial(rates, tables=tables, Rows=[200, 2000])
     show("flags", "Rows flagged, %", partial(by_size, flag_rates, Inputs=[3, 40]))
-    show("cells", "Columns called wild, by the cell planted, %", partial(by_size, wild_rates))
-    show("cost", "What wild cells cost", partial(cost, 50 if study.is_quick else None))
+    show("cells", "Columns with an outlier, by the cell planted, %", partial(by_size, outlier_rates))
+    show("cost", "What outliers cost", partial(cost, 50 if study.is_quick else None))
 
 
 if __name__ == "__main__":
