@@ -147,12 +147,11 @@ def _minimise(function: Callable[[Any], np.ndarray], at_zero: np.ndarray) -> np.
     """Minimise each element of a function within ±log BOUND. The result is never worse than 0.
 
     A mixture's likelihood can have several peaks, so a grid comes first, and SciPy refines its
-    best point. Points just inside the bounds tell whether the minimum lies at one.
+    best point.
     """
     from scipy.optimize import elementwise  # slow to import
 
-    steps = np.r_[-7, -6.9999, np.arange(-6, 7), 6.9999, 7]
-    grid, columns = np.log(BOUND) * steps / 7, np.arange(len(at_zero))
+    grid, columns = np.log(BOUND) * np.arange(-7, 8) / 7, np.arange(len(at_zero))
     values = np.array([function(point) if point else at_zero for point in grid])
     values[np.isnan(values)] = np.inf
     best = values.argmin(axis=0)
@@ -164,8 +163,9 @@ def _minimise(function: Callable[[Any], np.ndarray], at_zero: np.ndarray) -> np.
         everywhere[unsettled] = points
         return function(everywhere)[unsettled]
 
-    middle = best.clip(1, len(grid) - 2)
-    bracket = grid[middle - 1], grid[middle], grid[middle + 1]
+    # At a bound, a point just inside it tells whether the minimum lies further in.
+    below, above = grid[np.maximum(best - 1, 0)], grid[np.minimum(best + 1, len(grid) - 1)]
+    bracket = below, grid[best].clip(grid[0] + 1e-4, grid[-1] - 1e-4), above
     tolerances = {"xatol": PRECISION, "xrtol": 0}
     with np.errstate(invalid="ignore"):  # An end of the bracket may be infinite.
         found = elementwise.find_minimum(at, bracket, args=(columns,), tolerances=tolerances)

@@ -123,7 +123,14 @@ def test_counts_have_no_temperature_and_refuse_what_does_not_apply():
             refused()
 
 
-@pytest.mark.parametrize("likelihood", [Poisson, SoftPoisson, Gamma])
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        Poisson,
+        pytest.param(SoftPoisson, marks=pytest.mark.slow),
+        pytest.param(Gamma, marks=pytest.mark.slow),
+    ],
+)
 def test_a_forgotten_support_is_caught(likelihood):
     undeclared = type("Undeclared", (likelihood,), {"support": uq.Support()})()
     for standardise in (True,) if likelihood is Gamma else (True, False):
@@ -132,6 +139,7 @@ def test_a_forgotten_support_is_caught(likelihood):
             undeclared.for_training(scaler.apply(y), scaler, standardise)
 
 
+@pytest.mark.slow
 def test_a_cdf_that_is_off_by_one_is_caught():
     class Strict(Poisson):
         def cdf(self, p, y):
@@ -142,7 +150,15 @@ def test_a_cdf_that_is_off_by_one_is_caught():
 
 
 @pytest.mark.parametrize(
-    "likelihood", [Poisson(), SoftPoisson(), Gamma(), Beta(), Hurdle()], ids=str
+    "likelihood",
+    [
+        Poisson(),
+        *(
+            pytest.param(each, marks=pytest.mark.slow)
+            for each in (SoftPoisson(), Gamma(), Beta(), Hurdle())
+        ),
+    ],
+    ids=str,
 )
 def test_outputs_of_zero_start_at_the_data_and_are_restored(likelihood):
     y = np.random.default_rng(0).poisson([0.2, 5000], (100, 2)) + 1.0
@@ -197,7 +213,8 @@ CONTINUOUS = {
 }
 
 
-@pytest.mark.parametrize("name", ["gamma", pytest.param("beta", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_positive_and_bounded_targets(name):
     p, draws = CONTINUOUS[name][0](), CONTINUOUS[name][1]
     y = np.array([0.01, 0.4, 0.7])
@@ -215,6 +232,7 @@ def test_positive_and_bounded_targets(name):
     assert ((lower >= 0) & (upper <= p.support.high)).all()
 
 
+@pytest.mark.slow
 def test_an_atom_has_a_mass_with_no_units():
     p = predictive(Hurdle(), FIRST[:1], SECOND[:1], scale=10.0)
     mean, share = 10 * np.exp(FIRST[0]), special.expit(SECOND[0])

@@ -46,7 +46,7 @@ def unlike(temperature=1.0):
     return mix([logged, heavy], [1, 3]).tempered(temperature), weights, draws
 
 
-@pytest.mark.parametrize("temperature", [1.0, 1.4])
+@pytest.mark.parametrize("temperature", [pytest.param(1.0, marks=pytest.mark.slow), 1.4])
 def test_a_log_normal_with_a_student_t(temperature):
     p, weights, draws = unlike(temperature)
     mean = weights @ draws("mean")
@@ -90,6 +90,7 @@ def halves():
     return from_normals(MEANS, STDS), mix([from_normals(MEANS[:2], STDS[:2]), second], [2, 3])
 
 
+@pytest.mark.slow
 def test_the_parts_of_an_ensemble_mix_to_that_ensemble():
     y = MEANS[0] + 0.7
     one, two = (p.tempered([1.7, 0.6]).with_errors(0.3) for p in halves())
@@ -114,6 +115,7 @@ def test_a_tempered_mixture_can_be_mixed_again():
     assert mix([one, two], [1, 0]).draws == 5
 
 
+@pytest.mark.slow
 def test_crps_resolves_a_narrow_part_beside_a_wide_one():
     narrow = scaled(from_normals([[0.0] * 4], [[1e-3] * 4]), logged=True)  # nearly N(1, 0.001)
     p = mix([narrow, from_normals([[100.0] * 4], [[30.0] * 4])], [0.9, 0.1])

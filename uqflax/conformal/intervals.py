@@ -192,7 +192,7 @@ class Band(NamedTuple):
         return np.divide(outside, self.unit, out=outside) if np.ndim(self.unit) else outside
 
     def at(self, rows: Any) -> Self:
-        unit = self.unit[rows] if np.ndim(self.unit) else self.unit
+        unit = self.unit[rows] if isinstance(self.unit, np.ndarray) else self.unit
         return self._replace(low=self.low[rows], high=self.high[rows], unit=unit)
 
     def widened(self, scores: Any) -> Bounds:

@@ -223,14 +223,16 @@ class Likelihood(Options):
     @property
     def is_stretched(self) -> bool:
         """Whether a temperature stretches the predictions, rather than changing the parameters."""
-        has_hook = type(self).with_temperature is not Likelihood.with_temperature
-        return self.support.is_real_line and not has_hook
+        return self.support.is_real_line and not self._tempers_parameters
 
     @property
     def has_temperature(self) -> bool:
         """Whether a temperature can recalibrate the predictions."""
-        has_hook = type(self).with_temperature is not Likelihood.with_temperature
-        return self.support.is_real_line or has_hook
+        return self.support.is_real_line or self._tempers_parameters
+
+    @property
+    def _tempers_parameters(self) -> bool:
+        return type(self).with_temperature is not Likelihood.with_temperature
 
 
 class Floored(Likelihood):
@@ -369,7 +371,8 @@ def _output_scaler(likelihood: Likelihood, y: np.ndarray) -> Scaler | None:
         root = elementwise.find_root(excess, bracket.bracket, args=(wanted, column))
     if not root.success.all() or (root.x[0] == root.x[1]).any():
         return None
-    shift, scale = np.float32([root.x[0], root.x[1] - root.x[0]]).tolist()  # as training has them
+    # In float32, as training has them.
+    shift, scale = np.array([root.x[0], root.x[1] - root.x[0]], np.float32).tolist()
     return Scaler(tuple(shift), tuple(scale))
 
 

@@ -35,7 +35,7 @@ def from_outputs(
     outputs: Outputs | np.ndarray,
     y_scaler: Scaler,
     *,
-    names: Sequence[str] | None = None,
+    names: tuple[str, ...] | None = None,
     is_flat: bool = False,
     classes: Sequence | None = None,
     numbered: bool = False,
@@ -52,7 +52,7 @@ def from_outputs(
         labels = tuple(range(outputs.shape[-1]) if classes is None else classes)
         parts = (Part.from_logits(outputs),)
         return ClassPredictive(parts=parts, classes=labels, numbered=numbered)
-    parts, names = (Part(likelihood, outputs, y_scaler),), names and tuple(names)
+    parts = (Part(likelihood, outputs, y_scaler),)
     p = RegressionPredictive(parts=parts, is_flat=is_flat, names=names)
     return p if errors is None else p.with_errors(errors)
 

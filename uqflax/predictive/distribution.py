@@ -54,7 +54,7 @@ class Predictive:
         if len({(type(p), len(p)) for p in parts}) > 1:
             raise InputError(f"Only predictions of one kind for the same rows mix, not {parts}.")
         index = require_same_rows(**{f"parts[{k}]": p.index for k, p in enumerate(parts)})
-        shared = parts[0]._shared_fields(parts) | {"index": index}
+        shared: dict[str, Any] = parts[0]._shared_fields(parts) | {"index": index}
         kept = [(p, share) for p, share in zip(parts, shares / shares.sum(), strict=True) if share]
         if len(kept) == 1:
             return dataclasses.replace(kept[0][0], **shared)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.scipy.special import logsumexp, ndtri
 
 from uqflax.data.scaling import Array, Scaler
@@ -164,10 +165,10 @@ class Part(NamedTuple):
         return self.y_scaler.scale * (self.temperature if self.likelihood.is_stretched else 1)
 
     @property
-    def is_logged(self) -> jax.Array:
+    def is_logged(self) -> Array:
         """(targets,)"""
         shift, logged = self.y_scaler.shift, self.y_scaler.logged
-        return jnp.zeros(len(shift), bool) if logged is None else logged
+        return np.zeros(len(shift), bool) if logged is None else logged
 
     def own_cdf(self, u: jax.Array) -> jax.Array:
         return self.average(self._draw_cdfs(u))

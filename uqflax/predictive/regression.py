@@ -174,7 +174,7 @@ class RegressionPredictive(Predictive):
             floor.shape not in ((), (self.targets,))
             or not (np.isfinite(floor) & (floor >= 0)).all()
         ):
-            raise InputError(f"A floor is one sd of 0 or more, or one for each target, not {sd}.")
+            raise InputError(f"A floor is one sd of 0 or more, or one for each target, not {sd!s}.")
         self._require_plain_scale("Floors")
         return self._with_parts(floor=np.full(self.targets, floor))
 
@@ -188,10 +188,8 @@ class RegressionPredictive(Predictive):
     @property
     def logged(self) -> np.ndarray | None:
         """(targets,) True where every part models the logarithm; None if that is so of none."""
-        by_part = [part.y_scaler.logged for part in self.parts]
-        if any(logged is None for logged in by_part):
-            return None
-        return logged if (logged := np.logical_and.reduce(by_part)).any() else None
+        logged = np.all([part.is_logged for part in self.parts], axis=0)
+        return logged if logged.any() else None
 
     @cached_property
     def centre_and_spread(self) -> tuple[np.ndarray, np.ndarray]:
@@ -288,7 +286,7 @@ def check_cdf_map(support: Support, has_errors: bool) -> None:
 def _pit_noise(y: np.ndarray, seed: Seed) -> np.ndarray:
     """Uniform values like `y`. Its checksum parts them from other folds' and from the user's own,
     which the same seed may well have made."""
-    checksum = zlib.crc32(np.ascontiguousarray(y))
+    checksum = zlib.crc32(y.tobytes())
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[checksum])).random(y.shape)
 
 
