@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -23,9 +21,10 @@ def test_a_fine_grid_and_a_few_rows_have_no_floor():
         assert uq.Gaussian().adapted(values[:, None], np.ones(1)).floors == (0,)
 
 
-def test_a_fit_to_ratings_keeps_its_floor_when_saved(tmp_path):
+def test_a_fit_to_ratings_keeps_its_floor_when_saved(tmp_path, monkeypatch):
     x, _ = small.curve()
     model = small.fit(x, [10, 20] * np.round(x), recalibration="none")
-    dataclasses.replace(model, page="").save(tmp_path / "run")
+    monkeypatch.setattr("uqflax.report.page.render", lambda *_, **__: "")
+    model.save(tmp_path / "run")
     p = uq.load(tmp_path / "run", likelihood=uq.Gaussian()).predict(x)
     assert p.aleatoric_std.min(axis=0) == pytest.approx([5, 10], rel=0.05)

@@ -1,7 +1,7 @@
 """The continuous ranked probability score, and other integrals of a mixture's CDF over y."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +9,9 @@ import numpy as np
 from jax.scipy.special import erf
 from numpy.polynomial.legendre import leggauss
 
+from uqflax.likelihoods import Support
 from uqflax.likelihoods.gaussian import Normals
-
-if TYPE_CHECKING:
-    from uqflax.predictive.mixture import Mixture
+from uqflax.predictive.part import Part
 
 MAX_PAIRED = 32  # normal components; beyond this, a quadrature is cheaper than the sum over pairs
 NODES_PER_PAIR = 8  # that cost as much as one term of that sum
@@ -29,7 +28,22 @@ LARGEST = 1e300  # A log target's reach may overflow.
 Integrand = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
 
-def crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
+class MixtureLike(Protocol):
+    """What these functions read of a `Mixture`, which calls them."""
+
+    @property
+    def parts(self) -> Sequence[Part]: ...
+    @property
+    def weights(self) -> jax.Array: ...
+    @property
+    def support(self) -> Support: ...
+    def average(self, by_part: Sequence[jax.Array]) -> jax.Array: ...
+    def cdf(self, y: jax.Array) -> jax.Array: ...
+    def centre_and_spread(self) -> tuple[jax.Array, jax.Array]: ...
+    def draw_summaries(self) -> dict[str, jax.Array]: ...
+
+
+def crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
     """(rows, targets) the integral of F² below y, and of (1 - F)² above it, in y's units."""
     if mixture.support.discrete:
         return _discrete_crps(mixture, y)
@@ -38,7 +52,7 @@ def crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
     return integrate(mixture, _squared_gap, y)
 
 
-def integrate(mixture: "Mixture", integrand: Integrand, split: jax.Array) -> jax.Array:
+def integrate(mixture: MixtureLike, integrand: Integrand, split: jax.Array) -> jax.Array:
     """(rows, targets) the integral of a function of one sign that vanishes in both tails.
 
     It may jump at y = `split`. Gauss's rule runs over equal panels of each segment of a grid.
@@ -82,7 +96,7 @@ class _Grid(NamedTuple):
     panels: int  # in each segment, at first
 
 
-def _sinh_grid(mixture: "Mixture", split: jax.Array) -> _Grid:
+def _sinh_grid(mixture: MixtureLike, split: jax.Array) -> _Grid:
     """For one part on the real line: either side of the split, in t where z = sinh t."""
     (part,) = mixture.parts
     centre, spread = part.centre, part.spread
@@ -96,7 +110,7 @@ def _sinh_grid(mixture: "Mixture", split: jax.Array) -> _Grid:
     return _Grid(edges, split, at, nodes=16, panels=2)
 
 
-def _joined_grid(mixture: "Mixture", split: jax.Array) -> _Grid:
+def _joined_grid(mixture: MixtureLike, split: jax.Array) -> _Grid:
     """Edges in y from every part, so that each is resolved on its own scale, up to its bounds."""
     z = np.sinh(np.linspace(-REACH, REACH, 21))[:, None, None]
     edges = [split[None]]
@@ -111,7 +125,7 @@ def _squared_gap(y: jax.Array, cdf: jax.Array, limit: jax.Array) -> jax.Array:
     return (cdf - limit) ** 2
 
 
-def _discrete_crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
+def _discrete_crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
     """The CDF is flat between whole numbers, so the integral is a sum.
 
     It adds up masses, which cost far less than CDFs, from well below every draw until they reach
@@ -146,7 +160,7 @@ def _discrete_crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
     )
 
 
-def _normal_crps(mixture: "Mixture", y: jax.Array) -> jax.Array:
+def _normal_crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
     """E|X - y| - E|X - X'| / 2"""
     centre, spread = mixture.centre_and_spread()
     by_part = []
