@@ -100,7 +100,7 @@ def main(_: list[str]) -> None:
 
     by_size = partial(rates, tables=tables, Rows=[200, 2000])
     show("flags", "Rows flagged, %", partial(by_size, flag_rates, Inputs=[3, 40]))
-    show("cells", "Columns with an outlier, by the cell planted, %", partial(by_size, outlier_rates))
+    show("cells", "Outlier columns, by the cell planted, %", partial(by_size, outlier_rates))
     show("cost", "What outliers cost", partial(cost, 50 if study.is_quick else None))
 
 
