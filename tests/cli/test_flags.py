@@ -121,7 +121,7 @@ def test_a_config_file_nests_them_and_flags_override_it(tmp_path, monkeypatch):
 def test_a_search_tells_a_methods_option_from_the_flag_of_that_name(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     file = config_file(tmp_path, "config.search = dict(method=dict(steps=[2, 3]), steps=[30])")
-    settings = build(Search, parse("sweep", [file], sweep.FLAGS)).settings(seed=0)
+    settings = build(Search, parse("sweep", [file], sweep.FLAGS)).settings(0, None)
     data, config = small.dataset(*small.curve()), config_from(f"--method={CLASHING}")
     for configure in fit.config_for, lambda values, data: configured(config, data, values):
         configs = [configure({"method": CLASHING} | setting, data) for setting in settings]
