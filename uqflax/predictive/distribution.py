@@ -57,7 +57,8 @@ class Predictive:
         if len({(type(p), len(p), p.positions) for p in parts}) > 1:
             raise InputError(f"Only predictions of one kind for the same rows mix, not {parts}.")
         index = require_same_rows(**{f"parts[{k}]": p.index for k, p in enumerate(parts)})
-        shared = parts[0]._shared_fields(parts) | {"index": index, "positions": parts[0].positions}
+        shared: dict[str, Any] = {"index": index, "positions": parts[0].positions}
+        shared |= parts[0]._shared_fields(parts)
         kept = [(p, share) for p, share in zip(parts, shares / shares.sum(), strict=True) if share]
         if len(kept) == 1:
             return dataclasses.replace(kept[0][0], **shared)
