@@ -1,6 +1,7 @@
 """Data that stay on disk must mean what they do in memory."""
 
 import errno
+import mmap
 import os
 import shutil
 import tempfile
@@ -127,6 +128,22 @@ def test_many_rows_of_a_mapped_array_stay_on_disk(monkeypatch, rows):
     taken = take_rows(memory.concatenate([values], 1), rows)
     np.testing.assert_array_equal(taken, values[rows], strict=True)
     assert memory.is_mapped(taken) or len(taken) < 2
+
+
+def test_rows_are_prefetched_by_the_pages_that_hold_them(monkeypatch):
+    asked = []
+
+    class Mapping(mmap.mmap):
+        def madvise(self, _, start, length):
+            asked.append((start, length))
+
+    page = mmap.PAGESIZE
+    array = np.frombuffer(Mapping(-1, 4 * page), np.uint8)[16:].reshape(-1, 16)[:, 4:]
+    memory.prefetch(array, rows := np.array([page // 8, 0]))
+    assert not asked
+    monkeypatch.setattr(memory, "memory_limit", lambda: page)
+    memory.prefetch(array, rows)
+    assert asked == [(2 * page, 32), (0, 32)]
 
 
 def test_a_full_disk_is_explained():

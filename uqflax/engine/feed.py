@@ -19,6 +19,7 @@ from uqflax.data.scaling import CACHED_VALUES, Scaler, row_chunks
 from uqflax.engine.mesh import Hardware, aligned_empty, host_memory, spread_rows
 from uqflax.engine.task import ORDER_KEY, Batch, Replica, Task
 from uqflax.errors import InputError
+from uqflax.tables.memory import prefetch
 
 SHUFFLE_ROUNDS = 12
 HOST_SHARE = 0.4  # of its memory, that the inputs may take on their way to the devices
@@ -111,6 +112,8 @@ class StreamedData:
 
     def _converted(self, rows: np.ndarray) -> list[np.ndarray]:
         """These rows of each array. They are read a few at a time, and converted while in cache."""
+        for array in jax.tree.leaves(self.x):
+            prefetch(array, rows)
         likes = jax.tree.leaves(self.first_row)
         leaves = [aligned_empty((len(rows), *a.shape[1:]), a.dtype) for a in likes]
         for part in row_chunks(len(rows), sum(a.size for a in likes), CACHED_VALUES):

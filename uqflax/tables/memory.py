@@ -42,9 +42,23 @@ def is_large(size: float) -> bool:
 
 def is_mapped(array: Any) -> bool:
     """Whether this is a mapped file, or a view of one."""
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)
+    return _mapping_of(array) is not None
+
+
+def prefetch(array: np.ndarray, rows: np.ndarray) -> None:
+    """Have the system start to read these rows, if the array is too large to stay in its cache.
+
+    It then reads them side by side. Unasked, it reads one at a time, each with all its neighbours.
+    """
+    mapping = _mapping_of(array)
+    if not hasattr(mapping, "madvise") or array.nbytes < memory_limit() / 2:
+        return
+    if array[0].flags.c_contiguous:
+        first = array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data
+        pages, offsets = np.divmod(first + array.strides[0] * rows.astype(int), mmap.PAGESIZE)
+        starts, lengths = pages * mmap.PAGESIZE, offsets + array[0].nbytes
+        for start, length in zip(starts.tolist(), lengths.tolist(), strict=True):
+            mapping.madvise(mmap.MADV_WILLNEED, start, length)
 
 
 def concatenate(chunks: Iterable[np.ndarray], size: float) -> np.ndarray:
@@ -76,6 +90,12 @@ def mapped(file: IO[bytes]) -> Any:
     """All that was written to the file, as read-only bytes that outlive it."""
     file.flush()
     return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _mapping_of(array: Any) -> Any:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return array if isinstance(array, mmap.mmap) else None
 
 
 def _ulimits() -> list[int]:
