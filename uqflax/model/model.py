@@ -251,11 +251,11 @@ class Model:
         `std`, `epistemic_std`, `aleatoric_std` and `covariance`; or `probs`, `entropy` and
         `mutual_information`.
         """
-        return as_function(self.predictor, self.calibration.recalibration)
+        return as_function(self.predictor.gathered(), self.calibration.recalibration)
 
     def networks(self) -> list[nnx.Module]:
         """Each member as an NNX module from standardised inputs to the likelihood's raw outputs."""
-        recipe, weights = self.predictor.recipe, self.predictor.draws.weights
+        recipe, weights = self.predictor.recipe, self.predictor.gathered().draws.weights
         return recipe.architecture.modules(weights, self.predictor.default_key, recipe.dropout)
 
     def report_html(self) -> str:
