@@ -19,7 +19,7 @@ from uqflax.engine.mesh import Layout
 from uqflax.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
-TINY = {"members": 3, "passes": 3, "draws": 8, "snapshots": 6}
+TINY = {"members": 3, "passes": 3, "draws": 8, "snapshots": 6, "thin": 20, "random_features": 16}
 
 
 class Heard(uq.Listener):

@@ -26,6 +26,7 @@ from uqflax.engine.mesh import (
     Layout,
     check_host,
     compiler_options,
+    holding_mesh,
     mesh_to_hold,
     plan,
     put,
@@ -34,6 +35,7 @@ from uqflax.engine.mesh import (
 from uqflax.engine.partition import MODEL_AXIS, device_bytes, shapes_on, shardings
 from uqflax.engine.task import Recipe, Replica, Task, replicate
 from uqflax.errors import InputError
+from uqflax.likelihoods.likelihood import float64_device
 from uqflax.options import Options
 
 
@@ -121,6 +123,7 @@ def run(
 ) -> list[LoopResult]:
     """Run a program on `count` replicas of each task. `blocks` gives the steps in each block."""
     runtime, recipe, replicas = runtime or Runtime(), tasks[0].recipe, replicate(tasks, count)
+    float64_device()  # Scores need one, so refuse now and not after training.
     layouts, holder = _plan(program, data, tasks[0], replicas, blocks, runtime)
     shared = _Shared.on(layouts[0].mesh, data, recipe)
     # Format 1 trained frozen weights, so its checkpoints of such networks must not be resumed.
@@ -185,8 +188,10 @@ def _plan(
     if task.recipe.method.shards and MODEL_AXIS in holder.shape and spare >= 0:
         if len(layouts) == 1:
             return layouts, holder
-        with contextlib.suppress(InputError):  # A stage runs beside the earlier ones' results.
-            return layouts_beside(held(holder.shape[MODEL_AXIS]) * (count - 1) / count), holder
+        # A stage runs beside the earlier ones' results, which may have to be spread more thinly.
+        for size in (n for n in hardware.model_axes() if n >= holder.shape[MODEL_AXIS]):
+            with contextlib.suppress(InputError):
+                return layouts_beside(held(size) * (count - 1) / count), holding_mesh(size)
     check_host(count, cost.result_bytes)
     return layouts, None
 

@@ -227,9 +227,8 @@ def mesh_to_hold(
 ) -> tuple[Mesh, float]:
     """Where trained weights lie, and the bytes that they leave of their half of a device's memory.
 
-    If each device can hold all the (draws, ...) `stacked` arrays and the `shared` ones, the mesh is
-    this host's devices. Otherwise it is all devices, with the smallest model axis that can, or that
-    comes nearest. Either way, its first axis is for rows.
+    It is the `holding_mesh` with the smallest model axis that holds the (draws, ...) `stacked`
+    arrays and the `shared` ones, or that comes nearest. What is sharded already is never gathered.
     """
     room, least = hardware.room / 2, model_axis_of(stacked)
 
@@ -239,9 +238,14 @@ def mesh_to_hold(
 
     sizes = [size for size in hardware.model_axes() if size >= least] or [least]
     size = max(sizes, key=lambda size: min(spare(size), 0))
-    if size == 1:
-        return Mesh(np.array(jax.local_devices()), (AXIS,)), spare(size)
-    return Mesh(np.array(jax.devices()).reshape(-1, size), (DATA_AXIS, MODEL_AXIS)), spare(size)
+    return holding_mesh(size), spare(size)
+
+
+def holding_mesh(model_axis: int) -> Mesh:
+    """This host's devices, or with a model axis those of all hosts. The first axis is for rows."""
+    if model_axis == 1:
+        return Mesh(np.array(jax.local_devices()), (AXIS,))
+    return Mesh(np.array(jax.devices()).reshape(-1, model_axis), (DATA_AXIS, MODEL_AXIS))
 
 
 def place(weights: Any, hardware: Hardware, partitioning: Partitioning) -> Any:
@@ -249,7 +253,8 @@ def place(weights: Any, hardware: Hardware, partitioning: Partitioning) -> Any:
 
     It works inside compiled code too. Results may span hosts, so read those with `fetch`.
     """
-    mesh, _ = mesh_to_hold(None, weights, hardware, partitioning)
+    # Drawing or differentiating them takes a few times their size.
+    mesh, _ = mesh_to_hold(None, [weights] * 4, hardware, partitioning)
     is_whole = MODEL_AXIS not in mesh.shape
     return jax.device_put(weights) if is_whole else share(weights, mesh, partitioning)
 
