@@ -47,7 +47,7 @@ class Deep(nnx.Module):
 FITS: dict[str, dict[str, Any]] = {
     "ensemble": {"method": uq.Ensemble(members=2)},
     "laplace": {"method": uq.Laplace(draws=8)},
-    "mcmc": {  # of the head, on a frozen trunk that is larger than a device
+    "mcmc": {  # of both ends, about a frozen trunk
         "method": uq.MCMC(chains=2, draws=8, warmup=8, thin=1, step_size=0.02),
         "training": TRAINING.replace(trainable=["head.*", "stem.bias"]),
     },
