@@ -172,6 +172,15 @@ def test_a_network_of_ones_own_gets_ids_and_masks_as_a_dict(tmp_path, form):
         load_arrays(data, "lable")
 
 
+def test_other_files_beside_x_and_y_count_only_if_they_are_named(tmp_path):
+    matrix = IMAGES[:, :, 0, 0] / 2
+    data = save(tmp_path, "npy", x=matrix, y=LABELS, x_test=IMAGES[:5], age=LABELS + 0.5)
+    np.testing.assert_equal(for_own_network(data), (matrix, LABELS))
+    assert for_own_network(data, target="age")[1]["age"].tolist() == (LABELS + 0.5).tolist()
+    with pytest.raises(InputError, match="Just one of 'x', 'age'"):
+        Source(data=data).open(Reading(), Wanted.for_fit(Columns(features=["x", "age"])))
+
+
 def test_only_arrays_that_call_for_a_dict_become_one(tmp_path):
     matrix = IMAGES[:, :, 0, 0]
     for arrays in ({"x": matrix}, {"spectrum": matrix / 2, "age": LABELS}):

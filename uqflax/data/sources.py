@@ -26,6 +26,7 @@ from uqflax.tables.table import Table
 EXAMPLES = resources.files("uqflax.data") / "examples"
 NPZ = re.compile(r"(?P<path>.*\.npz)(:(?P<split>\w+))?", re.IGNORECASE)
 SPLITS = "train|test|val|valid|validation"
+IN_SPLIT = re.compile(rf"^({SPLITS})_|_({SPLITS})$")
 CLASS_NAMES = "class_names"
 
 Arrays: TypeAlias = dict[str, np.ndarray]
@@ -156,6 +157,8 @@ def _memory_mapped(directory: Path) -> Arrays:
     """Any .npy files stay on disk, so they may be larger than memory."""
     arrays = {}
     for file in sorted(directory.glob("[!.]*.npy")):
+        if IN_SPLIT.search(file.stem) and (directory / "x.npy").exists():
+            continue  # x_test.npy holds other rows.
         try:
             arrays[file.stem] = np.load(file, mmap_mode="r")
         except (OSError, ValueError, EOFError):
@@ -186,9 +189,11 @@ def _inputs_and_targets(
     if inputs and (targets or wanted.as_dict) and wanted.are_dict(inputs):
         used = [name for name in targets + others if name in beside and name not in inputs]
         x, y = _nested(inputs), _targets({n: arrays[n] for n in used}, wanted, class_names, True)
-    elif is_directory and "x" in inputs and arrays.keys() <= {"x", "y"}:
+    elif not (name := _only_tensor(inputs, wanted, is_directory)):
+        return None
+    elif is_directory and name == "x" and set(targets + others) <= {"y"}:
         x, y = arrays["x"], np.asarray(arrays["y"]) if "y" in arrays else None
-    elif name := _only_tensor(inputs, is_directory):
+    else:
         x = arrays[name]
         beside.pop(name, None)
         if odd := [other for other, array in beside.items() if array.shape[:1] != x.shape[:1]]:
@@ -197,19 +202,17 @@ def _inputs_and_targets(
                 "Give it a value for each row, or leave it out."
             )
         y = _targets(beside, wanted, class_names)
-    else:
-        return None
     wanted.check(arrays, y)
     return x, y
 
 
-def _only_tensor(inputs: Arrays, is_directory: bool) -> str | None:
-    """The name of the array that has three axes or more, or of a directory's x."""
+def _only_tensor(inputs: Arrays, wanted: Wanted, is_directory: bool = False) -> str | None:
+    """The name of the array that has three axes or more, or of a directory's matrix x."""
     names = [n for n, array in inputs.items() if array.ndim > 2 - (is_directory and n == "x")]
-    if len(names) > 1:
+    if names and len(rivals := list(inputs) if wanted.inputs else names) > 1:
         raise InputError(
-            f"Just one of {listing(names)} must have three axes or more. Name the others in "
-            "--target or --drop, or give a --network of your own, which takes a dict of arrays."
+            f"Just one of {listing(rivals)} can be the inputs. Name it in --features, or give a "
+            "--network of your own, which takes a dict of arrays."
         )
     return names[0] if names else None
 
@@ -243,13 +246,8 @@ def _read_tfds(
     is_dict = wanted.are_dict(inputs) or (wanted.as_dict is None and min(axes, len(names)) > 1)
     y = _targets(beside, wanted._replace(targets=tuple(targets)), None, is_dict)
     y = y.iloc[:, 0] if isinstance(y, pd.DataFrame) and y.shape[1] == 1 else y
-    if not is_dict and axes < 3:
+    if not is_dict and not _only_tensor(inputs, wanted._replace(inputs=tuple(names))):
         return as_table(inputs, reading), y
-    if not is_dict and len(names) > 1:
-        raise InputError(
-            f"{split.info.name} has the inputs {listing(names)}. Name one in --features, or give "
-            "a --network of your own, which takes a dict of arrays."
-        )
     wanted.check(shapes, y)
     return _nested(inputs) if is_dict else inputs[names[0]], y
 
@@ -278,7 +276,7 @@ def _select_split(arrays: dict[str, np.ndarray], split: str | None) -> dict[str,
     """Of arrays named like train_image or x_test, those of one split, less its name."""
     splits: dict[str, dict[str, np.ndarray]] = {}
     for name, array in arrays.items():
-        if found := re.search(rf"^({SPLITS})_|_({SPLITS})$", name):
+        if found := IN_SPLIT.search(name):
             rest = name[: found.start()] + name[found.end() :]
             splits.setdefault(found[1] or found[2], {})[rest] = array
     if not splits and not split:
