@@ -157,6 +157,7 @@ def _predictor(
             return FitError(draws.failure if fold < 0 else f"In fold {fold}: {draws.failure}")
 
     def predictor_for(task: Task, draws: Draws) -> Predictor:
+        assert task.y_scaler
         clusters = split.dependence.clusters(task.rows)
         return Predictor(
             config=config.replace(likelihood=task.recipe.likelihood),

@@ -149,8 +149,10 @@ class Architecture:
         """
         frozen = dict(given or {})
         if missing := self._frozen_paths - frozen.keys():
-            built, specs = arrays_of(self.build(jax.random.key(0))), self.template.specs
-            frozen |= {path: to_host(built[path], specs[path]) for path in missing}
+            has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")
+            with jax.default_device("cpu" if has_cpu else None):  # An accelerator may be too small.
+                built, specs = arrays_of(self.build(jax.random.key(0))), self.template.specs
+                frozen |= {path: to_host(built[path], specs[path]) for path in missing}
         return self.with_frozen(dict(sorted(frozen.items())))
 
     def init(self, key: jax.Array) -> Weights:
@@ -453,7 +455,7 @@ def _analyse(architecture: Architecture) -> Analysis:
 @functools.lru_cache(maxsize=256)
 def _updated(architecture: Architecture) -> frozenset[str]:
     """The state that a training pass changes outside the frozen layers. Members own it."""
-    template, updated = architecture.template, set()
+    template, updated = architecture.template, set[str]()
 
     def record(arrays: Arrays, x: Inputs) -> None:
         after = arrays_of(architecture._call(arrays, x, jax.random.key(0), "train")[1])

@@ -53,7 +53,7 @@ def start_bytes(start: Start) -> Iterator[bytes]:
 
 
 def _parts(start: Start) -> Sequence[Part]:
-    parts = start if isinstance(start, list | tuple) else [start]
+    parts: Any = start if isinstance(start, list | tuple) else [start]
     for part in parts or [start]:
         if not isinstance(part, nnx.Module | Mapping):
             raise InputError(

@@ -41,10 +41,11 @@ def hoist_shared(function: Callable, stacked: Any) -> Callable:
     shared = [var for var in _variables([*read, *jaxpr.outvars]) if var not in own]
     constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
     known = dict(zip(shared, _evaluate(jaxpr, constants, shared), strict=True))
+    results = jax.tree.structure(shapes)
 
     def rest(draw: Any) -> Any:
         given = known | dict(zip(jaxpr.invars, jax.tree.leaves(draw), strict=True))
-        return jax.tree.structure(shapes).unflatten(_evaluate(jaxpr, given, jaxpr.outvars))
+        return jax.tree.unflatten(results, _evaluate(jaxpr, given, jaxpr.outvars))
 
     return rest
 
@@ -156,7 +157,7 @@ class _Call(NamedTuple):
         given = whole.frozen, own, whole.batch_spec(rows)
         closed, results = jax.make_jaxpr(apply, return_shape=True)(*given)
         jaxpr = closed.jaxpr
-        arguments = jax.tree.structure(given).unflatten(jaxpr.invars)
+        arguments = jax.tree.unflatten(jax.tree.structure(given), jaxpr.invars)
         members, batch = (jax.tree.leaves(part) for part in arguments[1:])
         shared = _downstream(jaxpr, batch) - _downstream(jaxpr, members)
         by_primitive = collections.defaultdict(list, {"": [batch]})
