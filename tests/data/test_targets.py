@@ -49,6 +49,12 @@ def test_the_network_tells_positions_from_targets():
     assert (len(several.targets), several.positions) == (STEPS, ())
 
 
+def test_a_matrix_of_ids_is_a_table_unless_the_network_tags_each():
+    tagged = Dataset.read(IDS, TAGS, own_network=True, output_shape=lambda *_: (STEPS, 3))
+    assert (tagged.x.dtype, tagged.schema.positions) == (IDS.dtype, (STEPS,))
+    assert Dataset.read(IDS, TAGS, own_network=True, output_shape=lambda *_: (12,)).schema.is_table
+
+
 def test_the_task_or_the_likelihood_makes_amounts_of_integers():
     assert read(TAGS, task="regression").schema.classes is None
     assert read(TAGS, has_classes=False).schema.classes is None

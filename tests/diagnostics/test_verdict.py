@@ -258,3 +258,9 @@ def test_sparse_counts_are_judged_by_their_randomised_pit(burstiness, status):
     verdict = judge(evidence)
     assert verdict.status == status
     assert status == "fail" or not verdict.advice
+
+
+def test_recalibrating_is_no_remedy_without_a_temperature():
+    y = 2 * np.random.default_rng(0).normal(size=300)
+    assert "recalibrating" in check_gaussian(y, 0 * y, 1.0).sentence
+    assert "a spread of its own" in check_gaussian(y, 0 * y, 1.0, has_temperature=False).sentence

@@ -189,6 +189,19 @@ def test_what_takes_plain_rows_refuses_positions(tagger):
 
 
 @pytest.mark.slow
+def test_several_numbers_for_each_position_with_a_log_target_and_a_test_set():
+    (x, y), (new, truth) = lengths(), lengths(200, seed=1)
+    y, truth = (np.stack([values, values**2], axis=-1) for values in (y, truth))
+    splits, scaling = uq.Splits(folds=2), uq.Scaling(log_targets=("y1",))
+    model = fit(x, y, splits=splits, scaling=scaling, test=(new, truth))
+    p = model.predict(new)
+    assert p.covariance.shape == (200, STEPS, 2, 2)
+    assert p.quantile([0.1, 0.9]).shape == p.draw_means.shape == (2, *truth.shape)
+    assert model.interval(new, joint=True)[0].shape == truth.shape
+    assert model.metrics["nll"] == pytest.approx(-p.joint_log_prob(truth)[new["mask"]].mean())
+
+
+@pytest.mark.slow
 def test_numbers_are_cross_fitted_and_covered(tmp_path):
     x, y = lengths(200)
     model = fit(

@@ -136,3 +136,9 @@ def test_an_input_that_no_fold_sees_vary_is_ignored_everywhere(tmp_path):
     assert (uq.studies.candidates_within(model, training_range=True).iloc[:, -1] == 300).all()
     model.save(tmp_path)
     np.testing.assert_array_equal(uq.load(tmp_path).predict(x[:50]).mean, mean)
+
+
+def test_notes_that_differ_only_in_a_digit_are_both_given(monkeypatch):
+    notes = ["x1 is odd.", "x2 is odd."]
+    monkeypatch.setattr("uqflax.model.train._scaling_notes", lambda *_: notes)
+    assert scores(folds=3).scored["it"].notes == [f"In one fit or more: {note}" for note in notes]

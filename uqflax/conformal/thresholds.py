@@ -68,8 +68,8 @@ def needed_rank(rows: Any, coverage: float) -> Any:
 def one_for_each_unit(scores: np.ndarray, units: np.ndarray) -> np.ndarray:
     """The quantiles at 1/n, 2/n, ..., 1 of the scores of the positions of n examples.
 
-    Taken as n scores, they give thresholds that cover the share asked for of new examples'
-    positions, however those depend on each other (Angelopoulos et al. 2024).
+    Taken as n scores, they give the thresholds of conformal risk control, which cover the share
+    asked for of a new example's positions, however those depend on each other.
     """
     count = len(pd.unique(units))
     return np.sort(scores, axis=0)[among_positions(np.arange(1, count + 1), count, len(units)) - 1]

@@ -14,6 +14,7 @@ import pandas as pd
 from uqflax.data.inputs import (
     ArraySpec,
     Inputs,
+    abstract_row,
     describe_raw,
     first_matrix,
     is_tensor,
@@ -85,6 +86,7 @@ class Dataset:
             return x
         columns, reading = columns or Columns(), reading or Reading()
         columns = columns.replace(task=task or columns.task)
+        standardise = standardise and not (output_shape and _are_tagged_ids(x, y, output_shape))
         raw = _raw_specs(x, y, columns, reading, standardise, own_network)
         arrays = read_raw(x, raw) if raw else read_tensor(x) if is_tensor(x) else None
         shape = arrays.shape[1:] if isinstance(arrays, np.ndarray) else ()
@@ -135,12 +137,10 @@ class Dataset:
             table = _targets_for(inputs, schema.row_index(x), y, schema.reading, schema.targets)
         else:
             inputs, _ = schema.read_inputs(table := schema.read_table(x))
+            names_of_y = set(schema.targets), set(schema.classes or schema.targets)  # if soft
             if not are_names(y, len(table)):
                 table = overlay(table, as_row(as_table(y, schema.reading, "y"), schema.targets))
-            elif y is not None and set(np.atleast_1d(y)) not in (
-                set(schema.targets),
-                set(schema.classes or schema.targets),
-            ):
+            elif y is not None and set(np.atleast_1d(y)) not in names_of_y:
                 raise InputError(f"y must name {listing(schema.targets)}, or hold the values.")
         if errors is not None:
             errors = named_errors(errors, table)
@@ -261,6 +261,14 @@ def _raw_specs(
     has_roles = columns.features or columns.drop or columns.categorical or reading.missing
     is_table = not is_tensor(x) and (has_roles or are_names(y, len(array)))
     return () if is_table else describe_raw(array)
+
+
+def _are_tagged_ids(x: Any, y: Any, output_shape: OutputShape) -> bool:
+    """Whether a matrix of integers is no table, since the network predicts a target for each."""
+    is_integer = getattr(getattr(x, "dtype", None), "kind", "") in ("i", "u")
+    if not (is_integer and x.ndim == 2 and getattr(y, "shape", ())[:2] == x.shape):
+        return False
+    return bool(find_positions(y, abstract_row(describe_raw(x)), output_shape))
 
 
 def _add_targets(

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -93,12 +93,20 @@ class Calibration(NamedTuple):
         return self.recalibration.apply(p)
 
     def conformal(
-        self, x: Inputs, errors: np.ndarray | None = None, p: Predictive | None = None
+        self,
+        x: Inputs,
+        errors: np.ndarray | None = None,
+        p: Predictive | None = None,
+        places: np.ndarray | None = None,
     ) -> "Conformal":
-        """`p` may give the model's own prediction for `x`, which one fold then need not repeat."""
+        """For `x`, or for some `places` among its positions.
+
+        `p` may give the model's own prediction for those, which one fold then need not repeat.
+        """
         if p is not None and len(self.folds) == 1:
             return Conformal(self.folds, x, [p.uncalibrated()])
-        return Conformal(self.folds, x, [fold.predictor.predict(x, errors) for fold in self.folds])
+        predictions = [fold.predictor.predict(x, errors).take(places) for fold in self.folds]
+        return Conformal(self.folds, x, predictions)
 
 
 def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
@@ -154,10 +162,6 @@ class Conformal:
     @property
     def schema(self) -> Schema:
         return self.folds[0].predictor.schema
-
-    def take(self, places: np.ndarray | None) -> Self:
-        """For some of the new rows' positions, as in `Predictive.take`."""
-        return dataclasses.replace(self, predictions=[p.take(places) for p in self.predictions])
 
     def interval(
         self,

@@ -137,11 +137,10 @@ def evidence_for(
     rows, recalibration = split.test, calibration.recalibration
     x, errors = data.inputs_of(rows), data.errors_of(rows)
     places, y = data.sample_positions(rows, most_positions(data.schema, MOST_POSITIONS))
-    p = recalibration.apply(predictor.predict(x, errors))
-    conformal, levels = calibration.conformal(x, errors, p), _levels(calibration.folds, coverage)
-    evidence = _evidence(
-        predictor, p.take(places), conformal.take(places), levels, data, split, rows, places, y
-    )
+    p = recalibration.apply(predictor.predict(x, errors).take(places))
+    conformal = calibration.conformal(x, errors, p, places)
+    levels = _levels(calibration.folds, coverage)
+    evidence = _evidence(predictor, p, conformal, levels, data, split, rows, places, y)
     fitted_on = round(calibration.rows * len(y) / len(rows))  # in positions, if there are any
     is_tempered = np.any(recalibration.temperature != 1)
     return dataclasses.replace(evidence, temperature_rows=fitted_on if is_tempered else None)

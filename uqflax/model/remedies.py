@@ -7,6 +7,7 @@ from uqflax.diagnostics.findings import Setting
 from uqflax.engine.feed import is_streamed
 from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError
+from uqflax.factories import Factory
 from uqflax.methods import METHODS, Method
 from uqflax.model.config import CHOICES, Config
 from uqflax.model.predictor import Predictor
@@ -32,7 +33,7 @@ def accepts(predictor: Predictor, setting: Setting) -> bool:
         return False
     rows = len(split.train)
     match setting:
-        case ("folds", folds):
+        case ("folds", int(folds)):
             rows += len(split.calibration)
             if rows * (1 - 1 / folds) < MIN_TRAINING_ROWS:
                 return False
@@ -72,5 +73,5 @@ def _changed(config: Config, setting: Setting, targets: tuple[str, ...]) -> Conf
     return changed
 
 
-def _default_network(method: Method) -> Network:
+def _default_network(method: Method) -> Network | Factory:
     return method.network_for(as_network(method.default_network))
