@@ -176,3 +176,10 @@ def test_choices_that_cannot_work_are_refused(changes, message):
     x, y = small.curve()
     with pytest.raises(uq.InputError, match=message):
         small.fit(**{"x": x, "y": y} | changes)
+
+
+def test_a_bad_target_in_the_test_set_is_refused_before_training(monkeypatch):
+    monkeypatch.setattr("uqflax.model.fit.train", lambda *_: pytest.fail("It trained."))
+    scaling = uq.Scaling(log_targets="y")
+    with pytest.raises(uq.InputError, match="In the test set: The log target 'y' is -"):
+        small.fit(*small.curve(), test=(NEW_X, -NEW_Y), scaling=scaling)

@@ -15,7 +15,7 @@ from uqflax.engine.hosts import is_first_host
 from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import Hardware
 from uqflax.engine.training import Training
-from uqflax.errors import FitError, warn
+from uqflax.errors import FitError, InputError, warn
 from uqflax.files import StrPath
 from uqflax.model import migration
 from uqflax.model.calibrate import calibrate
@@ -27,7 +27,7 @@ from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, first_outputs, provenance_of, starts_as_before
 from uqflax.model.serialise import from_run
 from uqflax.model.store import Identity, Saving, Store
-from uqflax.model.train import Start, train, train_batch
+from uqflax.model.train import Start, check_targets, logged_targets, train, train_batch
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
 
@@ -130,6 +130,8 @@ def fit_dataset(
 
     split = config.split(data, has_test_set=test is not None)
     config = config.resolve(data, [split])
+    if test is not None:
+        _check_test_targets(config, test)
     provenance = migration.as_saved(provenance_of(config, data, test, start), saved)
     if store.holds(provenance):
         kept, given = store.read(runtime.hardware), config.own_code()
@@ -187,6 +189,15 @@ def identity_of(
         functools.partial(first_outputs, *fit),
         functools.partial(starts_as_before, *fit),
     )
+
+
+def _check_test_targets(config: Config, test: Dataset) -> None:
+    """Evaluation would refuse them too, but only after all the training."""
+    logged = logged_targets(config, test)
+    try:
+        check_targets(config.likelihood, logged, test)
+    except InputError as error:
+        raise InputError(f"In the test set: {error}") from None
 
 
 @contextlib.contextmanager
