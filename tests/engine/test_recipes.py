@@ -335,3 +335,11 @@ def test_the_target_of_each_pixel_moves_with_it():
     kernel = descend(x.reshape(-1, 2), np.eye(3)[labels.ravel()])[0][-1]
     model = fit(x, labels, arguments={"network": lambda rngs: linear(2, 3, rngs)}, flip=True)
     np.testing.assert_allclose(model.networks()[0].kernel[...], kernel, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_a_callback_sees_whole_networks_around_a_frozen_trunk():
+    training = uq.Training(**small.TRAINING, trainable="head.*", ema=0.9, validation_fraction=0)
+    model = small.fit(*small.curve(), training=training, log=(watcher := Watcher(every=200)))
+    for seen, kept in zip(watcher.seen[200], model.networks(), strict=True):
+        np.testing.assert_array_equal(seen(jnp.float32(X)), kept(jnp.float32(X)))

@@ -51,3 +51,8 @@ def test_fifty_row_counts_compile_a_handful_of_times(model, compilations):
     for rows in range(10, 501, 10):
         assert model.predict(x[:rows]).std.shape == (rows,)
     assert len(compilations) <= 6  # the network and the moments, for 32, 128 and 512 rows
+
+
+def test_recalibrating_warns_if_it_fits_no_temperature(model):
+    with pytest.warns(uq.UqflaxWarning, match="No temperature was fitted"):
+        assert model.recalibrate(X[:2], Y[:2]).temperature == 1
