@@ -54,7 +54,8 @@ def _augmented(recipe: Recipe, batch: Batch, key: jax.Array) -> Batch:
     given = with_soft_labels(recipe, batch)
     # A copy of the dicts, which the function may change in place.
     made = recipe.training.augment(jax.tree.map(lambda array: array, given), key)
-    if not isinstance(made, Batch) or jax.tree.structure(made) != jax.tree.structure(given):
+    structure: Any = jax.tree.structure(given)
+    if structure != jax.tree.structure(made):
         raise InputError(
             "augment must return a batch with the arrays of the one that it is given, as "
             "batch._replace(x=...) does."

@@ -140,7 +140,7 @@ class Training(Options):
         decays = saved["weight_decay"] is not None
         signature: Any = (lambda rate=0, weight_decay=0: None) if decays else (lambda rate=0: None)
 
-        def deferred(text: str) -> Factory:
+        def deferred(text: str) -> Any:
             with contextlib.suppress(InputError), importing(False):
                 return as_factory(text, OPTAX)
             return Deferred(signature, saved=text, known=OPTAX, is_trusted=is_trusted)

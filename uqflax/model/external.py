@@ -100,7 +100,7 @@ class Members(NamedTuple):
         schema = _input_schema(x, others=[*columns, groups] if isinstance(groups, str) else columns)
         outputs = _own_outputs(self.networks[0], _first_rows(schema, schema.read_inputs(x)[0]))
         _, *positions, width = outputs.shape
-        values = None if columns else y
+        values: Any = None if columns else y
         has_axis = np.ndim(values) == outputs.ndim  # for the targets, or for soft labels
         if likelihood.is_classification:
             count, classes = 1, self._classes(outputs, values)

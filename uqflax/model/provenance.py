@@ -111,9 +111,9 @@ def scores_as_before(fold: Fold) -> bool:
 
 def _digest_of_augment(config: Config, data: Dataset) -> str:
     """Of its jaxpr. A few outputs could miss a change to what it does only now and then."""
-    schema, rows = data.schema, config.training.batch_size
+    schema, rows = data.schema, config.training.batch_size or 0
     width = len(schema.classes or schema.targets)
-    y = jax.ShapeDtypeStruct((rows, *schema.positions, width), np.float32)
+    y: Any = jax.ShapeDtypeStruct((rows, *schema.positions, width), np.float32)
     batch = Batch(
         config.recipe(schema).architecture.batch_spec(rows), y, y if schema.errors else None
     )
