@@ -339,3 +339,16 @@ def without_second():
 def test_a_start_that_does_not_fit_is_refused_by_name(start, message):
     with pytest.raises(uq.InputError, match=message):
         read_start(architecture(), start())
+
+
+@slow
+def test_laplace_over_a_linear_head_is_the_exact_posterior():
+    result = uq.studies.sbc(
+        X[:20],
+        network=Net,
+        method=uq.Laplace(prior_scale=1.0, draws=40),
+        likelihood=uq.Gaussian(noise_sd=0.3),
+        training=uq.Training(trainable="head", steps=3000, learning_rate=0.05, clip_norm=None),
+        replicates=100,
+    )
+    assert set(result.shapes.values()) == {"uniform"}
