@@ -1,13 +1,13 @@
 """Data on disk: how fast they train, and that they may be far larger than the process's memory.
 
     python -m experiments.speed.larger_than_memory --parts=speed
-    python -m experiments.speed.larger_than_memory --parts=memory [--cap_gb=1.5 --times=5]
+    python -m experiments.speed.larger_than_memory --parts=fit,predict [--cap_gb=2 --times=5]
 
 "speed" times a step of the wide workload, resident and streamed from a file, with its own 32
-features and with `--features`. "memory" writes a data set of `--times` the cap, and runs `fit` and
-then `predict` on all of it, each under `ulimit -d`. That caps all that a process allocates, but not
-the system's cache of the file. It needs Linux, some minutes, and that much room in $TMPDIR; for
-Parquet, four times as much.
+features and with `--features`. The other parts write a data set of `--times` the cap, and run
+`uqflax fit` and then `uqflax predict` on all of it, each under `ulimit -d`. That caps all that a
+process allocates, but not the system's cache of the file. They need Linux, some minutes, and that
+much room in $TMPDIR; for Parquet, five times as much.
 """
 
 import functools
@@ -20,15 +20,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import psutil
-import pyarrow.parquet
 from absl import app, flags
 
 import uqflax as uq
 from experiments.speed.timing import best_times, print_header, print_row
 from experiments.speed.workloads import WORKLOADS, Workload
 
-PARTS = flags.DEFINE_list("parts", ["speed", "memory"], "What to measure.")
-CAP = flags.DEFINE_float("cap_gb", 1.5, "The memory that each command may allocate.")
+PARTS = flags.DEFINE_list("parts", ["speed"], "Any of speed, fit and predict.")
+CAP = flags.DEFINE_float("cap_gb", 2, "The memory that each command may allocate.")
 TIMES = flags.DEFINE_float("times", 5, "The size of the inputs, as a multiple of the cap.")
 FEATURES = flags.DEFINE_integer("features", 1024, "Of the large data set.")
 FORMAT = flags.DEFINE_enum("format", "npy", ["npy", "parquet"], "Of the large data set.")
@@ -38,7 +37,8 @@ BLOCK = 10  # steps, whose rows a streamed fit reads at once
 FILE_VALUES = 1 << 25
 
 
-def write(directory: Path, rows: int, features: int, form: str) -> None:
+def write(directory: Path, rows: int, features: int, form: str) -> np.ndarray:
+    """Gives the (rows,) targets."""
     rng, size = np.random.default_rng(0), FILE_VALUES // features
     y = np.empty(rows, np.float32)
     if form == "npy":
@@ -54,12 +54,13 @@ def write(directory: Path, rows: int, features: int, form: str) -> None:
             frame.to_parquet(directory / f"part-{start}.parquet", use_dictionary=False)
     if form == "npy":
         np.save(directory / "y.npy", y)
+    return y
 
 
 def step_times(work: Workload, directory: Path) -> list[float]:
     """Seconds a step, resident and streamed, as the difference of a long fit and a short one."""
-    write(directory, work.rows, work.features, "npy")
-    x, y = np.load(directory / "x.npy", mmap_mode="r"), np.load(directory / "y.npy")
+    y = write(directory, work.rows, work.features, "npy")
+    x = np.load(directory / "x.npy", mmap_mode="r")
 
     def fit(stream: bool, steps: int) -> None:
         uq.fit(
@@ -98,7 +99,7 @@ def run_capped(*arguments: str) -> list[str]:
 def show_memory(work: Workload, directory: Path) -> None:
     rows = int(np.ceil(1e9 * CAP.value * TIMES.value / (4 * FEATURES.value)))
     (data := directory / "data").mkdir()
-    write(data, rows, FEATURES.value, FORMAT.value)
+    y = write(data, rows, FEATURES.value, FORMAT.value)
     size, output = sum(file.stat().st_size for file in data.iterdir()), directory / "p.parquet"
     common = f"--data={data}", f"--workdir={directory}/run"
     fitted = run_capped(
@@ -106,17 +107,14 @@ def show_memory(work: Workload, directory: Path) -> None:
         *(f"--depth={work.depth}", "--activation=relu", f"--batch_size={work.batch_size}"),
         *(f"--steps={STEPS.value}", f"--check_every={BLOCK}", "--validation_fraction=0"),
     )
-    predicted = run_capped("predict", *common, f"--output={output}")
-    found = pyarrow.parquet.read_table(output, columns=["y_lower", "y_upper"]).to_pandas()
-    if FORMAT.value == "npy":
-        y = np.load(data / "y.npy")
-    else:
-        y = pd.read_parquet(output, columns=["y"]).y
-    print(f"{rows:,} rows in {size / 1e9:.2f} GB of {FORMAT.value}, under {CAP.value} GB.")
-    print(f"The 90% intervals hold {np.mean((found.y_lower <= y) & (y <= found.y_upper)):.1%}.\n")
+    print(f"\n{rows:,} rows in {size / 1e9:.2f} GB of {FORMAT.value}, under {CAP.value} GB.\n")
     print_header("Command", "Seconds", "Most GB allocated")
     print_row(["fit", *fitted])
-    print_row(["predict", *predicted])
+    if "predict" not in PARTS.value:
+        return
+    print_row(["predict", *run_capped("predict", *common, f"--output={output}")])
+    lower, upper = pd.read_parquet(output, columns=["y_lower", "y_upper"]).to_numpy().T
+    print(f"\nThe 90% intervals hold {np.mean((lower <= y) & (y <= upper)):.1%} of the targets.")
 
 
 def main(_: list[str]) -> None:
@@ -131,7 +129,7 @@ def main(_: list[str]) -> None:
                 print_row(
                     [features, *(f"{1e3 * t:.1f}" for t in times), f"{times[0] / times[1]:.0%}"]
                 )
-        if "memory" in PARTS.value:
+        if {"fit", "predict"} & set(PARTS.value):
             show_memory(work, Path(directory))
 
 

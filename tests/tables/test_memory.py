@@ -127,7 +127,7 @@ def test_many_rows_of_a_mapped_array_stay_on_disk(monkeypatch, rows):
     values, rows = np.arange(6).reshape(3, 2), np.array(rows, None if rows else int)
     taken = take_rows(memory.concatenate([values], 1), rows)
     np.testing.assert_array_equal(taken, values[rows], strict=True)
-    assert memory.is_mapped(taken) or len(taken) < 2
+    assert memory.is_mapped(taken) or not len(taken)
 
 
 def test_rows_are_prefetched_by_the_pages_that_hold_them(monkeypatch):

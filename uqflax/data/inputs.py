@@ -16,7 +16,7 @@ from flax import traverse_util
 from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError
 from uqflax.tables.containers import as_array, column_names, require_same_rows, row_labels
-from uqflax.tables.memory import concatenate, is_mapped
+from uqflax.tables.memory import concatenate, is_large, is_mapped
 from uqflax.tables.names import few
 from uqflax.tables.table import Table
 
@@ -44,11 +44,12 @@ def take_rows(x: Inputs, rows: Any) -> Inputs:
     """`array[rows]` of each array. Many rows of a mapped array stay on disk."""
 
     def take(array: np.ndarray) -> np.ndarray:
-        if not (is_mapped(array) and np.ndim(rows) == 1 and np.any(rows)):
+        if not is_mapped(array) or np.ndim(rows) != 1:
             return array[rows]
         chosen = np.flatnonzero(rows) if np.asarray(rows).dtype == bool else rows
-        chunks = (array[chosen[part]] for part in row_chunks(len(chosen), array[0].size))
-        return concatenate(chunks, len(chosen) * array[0].nbytes)
+        if not is_large(size := len(chosen) * array[:1].nbytes):
+            return array[rows]
+        return concatenate((array[chosen[p]] for p in row_chunks(len(chosen), array[0].size)), size)
 
     return jax.tree.map(take, x)
 
