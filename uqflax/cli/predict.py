@@ -24,6 +24,7 @@ from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.output import check_output, write_output
 from uqflax.data.inputs import parts_of
 from uqflax.data.sources import Source
+from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError, warn
 from uqflax.model.model import Model, load
 from uqflax.options import Options, option
@@ -38,12 +39,15 @@ class Predicting(Options):
     passes: int | None = option(None, "For MC dropout. Default: as in the fit.", at_least=1)
 
 
+# Of every command that loads a model.
+DEVICE_FLAGS = {"Devices": flags_of(Hardware, only="memory_gb model_axis")}
 FLAGS = {
     "Prediction": [
         *flags_of(Common, only="workdir trust_code coverage output overwrite"),
         *flags_of(Source, Predicting),
     ],
     "Reading": flags_of(Reading),
+    **DEVICE_FLAGS,
 }
 
 
@@ -134,7 +138,7 @@ def load_model(values: Values) -> Model:
     common = build(Common, values, ["workdir"])
     if common.trust_code:
         sys.path.append("")  # finds that code in the working directory
-    return load(common.workdir, trust_code=common.trust_code)
+    return load(common.workdir, trust_code=common.trust_code, hardware=build(Hardware, values))
 
 
 def open_rows(model: Model, name: str, values: Values) -> tuple[Any, Any]:

@@ -32,8 +32,8 @@ LEAST_CORRELATION = 0.02  # A slow error with this share of the variance costs n
 MAX_SERIES = 64  # targets. Of more, as along a curve, evenly spaced ones stand for the rest.
 SORT_TARGETS = 8  # that are searched for a sort
 DRIFT_SHARE = 0.1  # The test of drift has this much of a verdict's false alarms, on top of those.
-# Correlation among the positions that are checked may add this share to the variance of a mean.
-# The checks' own tolerances absorb it.
+# Correlation among the positions that are checked may add up to this share to the variance of a
+# mean. The checks' own tolerances absorb it.
 ADDED_VARIANCE = 0.25
 LEAST_EXAMPLES = 50  # Fewer may all lack a flaw that one in 20 has, whatever their positions show.
 MAX_CLASSES = 32  # the commonest, whose errors are searched for correlation
@@ -130,7 +130,7 @@ def _nearly_independent_positions(
     """
     sizes = np.bincount(units)
     correlation = max(_correlation_within(terms, units) for terms in _checked_terms(evidence))
-    each = 1 + ADDED_VARIANCE / max(correlation, 1e-9)
+    each = 1 + ADDED_VARIANCE * (1 - correlation) / max(correlation, 1e-9)
     step = max(np.average(sizes, weights=sizes) / each, 1)
     shuffled = rng.permutation(len(units))
     by_unit = shuffled[np.argsort(units[shuffled], kind="stable")]
