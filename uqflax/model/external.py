@@ -19,7 +19,6 @@ from uqflax.engine.task import Draws
 from uqflax.errors import InputError
 from uqflax.factories import Factory
 from uqflax.likelihoods import Likelihood
-from uqflax.methods import Ensemble
 from uqflax.model.config import Config, Scaling
 from uqflax.model.predictor import Predictor, territory_of
 from uqflax.model.provenance import ROWS, TOLERANCE
@@ -70,7 +69,7 @@ class Members(NamedTuple):
         if not networks or not all(isinstance(network, nnx.Module) for network in networks):
             raise InputError("Give the networks as a list of trained flax.nnx.Module objects.")
         config = Config(
-            method=Ensemble(members=len(networks)),
+            method=f"ensemble(members={len(networks)})",
             network=Blank.like(networks[0]),
             scaling=Scaling(standardise=False, robust=False),
             **options,
