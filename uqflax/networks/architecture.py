@@ -149,7 +149,7 @@ class Architecture:
         """
         frozen = dict(given or {})
         if missing := self._frozen_paths - frozen.keys():
-            has_cpu = "cpu" in (jax.config.jax_platforms or "cpu")
+            has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
             with jax.default_device("cpu" if has_cpu else None):  # An accelerator may be too small.
                 built, specs = arrays_of(self.build(jax.random.key(0))), self.template.specs
                 frozen |= {path: to_host(built[path], specs[path]) for path in missing}
