@@ -14,7 +14,7 @@ uqflax evaluate --workdir=out --data=test.csv
 import json
 
 from uqflax.cli.flags import Common, Values, build, flags_of
-from uqflax.cli.predict import load_model, open_rows
+from uqflax.cli.predict import DEVICE_FLAGS, load_model, open_rows
 from uqflax.cli.printing import print_results
 from uqflax.data.sources import Source
 from uqflax.files import check_file, save_file
@@ -32,6 +32,7 @@ FLAGS = {
         *flags_of(Source, Evaluating),
     ],
     "Reading": flags_of(Reading),
+    **DEVICE_FLAGS,
 }
 
 

@@ -13,7 +13,7 @@ uqflax recalibrate --workdir=out --data=new.csv --output=out2 [--test_data=test.
 """
 
 from uqflax.cli.flags import Common, Values, build, flags_of
-from uqflax.cli.predict import load_model, open_rows
+from uqflax.cli.predict import DEVICE_FLAGS, load_model, open_rows
 from uqflax.cli.printing import print_fit, say
 from uqflax.data.sources import Source
 from uqflax.model.store import Store
@@ -32,6 +32,7 @@ FLAGS = {
         *flags_of(Source, Recalibrating),
     ],
     "Reading": flags_of(Reading),
+    **DEVICE_FLAGS,
 }
 
 

@@ -16,7 +16,7 @@ uqflax suggest --workdir=out --bounds=mass=1:5,metal=iron:tin --training_range
 
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.output import check_output, write_output
-from uqflax.cli.predict import input_columns, load_model, open_rows
+from uqflax.cli.predict import DEVICE_FLAGS, input_columns, load_model, open_rows
 from uqflax.data.inputs import take_rows
 from uqflax.errors import InputError
 from uqflax.options import Options, option
@@ -40,6 +40,7 @@ FLAGS = {
         *flags_of(Candidates, Picking),
     ],
     "Reading": flags_of(Reading),
+    **DEVICE_FLAGS,
 }
 
 

@@ -62,7 +62,7 @@ def parts_of(x: Table | Inputs) -> Iterator[Table | Inputs]:
         yield x
     else:
         size = int(np.clip(PART_VALUES // sum(array[:1].size for array in arrays), 1, PART_ROWS))
-        yield from (take_rows(x, slice(i, i + size)) for i in range(0, num_rows(x), size))
+        yield from (take_rows(x, slice(i, i + size)) for i in range(0, max(map(len, arrays)), size))
 
 
 def as_matrix(x: Inputs) -> np.ndarray:

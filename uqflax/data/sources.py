@@ -95,8 +95,8 @@ class Source(Options):
         data, size = self.data, self.image_size
         wanted = Wanted.like(wanted) if isinstance(wanted, Schema) else wanted or Wanted()
         if data.startswith("tfds:"):
-            split = PreparedSplit(data.removeprefix("tfds:"), self.data_dir)
-            return _read_tfds(split, wanted, size, reading)
+            prepared = PreparedSplit(data.removeprefix("tfds:"), self.data_dir)
+            return _read_tfds(prepared, wanted, size, reading)
         if data.startswith("example:"):
             data = example_path(data.removeprefix("example:"))
         npz = NPZ.fullmatch(data)
@@ -113,7 +113,7 @@ class Source(Options):
         x, y = found or (read_table(data, reading), None)
         if not size:
             return x, y
-        if getattr(x, "ndim", 0) < 3 or np.ndim(y) > 2:
+        if not isinstance(x, np.ndarray) or x.ndim < 3 or getattr(y, "ndim", 0) > 2:
             raise _no_images(data)
         return _resized(x, size), y
 
@@ -135,7 +135,7 @@ def load_arrays(
         target: The array to predict. Default: y, or the one that the TFDS set names.
         features: The arrays of x. Default: all others, or those that the TFDS set names.
     """
-    columns = Columns(target=target, features=features)
+    columns = Columns().replace(target=target, features=features)
     wanted = Wanted(columns.features, columns.target, as_dict=True, required=columns.features)
     x, y = Source(data=data, data_dir=data_dir).open(Reading(), wanted)
     if isinstance(x, Table):

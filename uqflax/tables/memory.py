@@ -68,7 +68,7 @@ def concatenate(chunks: Iterable[np.ndarray], size: float) -> np.ndarray:
     first = next(chunks := iter(chunks))
     with scratch_file() as file:
         for chunk in itertools.chain([first], chunks):
-            file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8))
+            file.write(np.ascontiguousarray(chunk).reshape(-1).view(np.uint8).data)
         return np.frombuffer(mapped(file), first.dtype).reshape(-1, *first.shape[1:])
 
 

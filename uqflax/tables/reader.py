@@ -223,6 +223,7 @@ def _cell_text(cell: Any, decimal: str) -> str:
 
 def _read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     with local_copy(path).open("rb") as file, np.lib.npyio.NpzFile(file) as npz:
+        assert npz.zip
         members = npz.zip.infolist()
         try:
             if not is_large(sum(member.file_size for member in members)):
