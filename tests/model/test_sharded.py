@@ -119,7 +119,8 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("name", memory.FITS)
 def test_a_member_larger_than_a_device_keeps_to_the_plan(large, name):
     peaks = json.loads((large / f"{name}.json").read_text())
-    assert {"start", "advance", "_stack", "_outputs"} <= peaks.keys()
+    own = {"ensemble": "_stack", "laplace": "_chunk_factors", "mcmc": "advance"}[name]
+    assert {"start", "advance", "_outputs", own} <= peaks.keys()
     assert max(peaks.values()) <= memory.ROOM, peaks
     expected = memory.outcome(memory.fit(name, None))
     np.testing.assert_allclose(np.load(large / f"{name}.npy"), expected, atol=1e-3)
