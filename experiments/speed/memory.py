@@ -96,8 +96,8 @@ def main() -> None:
     for name in FITS:
         with peaks() as found, tempfile.TemporaryDirectory() as workdir:
             sharded = outcome(fit(name, DEVICES * ROOM, workdir=workdir, checkpoint_every=0))
-        difference = np.abs(sharded - outcome(fit(name, None))).max()
-        print(f"\n{name}: differs from an unsharded fit by at most {difference:.1e}")
+        means, sds = np.abs(sharded - outcome(fit(name, None))).max(axis=1)
+        print(f"\n{name}: means are within {means:.1e} of an unsharded fit's, and sds {sds:.1e}")
         for program, size in sorted(found.items(), key=lambda item: -item[1])[:8]:
             print(f"  {program:24} {size / 1e6:5.2f} MB, {size / ROOM:4.0%} of the plan")
 

@@ -100,10 +100,8 @@ def write_run(
         # Orbax cannot store an array of size 0.
         "empty_arrays": {k: [a.shape, a.dtype.name] for k, a in flat.items() if not a.size},
     }
-    if sharded := {key: a for key, a in arrays.items() if isinstance(a, jax.Array)}:
-        config[SHARDED] = {
-            k: [*a.sharding.spec, *[None] * a.ndim][: a.ndim] for k, a in sharded.items()
-        }
+    if sharded := {key: _axis_names(a) for key, a in arrays.items() if model_axis_of(a) > 1}:
+        config[SHARDED] = sharded
     config["checksums"] = _checksums(json.loads(_to_json(config)), arrays, texts)
     texts |= {PAGE: run.page, CONFIG: _to_json(config)}
     entry = f"{CHECKPOINT}/{checkpoint}"
@@ -300,6 +298,11 @@ def _checksums(
         **{name: ["\n".join(text.splitlines()).encode()] for name, text in texts.items()},
     }
     return {name: digest_of(chunks) for name, chunks in parts.items()}
+
+
+def _axis_names(array: Any) -> list[str | None]:
+    spec = array.sharding.spec
+    return [*spec, *[None] * (array.ndim - len(spec))]
 
 
 def _sum_of_shards(array: Any) -> int:
