@@ -93,6 +93,24 @@ def test_recalibrate_and_tested_give_the_rows_afterwards():
     assert given.evaluate(X[200:], y[200:])["verdict"]["status"] == "fail"
 
 
+@pytest.mark.slow
+def test_small_sds_get_no_floor(tmp_path):
+    def given(sd):
+        net = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+        net.kernel[...], net.bias[...] = 0 * net.kernel[...], np.float32([0, np.log(sd)])
+        y = RNG.normal(0, sd, len(X))
+        return net, uq.Model.from_networks(net, X, y, likelihood="gaussian", recalibration="none")
+
+    for sd in 1e-5, 3e-9:
+        net, model = given(sd)
+        model.save(tmp_path, overwrite=True)
+        for each in model, uq.load(tmp_path, network=net):
+            np.testing.assert_allclose(each.predict(X).std, sd, rtol=2e-3)
+        np.testing.assert_allclose(model.as_function()(X).std, sd, rtol=1e-2)
+    with pytest.raises(uq.InputError, match="smaller units"):
+        given(1e-12)
+
+
 class Reader(nnx.Module):
     def __init__(self, seed):
         self.embed = nnx.Embed(7, 3, rngs=nnx.Rngs(seed))

@@ -19,6 +19,7 @@ from uqflax.engine.task import Draws
 from uqflax.errors import InputError
 from uqflax.factories import Factory
 from uqflax.likelihoods import Likelihood
+from uqflax.likelihoods.likelihood import MIN_SCALE, Floored
 from uqflax.model.config import Config, Scaling
 from uqflax.model.predictor import Predictor, territory_of
 from uqflax.model.provenance import ROWS, TOLERANCE
@@ -30,6 +31,7 @@ from uqflax.tables.reader import GUESS, as_table
 from uqflax.tables.roles import Feature
 
 TEST_FRACTION = 0.5
+LEAST_SD = 1e-9  # Cancelling MIN_SCALE in float32 leaves errors of a hundredth of this.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -128,6 +130,8 @@ class Members(NamedTuple):
         """One that knows no rows. The first rows of `x` check that it computes what they do."""
         count = len(schema.targets)
         likelihood = self.config.likelihood.adapted(np.empty((0, count)), np.ones(count))
+        if isinstance(likelihood, Floored):  # Its least sd is meant for standardised targets.
+            likelihood = likelihood.replace(floors=(-MIN_SCALE,) * count)
         config = self.config.replace(likelihood=likelihood)
         recipe = config.recipe(schema)
         if recipe.architecture.shared:
@@ -147,7 +151,14 @@ class Members(NamedTuple):
             territory=None,  # type: ignore[arg-type]
             ruled_out=("--folds",),
         )
-        self._check_alike(predictor, _first_rows(schema, x))
+        self._check_alike(predictor, rows := _first_rows(schema, x))
+        if isinstance(likelihood, Floored):
+            p = recipe.distribution(jnp.asarray(_own_outputs(self.networks[0], rows)))
+            if (np.median(likelihood.variance(p), axis=0) < LEAST_SD**2).any():
+                raise InputError(
+                    f"The networks give sds below {LEAST_SD:g}. Give the targets, and have them "
+                    "predict, in smaller units."
+                )
         return predictor
 
     def predictor_for(self, data: Dataset, split: Split) -> Predictor:
