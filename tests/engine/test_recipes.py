@@ -255,6 +255,10 @@ def test_a_recipe_that_cannot_work_is_refused(training, arguments, message):
         fit(arguments=arguments, **training)
 
 
+def test_no_label_smoothing_suits_every_fit():
+    assert uq.Training(label_smoothing=0) == uq.Training()
+
+
 def test_ids_cannot_be_blended():
     with pytest.raises(uq.InputError, match=r"turned batch.x\['ids'\] from int32 into float32"):
         fit({"values": X, "ids": LABELS}, arguments={"network": Reader}, augment=mixup)

@@ -52,7 +52,8 @@ class Listener:
     def networks(self, block: Block, networks: "list[nnx.Module]") -> None:
         """After `block`, with a copy of the network of each of `block.names` at `block.step`.
 
-        The devices wait for this call, which is made only if it is overridden.
+        The devices wait for this call, which is made only if it is overridden. Where a method adds
+        to its networks, as sngp or a prior function does, their outputs are not the members'.
         """
 
     def finish(self, model: Any) -> None:

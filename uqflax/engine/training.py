@@ -113,6 +113,7 @@ class Training(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        vars(self).update(label_smoothing=self.label_smoothing or None)  # 0 suits every fit.
         if self.schedule and self.learning_rate:
             raise InputError("A schedule sets the learning rate. Give only one of the two.")
         if self.weight_decay is not None and not self._takes_weight_decay():
