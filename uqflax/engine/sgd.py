@@ -205,7 +205,7 @@ def _step(
 
     def at(params: Arrays) -> tuple:
         on_part = functools.partial(gradient_on, params)
-        return _accumulate(recipe, on_part, weights.state, batch, network_key)
+        return accumulate(recipe, on_part, weights.state, batch, network_key)
 
     state, (loss, gradient, sown) = at(weights.params)
     for_line_search = {"value": loss, "grad": gradient, "value_fn": lambda p: at(p)[1][0]}
@@ -216,7 +216,7 @@ def _step(
     return weights, optimizer, (loss.astype(jnp.float32), sown)
 
 
-def _accumulate(
+def accumulate(
     recipe: Recipe, function: Callable, state: Arrays, batch: Batch, key: jax.Array
 ) -> tuple[Arrays, Any]:
     """`function(state, batch, key) -> (state, means over the batch)`, on one part at a time.
