@@ -81,6 +81,7 @@ def test_labels_index_the_outputs_of_a_fixed_head():
         (np.where(TAGS, 1, -1), {}, "has 1 without the label -1"),
         (NUMBERS, {"task": "classification"}, "y holds fractions"),
         (np.where(MASK, NUMBERS, -100), {}, "marks padding among labels alone"),
+        (np.where(TAGS, NUMBERS, -100), {"x": {"mask": MASK}}, "marks padding among labels"),
         (np.where(TAGS, NUMBERS, np.inf), {}, r"y\[\d+, \d\] is inf"),
         (NUMBERS, {"errors": NUMBERS}, "Known errors"),
     ],
@@ -92,8 +93,11 @@ def test_bad_or_ambiguous_targets_are_refused(y, how, message):
 
 def test_later_rows_need_a_mask_if_the_fit_had_one_and_known_labels():
     schema = read(TAGS, mask=MASK).schema
-    with pytest.raises(InputError, match="The fit was given a mask"):
-        Dataset.read_like(schema, {"ids": IDS}, TAGS)
+    for y in (TAGS, np.where(IDS, TAGS, -100)):
+        with pytest.raises(InputError, match="The fit was given a mask"):
+            Dataset.read_like(schema, {"ids": IDS}, y)
+    masked = Dataset.read_like(schema, {"ids": IDS}, np.ma.masked_array(TAGS, ~MASK))
+    np.testing.assert_array_equal(~np.isnan(masked.y[..., 0]), MASK)
     with pytest.raises(InputError, match=r"is 3\. The fit saw no such class"):
         Dataset.read_like(schema, {"ids": IDS}, TAGS + 1, mask=MASK)
     assert not np.isnan(Dataset.read_like(schema, {"ids": IDS}, TAGS, mask=True).y).any()
@@ -107,6 +111,18 @@ def test_a_row_that_is_all_padding_is_left_out_with_a_note():
 def test_a_mask_among_the_inputs_that_does_not_fit_is_pointed_out():
     (note,) = read(TAGS, x={"mask": MASK[:, 1:]}).notes
     assert note.startswith("x['mask'] has shape (40, 5), and y has (40, 6) positions")
+
+
+def test_a_mask_that_lets_the_inputs_padding_count_is_pointed_out():
+    (note,) = read(TAGS, x={"mask": MASK}, mask=IDS >= 0).notes
+    assert note.startswith(f"{(~MASK).sum()} positions count although x['mask'] is 0")
+
+
+def test_minus_one_is_left_out_with_a_note_or_kept_as_a_class():
+    assert "have the label -1" in read(TAGS - 1).notes[-1]
+    schema = read(TAGS - 1, mask=True, task="classification").schema
+    assert schema.classes == (-1, 0, 1)
+    np.testing.assert_array_equal(Dataset.read_like(schema, {"ids": IDS}, TAGS - 1).y[..., 0], TAGS)
 
 
 def test_labels_are_drawn_from_soft_labels_in_proportion():

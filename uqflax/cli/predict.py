@@ -57,6 +57,7 @@ def main(values: Values) -> None:
     check_output(common)
     model = load_model(values)
     x, _ = open_rows(model, source.data, values)
+    x = x if isinstance(x, Table) else model.schema.read_inputs(x)[0]  # checks all rows first
     frames = (_predictions(model, part, common.coverage, passes) for part in parts_of(x))
     write_output(common, _by_position(frames, model.schema.positions), x)
 

@@ -29,6 +29,7 @@ from uqflax.data.repeats import hash_rows
 from uqflax.data.schema import Schema, are_names, named_errors
 from uqflax.data.targets import (
     ARGUMENT,
+    EVERY,
     OutputShape,
     Targets,
     at_one_position,
@@ -122,15 +123,15 @@ class Dataset:
             return x
         if schema.positions:
             inputs, _ = schema.read_inputs(x)
-            needs_mask = mask is None and ARGUMENT in schema.masks  # which replaced any in x
-            given = Targets.read(y, schema.positions, mask, None if needs_mask else inputs)
-            data = _encode_positions(schema, inputs, schema.row_index(x), given, errors)
-            if needs_mask and not data.schema.masks:
+            if mask is None and ARGUMENT in schema.masks and not np.ma.isMaskedArray(y):
                 raise InputError(
                     "The fit was given a mask, and these rows have none. Pass mask=, or y as a "
                     "masked array. mask=True counts every position."
                 )
-            return data
+            if mask is None and {ARGUMENT, EVERY} & set(schema.masks):
+                mask = True  # The fit used no mask among the inputs.
+            given = Targets.read(y, schema.positions, mask, inputs)
+            return _encode_positions(schema, inputs, schema.row_index(x), given, errors)
         _refuse_positions(y, mask)
         if not schema.is_table:
             inputs, _ = schema.read_inputs(x)
@@ -383,7 +384,7 @@ def _encode_positions(
 ) -> Dataset:
     if errors is not None:
         raise InputError("Known errors go with one target for each row, not with positions.")
-    given, soft = given.without_ignored_labels() if schema.classes else given, None
+    given, soft = given.without_ignored_labels(schema.classes) if schema.classes else given, None
     if not schema.classes:
         y = given.numbers(len(schema.targets))
     elif given.values.shape[-1] == 1:
@@ -391,7 +392,7 @@ def _encode_positions(
     else:
         y, soft = draw_labels(given.numbers(len(schema.classes)))
     table = _targets_for(x, index, np.zeros(len(y)), schema.reading)  # It only numbers the rows.
-    table = table.replace(notes=given.notes(x))
+    table = table.replace(notes=tuple(given.notes(x)))
     return _with_some_target(Dataset(schema.replace(masks=given.masks), table, x, y, None, soft))
 
 

@@ -1,7 +1,7 @@
 """Targets that are more than a table's columns: one for each token or pixel, and soft labels."""
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from uqflax.tables.kinds import MAX_UNASKED_CATEGORIES
 from uqflax.tables.names import few
 
 MASK_KEYS = "mask", "attention_mask"
-ARGUMENT = "mask="  # among `Schema.masks`
+ARGUMENT, EVERY = "mask=", "mask=True"  # among `Schema.masks`
 IGNORED = -100, -1  # labels that mark a position as masked
 ROUNDING = 0.021  # how far from 1 a row of probabilities that were printed short may sum
 
@@ -85,18 +85,33 @@ class Targets(NamedTuple):
             return self
         return self._replace(counts=self.counts & ~is_masked, masks=(*self.masks, name))
 
-    def without_ignored_labels(self) -> Self:
+    def without_ignored_labels(self, classes: tuple = ()) -> Self:
+        """A label that is among the classes stays, and so does -1 with `mask=True`."""
+        kept = classes or ((-1,) if EVERY in self.masks else ())
         for label in IGNORED if self.values.dtype.kind in "if" else ():
-            self = self.without((self.values == label).any(axis=-1), f"the label {label}")
+            if label not in kept:
+                self = self.without((self.values == label).any(axis=-1), f"the label {label}")
         return self
 
-    def notes(self, x: Any) -> tuple[str, ...]:
-        """A warning if nothing masks these targets, though the inputs have a mask."""
-        return tuple(
-            f"{name} has shape {array.shape}, and y has {self.counts.shape} positions, so all of "
-            "them count, with any padding. Pass mask= to leave some out, or mask=True."
-            for name, array in _masks_among(None if self.masks else x).items()
-        )
+    def notes(self, x: Any) -> Iterator[str]:
+        """Doubts about which positions count, given the inputs."""
+        if "the label -1" in self.masks:
+            yield (
+                "Left out the positions that have the label -1. If it is a class, fit with "
+                'mask=True and task="classification". If not, write -100 for it.'
+            )
+        for name, array in _masks_among(None if EVERY in self.masks else x).items():
+            if not _fits(array, self.counts.shape):
+                if not self.masks:
+                    yield (
+                        f"{name} has shape {array.shape}, and y has {self.counts.shape} positions, "
+                        "so all of them count, with any padding. Pass mask= to leave some out."
+                    )
+            elif padding := np.count_nonzero(self.counts[array.reshape(self.counts.shape) == 0]):
+                yield (
+                    f"{padding:,} positions count although {name} is 0 there, since mask= replaces "
+                    "it. If they are padding, pass the two masks joined with &."
+                )
 
     def look_like_classes(self) -> bool:
         """Text, booleans and a few integers from 0 do. What could be either is refused."""
@@ -142,8 +157,8 @@ class Targets(NamedTuple):
             )
         y = as_floats(np.where(self.counts[..., None], self.values, np.nan), "y")
         self._refuse(np.isinf(y).any(axis=-1), "It must be finite. Correct it, or mask it.")
-        if not self.masks:
-            problem = "That marks padding among labels alone. Write NaN there, or give a mask."
+        if not {ARGUMENT, EVERY} & set(self.masks):
+            problem = "That marks padding among labels alone. Write NaN there, or pass mask=."
             self._refuse((y == IGNORED[0]).any(axis=-1), problem)
         return y
 
@@ -186,20 +201,22 @@ def _masks_among(x: Any) -> dict[str, np.ndarray]:
     return {f"x[{key!r}]": x[key] for key in MASK_KEYS if isinstance(x, dict) and key in x}
 
 
+def _fits(mask: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """Attention takes its masks with further axes of size 1."""
+    return [n for n in mask.shape if n != 1] == [n for n in shape if n != 1]
+
+
 def _given_masks(mask: Any, x: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """By name: the argument, or else those of the inputs that have this shape."""
-
-    def fits(array: np.ndarray) -> bool:  # Attention takes its masks with axes of size 1.
-        return [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
-
-    masks = {name: array for name, array in _masks_among(x).items() if fits(array)}
+    masks = {name: array for name, array in _masks_among(x).items() if _fits(array, shape)}
     if mask is not None:
         mask = as_array(mask, "mask")
         same = [name for name, array in masks.items() if np.array_equal(array, mask)]
-        masks = {same[0] if same else ARGUMENT: np.broadcast_to(mask, mask.shape or shape)}
+        name = same[0] if same else ARGUMENT if mask.ndim or not mask else EVERY
+        masks = {name: np.broadcast_to(mask, mask.shape or shape)}
     for name, array in masks.items():
         name = name.removesuffix("=")
-        if not fits(array):
+        if not _fits(array, shape):
             raise InputError(f"{name} has shape {array.shape}. Make it {shape}, as y's positions.")
         if not ((array == 0) | (array == 1)).all():
             raise InputError(

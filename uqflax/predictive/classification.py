@@ -140,7 +140,7 @@ class ClassPredictive(Predictive):
     def as_matrix(self, y: ArrayLike) -> np.ndarray:
         if not self.positions:
             return self.indices(y)[:, None]
-        given = Targets.read(y, self.positions, None, None).without_ignored_labels()
+        given = Targets.read(y, self.positions, None, None).without_ignored_labels(self.classes)
         if len(given.values) != len(self):
             raise InputError(f"y has {len(given.values)} rows, but the predictions {len(self)}.")
         return given.indices(self.classes).reshape(-1, 1)
