@@ -231,6 +231,7 @@ def test_features_are_not_cached_where_they_would_be_wrong_or_too_large():
         """It might change the inputs."""
 
     assert features_for(Mixing) is None
+    assert features_for(steps=2, batch_size=4) is None
     assert features_for(method=Own()) is None
     assert features_for(augment=lambda batch, key: batch) is None
     assert features_for(hardware=uq.Hardware(memory_gb=2e-5)) is None
@@ -314,6 +315,11 @@ def test_members_draw_their_own_adapters_unless_those_have_been_trained():
     given.trunk.second.lora.lora_b[...] += 1
     assert net.is_whole(read_start(net, given)[0])
     assert read_start(net, Net(2, 2, nnx.Rngs(1)))[0] is None
+
+
+def test_frozen_weights_that_a_start_leaves_random_are_named():
+    with pytest.warns(uq.UqflaxWarning, match=r"lacks the frozen trunk\.second\.kernel, so"):
+        read_start(architecture(), {"trunk.first": pretrained().first})
 
 
 def without_second():

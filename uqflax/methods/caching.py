@@ -43,6 +43,10 @@ def on_features(
     rows = [np.unique(np.concatenate([task.rows for task in group])) for group in groups]
     mesh, _ = mesh_to_hold(None, whole.frozen, hardware, whole.partitioning)
     places, count = len(mesh.devices), sum(map(len, rows))
+    members = len(tasks) * getattr(recipe.method, "members", 1)
+    read = members * (training.steps or 0) * (training.batch_size or 0)
+    if recipe.method.kind == "members" and read < count:  # Most features would never be used.
+        return None
     most = min(hardware.chunk_values(CPU_VALUES) // whole.profile.activations, len(rows[0]))
     # Odd, so that no layer's width is likely to be taken for the count of rows.
     size = places * max(most | 1, 3)

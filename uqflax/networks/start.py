@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.extend.core import Var
 
-from uqflax.errors import InputError
+from uqflax.errors import InputError, warn
 from uqflax.networks.analysis import is_within
 from uqflax.networks.architecture import Architecture, Weights
 from uqflax.networks.template import Arrays, arrays_of, by_path, is_key, to_host
+from uqflax.networks.trunk import downstream
 from uqflax.tables.names import few, listing
 
 Part = nnx.Module | nnx.State | Mapping[Any, Any]
@@ -32,6 +34,13 @@ def read_start(architecture: Architecture, start: Start) -> tuple[Weights | None
                 f"The frozen weight {path} differs between the parts of start, but members share "
                 "it. Make it trainable, or give one part."
             )
+    if drawn := _left_to_chance(architecture, frozen):
+        warn(
+            [
+                f"start lacks the frozen {few(drawn)}, so the network's random first values stay "
+                "for good. Give them in start, or make them trainable."
+            ]
+        )
     own = first.keys() - frozen.keys()
     if architecture.trainable and not others:
         own -= _idle_adapters(first, own)
@@ -144,6 +153,22 @@ def _placed(architecture: Architecture, part: Part) -> Arrays:
             f"the parts that fit, by their paths among {few(template.params.specs)}."
         )
     return moved_to(fitting[0])
+
+
+def _left_to_chance(architecture: Architecture, given: Arrays) -> list[str]:
+    """The frozen parameters that are neither given, nor loaded by the factory."""
+    params = architecture.template.params.specs
+    paths = [path for path in architecture.frozen_specs if path in params and path not in given]
+    if not paths:
+        return []
+
+    def draw(key: jax.Array) -> list:
+        return list(map(arrays_of(architecture.build(key)).get, paths))
+
+    jaxpr = jax.make_jaxpr(draw)(jax.random.key(0)).jaxpr
+    random = downstream(jaxpr, jaxpr.invars)
+    pairs = zip(paths, jaxpr.outvars, strict=True)
+    return [path for path, var in pairs if isinstance(var, Var) and var in random]
 
 
 def _idle_adapters(arrays: Arrays, own: set[str]) -> set[str]:

@@ -34,7 +34,7 @@ def hoist_shared(function: Callable, stacked: Any) -> Callable:
     """
     draw = jax.tree.map(lambda array: array[0], stacked)
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(draw)
-    jaxpr, own = closed.jaxpr, _downstream(closed.jaxpr, closed.jaxpr.invars)
+    jaxpr, own = closed.jaxpr, downstream(closed.jaxpr, closed.jaxpr.invars)
     if jaxpr.effects:
         return function
     read = [var for e in jaxpr.eqns if own.intersection(e.outvars) for var in e.invars]
@@ -159,7 +159,7 @@ class _Call(NamedTuple):
         jaxpr = closed.jaxpr
         arguments = jax.tree.unflatten(jax.tree.structure(given), jaxpr.invars)
         members, batch = (jax.tree.leaves(part) for part in arguments[1:])
-        shared = _downstream(jaxpr, batch) - _downstream(jaxpr, members)
+        shared = downstream(jaxpr, batch) - downstream(jaxpr, members)
         by_primitive = collections.defaultdict(list, {"": [batch]})
         for equation in jaxpr.eqns:
             if shared.intersection(equation.outvars):
@@ -207,7 +207,8 @@ def _variables(atoms: Iterable[Any]) -> list[Var]:
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
 
 
-def _downstream(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:
+def downstream(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:
+    """These variables, and all that depend on them."""
     reached = set(sources)
     for equation in jaxpr.eqns:
         if reached.intersection(_variables(equation.invars)):
