@@ -168,8 +168,26 @@ def test_a_network_of_ones_own_gets_ids_and_masks_as_a_dict(tmp_path, form):
     for mistake in ({"drop": "tag"}, {"features": ["ids", "tag"]}):
         with pytest.raises(InputError, match="no array 'tag'"):
             for_own_network(data, target="label", **mistake)
-    with pytest.raises(InputError, match="no 'lable'"):
-        load_arrays(data, "lable")
+    for target in ("lable", ["label", "lable"]):
+        with pytest.raises(InputError, match="no array 'lable'"):
+            load_arrays(data, target)
+    assert load_arrays(data, "tags_1")[1].columns.tolist() == ["tags_1"]
+
+
+@pytest.mark.parametrize("form", ["npz", "npy"])
+def test_splits_are_told_from_arrays_that_only_look_like_them(tmp_path, form):
+    masks = dict.fromkeys(["valid_mask", "train_mask"], TOKENS["mask"])
+    data = save(tmp_path, form, ids=TOKENS["ids"], **masks, label=LABELS)
+    assert for_own_network(data, target="label")[0].keys() == {"ids", *masks}
+    (other := tmp_path / "other").mkdir()
+    data = save(other, form, x_train=IMAGES[:40], x_test=IMAGES[40:])
+    assert [len(for_own_network(data + split)[0]) for split in ("", ":test")] == [40, 20]
+
+
+def test_targets_too_large_for_memory_are_refused(opened, monkeypatch):
+    monkeypatch.setattr("uqflax.data.sources.memory_limit", lambda: 10_000)
+    with pytest.raises(InputError, match="held in memory, where 'y'"):
+        opened(image=IMAGES, y=IMAGES[..., 0])
 
 
 def test_other_files_beside_x_and_y_count_only_if_they_are_named(tmp_path):

@@ -146,6 +146,8 @@ def test_features_become_a_dict_with_their_dtypes_and_any_can_be_the_target(tmp_
     x, y = load_arrays("tfds:toy:test", "tags", ["mask"], str(tmp_path))
     assert x.keys() == {"mask"}
     np.testing.assert_array_equal(y, tags[::-1], strict=True)
+    with pytest.raises(InputError, match="no array 'tag'"):
+        load_arrays("tfds:toy", "tag", data_dir=str(tmp_path))
     with pytest.raises(InputError, match="no array 'masks'"):
         load_arrays("tfds:toy", features=["x", "masks"], data_dir=str(tmp_path))
 

@@ -75,6 +75,16 @@ def test_a_directory_of_parquet_files_means_what_one_file_does(
     np.testing.assert_equal(tuple(again), tuple(found))
 
 
+@pytest.mark.parametrize("name", [None, "row"])
+def test_an_index_is_a_column_if_it_has_a_name_however_it_was_stored(tmp_path, name):
+    frame = table(10).rename_axis(name)
+    for number, rows in enumerate(([0, 1, 2], [3, 4, 5], [6, 7, 9])):
+        frame.iloc[rows].to_parquet(tmp_path / f"{number}.parquet", index=number == 2 or None)
+        read = read_table(tmp_path)
+        assert set(read.names) == {*frame.columns, name} - {None}
+        assert not name or read.frame[name].tolist()[-3:] == rows
+
+
 def test_folders_add_columns_and_types_are_widened(tmp_path):
     for year, values in {2020: [1, 2], 2021: [0.5], 2022: [None]}.items():
         (tmp_path / f"year={year}").mkdir()

@@ -17,17 +17,18 @@ from uqflax.errors import InputError
 from uqflax.options import Options, option
 from uqflax.tables.cache import local_copy
 from uqflax.tables.containers import decode_bytes
-from uqflax.tables.memory import concatenate
-from uqflax.tables.names import listing, match
-from uqflax.tables.reader import Reading, arrays_in, as_table, read_table
+from uqflax.tables.memory import concatenate, memory_limit
+from uqflax.tables.names import find_columns, listing, match
+from uqflax.tables.reader import WORKBOOK, Reading, arrays_in, as_table, read_table
 from uqflax.tables.roles import GROUPED, Columns
 from uqflax.tables.table import Table
 
 EXAMPLES = resources.files("uqflax.data") / "examples"
-NPZ = re.compile(r"(?P<path>.*\.npz)(:(?P<split>\w+))?", re.IGNORECASE)
 SPLITS = "train|test|val|valid|validation"
+ADDRESS = re.compile(rf"(?P<path>.*?)(:(?P<split>(?<=\.npz:)\w+|{SPLITS}))?", re.I | re.S)
 IN_SPLIT = re.compile(rf"^({SPLITS})_|_({SPLITS})$")
 CLASS_NAMES = "class_names"
+TARGET_BYTES = 24  # for each value: two float64 copies on the host, and two float32 ones
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 Targets: TypeAlias = pd.DataFrame | pd.Series | np.ndarray | None
@@ -46,7 +47,8 @@ class Wanted(NamedTuple):
     def for_fit(cls, columns: Columns, groups: Any = None, own_network: bool = False) -> Self:
         """Only a network of the user's own can take a dict."""
         others = *columns.errors, *columns.drop, *([groups] if isinstance(groups, str) else [])
-        as_dict, required = None if own_network else False, columns.features + columns.drop
+        as_dict = None if own_network else False
+        required = columns.features + columns.drop + columns.target
         return cls(columns.features, columns.target, others, as_dict, required)
 
     @classmethod
@@ -68,7 +70,8 @@ class Wanted(NamedTuple):
         return list(inputs) != ["x"] and (has_ids or sum(a.ndim > 2 for a in inputs.values()) > 1)
 
     def check(self, arrays: Collection[str], y: Targets) -> None:
-        known = [*arrays, *getattr(y, "columns", ())]
+        unnamed = range(y.shape[1]) if isinstance(y, np.ndarray) and y.ndim == 2 else ()
+        known = [*arrays, *getattr(y, "columns", ()), *(f"y{i}" for i in unnamed)]
         if missing := [n for n in self.required if not _named([n], known, by_column=False)]:
             raise InputError(f"There is no array {missing[0]!r}, only {listing(list(arrays))}.")
 
@@ -99,13 +102,16 @@ class Source(Options):
             return _read_tfds(prepared, wanted, size, reading)
         if data.startswith("example:"):
             data = example_path(data.removeprefix("example:"))
-        npz = NPZ.fullmatch(data)
-        path = local_copy(npz["path"] if npz else data)
-        # A broken file is left to `read_table` to explain.
-        arrays = (arrays_in(path) or {}) if npz else _memory_mapped(path)
-        split = npz["split"] if npz else None
+        address = ADDRESS.fullmatch(data)
+        assert address
+        name, split = address["path"], address["split"]
+        arrays: Arrays = {}
+        if is_npz := name.lower().endswith(".npz"):
+            arrays = arrays_in(local_copy(name)) or {}  # `read_table` explains a broken file.
+        elif not WORKBOOK.fullmatch(data):
+            arrays = _memory_mapped(local_copy(name), split)
         try:
-            found = _inputs_and_targets(arrays, split, wanted, is_directory=not npz)
+            found = _inputs_and_targets(arrays, split, wanted, is_directory=not is_npz)
             if arrays and not (found or split):
                 found = as_table(arrays, reading), None
         except InputError as error:
@@ -136,12 +142,12 @@ def load_arrays(
         features: The arrays of x. Default: all others, or those that the TFDS set names.
     """
     columns = Columns().replace(target=target, features=features)
-    wanted = Wanted(columns.features, columns.target, as_dict=True, required=columns.features)
+    wanted = Wanted.for_fit(columns)._replace(as_dict=True)
     x, y = Source(data=data, data_dir=data_dir).open(Reading(), wanted)
     if isinstance(x, Table):
         raise InputError(f"{data} is a table, which fit reads by itself.")
-    if columns.target and y is None:
-        raise InputError(f"{data} has no {listing(columns.target)}, only {listing(list(x))}.")
+    if columns.target and isinstance(y, pd.DataFrame):
+        y = y[list(find_columns(columns.target, y.columns))]
     return x, y
 
 
@@ -153,11 +159,11 @@ def example_path(name: str) -> str:
     return paths[name]
 
 
-def _memory_mapped(directory: Path) -> Arrays:
+def _memory_mapped(directory: Path, split: str | None) -> Arrays:
     """Any .npy files stay on disk, so they may be larger than memory."""
     arrays = {}
     for file in sorted(directory.glob("[!.]*.npy")):
-        if IN_SPLIT.search(file.stem) and (directory / "x.npy").exists():
+        if not split and IN_SPLIT.search(file.stem) and (directory / "x.npy").exists():
             continue  # x_test.npy holds other rows.
         try:
             arrays[file.stem] = np.load(file, mmap_mode="r")
@@ -174,12 +180,8 @@ def _inputs_and_targets(
     """A dict of arrays, or one array that has no columns; and the targets. None for a table."""
     class_names = arrays.get(CLASS_NAMES)
     arrays = {name: array for name, array in arrays.items() if name != CLASS_NAMES}
-    try:
-        arrays = _select_split(arrays, split) if arrays else {}
-    except InputError:
-        if split or any(array.ndim > 2 for array in arrays.values()):
-            raise
-        return None  # The likes of p_test are columns.
+    if arrays and (split or not _named([*wanted.inputs, *(wanted.targets or ["y"])], arrays)):
+        arrays = _select_split(arrays, split)  # Or else the likes of valid_mask are no splits.
     targets, others = _named(wanted.targets or ["y"], arrays), _named(wanted.others, arrays)
     names = _named(wanted.inputs, arrays) or [n for n in arrays if n not in targets + others]
     inputs = {name: arrays[name] for name in names}
@@ -226,7 +228,11 @@ def _read_tfds(
     split: PreparedSplit, wanted: Wanted, image_size: int | None, reading: Reading
 ) -> tuple[Table | Inputs, Targets]:
     shapes, (x_keys, y_keys) = split.shapes, split.supervised
-    targets = _named(wanted.targets, shapes) or _named(y_keys, shapes)
+    targets = _named(wanted.targets, shapes)
+    if set(wanted.targets).isdisjoint(wanted.required):  # None was asked for by name.
+        targets = targets or _named(y_keys, shapes)
+    elif not targets:
+        wanted.check(shapes, None)
     others = [name for name in _named(wanted.others, shapes) if name not in targets]
     names = _named(wanted.inputs or x_keys or shapes, shapes)
     names = [name for name in names if name not in targets + others]
@@ -279,7 +285,7 @@ def _select_split(arrays: dict[str, np.ndarray], split: str | None) -> dict[str,
         if found := IN_SPLIT.search(name):
             rest = name[: found.start()] + name[found.end() :]
             splits.setdefault(found[1] or found[2], {})[rest] = array
-    if not splits and not split:
+    if not split and "train" not in splits:
         return arrays
     if (split := split or "train") not in splits:
         raise InputError(f"It has no split {split!r}. Its arrays are {listing(list(arrays))}.")
@@ -301,6 +307,11 @@ def _targets(
                 raise InputError(
                     f"{targets[0]!r} has several values a row, so {lost[0]!r} cannot be a column "
                     "beside it. Give the groups or errors as arrays to uqflax.fit."
+                )
+            if (size := TARGET_BYTES * y.size) > memory_limit():
+                raise InputError(
+                    f"Targets are held in memory, where {targets[0]!r} would take "
+                    f"{size / 1e9:,.1f} GB of {memory_limit() / 1e9:,.1f} GB. Use fewer rows."
                 )
             return np.asarray(y)
     columns = {}

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
@@ -12,6 +13,7 @@ from uqflax.errors import InputError
 from uqflax.tables.memory import is_large, mapped, memory_limit, scratch_file
 from uqflax.tables.names import listing
 
+UNNAMED_INDEX = r"__index_level_\d+__"
 READ_SHARE = 1 / 64  # of the memory, for the columns that are read at once
 
 
@@ -30,13 +32,29 @@ def read_parquet(path: Path) -> tuple[pd.DataFrame, bool]:
         groups = map(claimed.row_group, range(claimed.num_row_groups))
         unpacked = sum(group.total_byte_size for group in groups)
         size += max(unpacked, 8 * claimed.num_rows * claimed.num_columns)
-    if is_large(size):
-        frame = _on_disk(_dataset(path, schemas), size).to_pandas(types_mapper=_dtype)
-    elif path.is_dir():
-        frame = _dataset(path, schemas).to_table().to_pandas(types_mapper=_dtype)
-    else:  # Nullable types keep long integers exact in a column with gaps.
+    if not (path.is_dir() or is_large(size)):
+        # Nullable types keep long integers exact in a column with gaps.
         frame = pd.read_parquet(path, dtype_backend="numpy_nullable")
-    return frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True), is_large(size)
+        return frame.reset_index(drop=not any(frame.index.names), allow_duplicates=True), False
+
+    dataset = _dataset(path, schemas)
+    table = _on_disk(dataset, size) if is_large(size) else dataset.to_table()
+    if name := next(filter(None, map(_named_range, schemas.values())), {}).get("name"):
+        index = [pd.read_parquet(file, columns=[]).index for file in files]
+        table = table.drop_columns([n for n in table.column_names if n == name])
+        table = table.add_column(0, str(name), pa.array(np.concatenate(index)))
+    return table.to_pandas(types_mapper=_dtype), is_large(size)
+
+
+def _named_range(schema: pa.Schema) -> dict[str, Any]:
+    """pandas stores an index of evenly spaced integers as no column, but as a note like this."""
+    indexes = (schema.pandas_metadata or {}).get("index_columns", ())
+    return next((index for index in indexes if isinstance(index, dict) and index["name"]), {})
+
+
+def _columns(schema: pa.Schema) -> pa.Schema:
+    """Less an index that has no name."""
+    return pa.schema(field for field in schema if not re.fullmatch(UNNAMED_INDEX, field.name))
 
 
 def _files_in(directory: Path) -> list[Path]:
@@ -59,9 +77,10 @@ def _dataset(path: Path, schemas: dict[Path, pa.Schema]) -> Any:
     """Arrow alone would keep to the first file's columns. A folder such as year=2020 adds one."""
     from pyarrow.dataset import dataset  # slow to import
 
-    (first, schema), *_ = schemas.items()
-    for file, other in schemas.items():
-        if odd := sorted(set(schema.names) ^ set(other.names)):
+    names_of = {f: {*_columns(s).names, _named_range(s).get("name")} for f, s in schemas.items()}
+    first = next(iter(schemas))
+    for file in schemas:
+        if odd := sorted(map(str, (names_of[first] ^ names_of[file]) - {None})):
             raise InputError(
                 f"Only one of {first.name} and {file.name} has {listing(odd)}. "
                 "Give all files the same columns."
@@ -71,9 +90,11 @@ def _dataset(path: Path, schemas: dict[Path, pa.Schema]) -> Any:
         "partition_base_dir": str(path if path.is_dir() else path.parent),
     }
     names = list(map(str, schemas))
-    found = dataset(names, **options).schema
+    found = _columns(dataset(names, **options).schema)
     try:
-        schema = pa.unify_schemas([found, *schemas.values()], promote_options="permissive")
+        schema = pa.unify_schemas(
+            [found, *map(_columns, schemas.values())], promote_options="permissive"
+        )
     except pa.ArrowException as error:
         raise InputError(f"The files differ in a column's type ({error}). Make it one.") from None
     return dataset(names, schema=schema, **options)
