@@ -44,7 +44,9 @@ def test_a_sharded_fit_stays_sharded_and_agrees_with_a_whole_one(saved, whole):
     kernel = model.predictor.draws.weights.params["hidden.1.kernel"]
     assert kernel.addressable_shards[0].data.size * DEVICES == kernel.size
     np.testing.assert_allclose(outcome(model), outcome(whole), **ROUNDING)
-    np.testing.assert_allclose(outcome(pickle.loads(pickle.dumps(model))), outcome(model), 1e-5)
+    copy = pickle.loads(pickle.dumps(model))
+    assert copy.predictor.hardware == uq.Hardware()  # It may be opened on other devices.
+    np.testing.assert_allclose(outcome(copy), outcome(model), rtol=1e-5)
     x = curve(5)[0]
     np.testing.assert_allclose(model.as_function()(x).mean, whole.predict(x).mean, **ROUNDING)
 

@@ -64,8 +64,8 @@ class Predictor:
     ruled_out: tuple[str, ...] = ()  # flags that those rows would refuse
 
     def __getstate__(self) -> dict[str, Any]:
-        """Devices cannot be pickled, so the copies on them are left out."""
-        whole = self.gathered()
+        """Devices cannot be pickled, so the copies on them and their axes are left out."""
+        whole = self.gathered().replace(hardware=Hardware(memory_gb=self.hardware.memory_gb))
         return {field.name: vars(whole)[field.name] for field in dataclasses.fields(self)}
 
     def gathered(self) -> Self:

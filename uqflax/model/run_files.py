@@ -39,6 +39,7 @@ PACKAGES = ("uqflax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
 CONFIG, HISTORY, LOG = "config.json", "history.csv", "log.jsonl"
 TEXTS = METRICS, HISTORY, PAGE, CONFIG  # in the order of writing
 SHARDED = "sharded_arrays"  # in the config: the names of their axes, by key
+FROZEN = "frozen"  # among the arrays: the weights that all members share
 LOG_START = b'{"activity": "'
 
 # A fit has these until it ends. It logs to NEXT_LOG while an earlier run still needs LOG.
@@ -237,9 +238,11 @@ def _read_once(directory: RunDirectory, hardware: Hardware) -> Run:
     with ORBAX_LOCK, reading(CHECKPOINT) as folder:
         path = folder / description["checkpoint"]
         names = {key: tuple(axes) for key, axes in description.get(SHARDED, {}).items()}
-        saved = ocp.metadata(path).metadata if names else {}
-        sharded = {key: jax.ShapeDtypeStruct(saved[key].shape, saved[key].dtype) for key in names}
-    mesh, spare = mesh_to_hold(sharded, None, hardware, names)
+        found = ocp.metadata(path).metadata if names else {}
+        saved = {key: jax.ShapeDtypeStruct(a.shape, a.dtype) for key, a in found.items()}
+        sharded = {key: saved[key] for key in names}
+    frozen = [array for key, array in saved.items() if key.startswith(f"{FROZEN}/")]
+    mesh, spare = mesh_to_hold(sharded, frozen, hardware, names)
     targets = {key: np.empty(array.shape, array.dtype) for key, array in saved.items()}
     if MODEL_AXIS in mesh.shape and spare >= 0:
         targets |= shapes_on(sharded, mesh, PartitionSpec(None), names)

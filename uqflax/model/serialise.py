@@ -25,7 +25,7 @@ from uqflax.model.evaluate import describe_fit
 from uqflax.model.migration import migrated
 from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, predicts_as_before, probe, scores_as_before
-from uqflax.model.run_files import Run
+from uqflax.model.run_files import FROZEN, Run
 from uqflax.report import report_html
 from uqflax.tables.reader import Reading
 
@@ -64,7 +64,7 @@ def to_run(
         "unseen": predictor.draws.unseen,
     }
     if frozen := predictor.recipe.architecture.frozen:
-        arrays["frozen"] = frozen
+        arrays[FROZEN] = frozen
     if predictor.config.own_code():
         probed = probe(predictor, folds[0].x)
         arrays["probe"] = probed | {"x": _numbered(probed["x"])}
@@ -128,7 +128,7 @@ def _restore(
     schema = Schema.from_json(description["schema"], reading=reading, is_flat=is_flat)
     recipe = config.recipe(schema)
     recipe.architecture.check_shapes(description["weights"], source)
-    recipe.architecture.check_frozen(frozen := arrays.get("frozen", {}), source)
+    recipe.architecture.check_frozen(frozen := arrays.get(FROZEN, {}), source)
     recipe = recipe.with_frozen(frozen)
 
     def predictor_from(saved: dict[str, Any], draws: Draws) -> Predictor:
