@@ -4,7 +4,10 @@ A fit takes about 5 s to compile, so by default all methods but the ensemble tak
 in turn. Set UQFLAX_TEST_ALL=1 to run every pair.
 """
 
+import ast
 import dataclasses
+import importlib
+import inspect
 import os
 
 import numpy as np
@@ -63,3 +66,15 @@ def test_fit_predict_save_load_and_fit_again(method, likelihood, tmp_path, compi
         assert 0.5 < ndtri(p.cdf(y)).std() < 2
         assert p.epistemic_std.min() > 0
         assert np.array_equal(model.interval(x), loaded.interval(x))
+
+
+@pytest.mark.parametrize("kind", [uq.SGHMC, uq.SNGP])
+def test_the_baselines_import_only_public_names(kind):
+    """They import them from their own modules, since the package's list of names imports them."""
+    public = {name: getattr(home, name) for home in (uq, uq.methods) for name in home.__all__}
+    for node in ast.walk(ast.parse(inspect.getsource(inspect.getmodule(kind)))):
+        if isinstance(node, ast.Import):
+            assert not any(alias.name.startswith("uqflax") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module.startswith("uqflax"):
+            home = importlib.import_module(node.module)
+            assert all(getattr(home, alias.name) is public[alias.name] for alias in node.names)

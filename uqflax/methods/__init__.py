@@ -3,7 +3,7 @@
 from uqflax.engine.feed import DeviceData, scan_batches
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost
-from uqflax.engine.sgd import SGD, TrainState, train
+from uqflax.engine.sgd import SGD, TrainState, accumulate, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.methods.bootstrap import Bootstrap
 from uqflax.methods.dropout import Dropout
@@ -35,6 +35,7 @@ __all__ = [
     "Task",
     "TrainState",
     "Weights",
+    "accumulate",
     "check_draws",
     "draw_weights",
     "fit_tasks",

@@ -13,7 +13,7 @@ import optax
 from uqflax.engine.feed import DeviceData, scan_batches
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost
-from uqflax.engine.sgd import train
+from uqflax.engine.sgd import accumulate, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.errors import NotAssessableError
 from uqflax.methods.method import Method
@@ -131,17 +131,23 @@ def _step(
     method, (weights, momentum, squares) = replica.recipe.method, particle
     network_key, noise_key = jax.random.split(jax.random.fold_in(replica.key(NOISE_KEY), number))
 
-    def loss_at(params: dict) -> tuple[jax.Array, dict]:
-        return posterior_loss(replica, weights._replace(params=params), batch, network_key)
+    def gradient_on(state: dict, part: Batch, key: jax.Array) -> tuple[dict, tuple]:
+        def loss_at(params: dict) -> tuple[jax.Array, dict]:
+            return posterior_loss(replica, Weights(params, state), part, key)
 
-    (loss, state), gradient = jax.value_and_grad(loss_at, has_aux=True)(weights.params)
+        (loss, after), gradient = jax.value_and_grad(loss_at, has_aux=True)(weights.params)
+        return {path: after[path] for path in state}, (loss, gradient)  # without sown metrics
+
+    state, (loss, gradient) = accumulate(
+        replica.recipe, gradient_on, weights.state, batch, network_key
+    )
     share = jnp.maximum(1 / (number + 1), 1 - SQUARES_DECAY)
     rate = method.friction * method.step_size * (1 + jnp.cos(jnp.pi * phase)) / 2
     temperature = 1 if method.temperature is None else method.temperature
     noise_sd = jnp.sqrt(method.friction * (2 - method.friction) * temperature)
     noise = optax.tree.random_like(noise_key, gradient)
 
-    moved = Particle(Weights({}, {path: state[path] for path in weights.state}), {}, {})
+    moved = Particle(Weights({}, state), {}, {})
     for path, position in weights.params.items():
         force = -replica.rows * gradient[path]
         size = jnp.sqrt(jnp.mean(force**2 / (squares[path] + method.prior_scale**-2)))

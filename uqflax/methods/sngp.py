@@ -44,7 +44,7 @@ class SNGP(Method):
     length_scale: float | None = option(
         None,
         "The kernel's, over the RMS spread of the hidden features as training starts. "
-        "Default: 3, or 1 if no hidden layer is trained.",
+        "Default: 3, or 1 if no hidden kernel is trained.",
         above=0,
     )
     prior_scale: float | None = option(
@@ -56,17 +56,18 @@ class SNGP(Method):
         params, state = weights = super().init(recipe, key, start)
         row = jax.tree.map(jnp.zeros_like, recipe.architecture.batch_spec(2))
         hidden, *_ = self._network(recipe, weights, row, key, "predict")
-        keys = jax.random.split(jax.random.fold_in(key, 2**31), 3)
+        keys = jax.random.split(jax.random.fold_in(key, 2**31), 4)
         size, means = self.random_features, recipe.likelihood.locations(recipe.targets)
         state = state | {
             FREQUENCIES: jax.random.normal(keys[0], (hidden.shape[-1], size), jnp.float32),
             PHASES: jax.random.uniform(keys[1], (size,), jnp.float32, 0, 2 * math.pi),
             SPREAD: jnp.float32(0),
         }
+        again = super().init(recipe, keys[3], start).params
         for path in _kernels(params):
-            norm, state[DIRECTION + path] = _first_norm(params[path], keys[2])
-            # A network that the user gives keeps its function.
-            state[LEAST_BOUND + path] = norm * (start is not None and path in start.params)
+            norm, state[DIRECTION + path] = _first_norm(_matrix(path, params[path]), keys[2])
+            # A kernel that is given or loaded, rather than drawn, keeps its function.
+            state[LEAST_BOUND + path] = norm * jnp.array_equal(params[path], again[path])
         return Weights(params | {COEFFICIENTS: jnp.zeros((size, means), jnp.float32)}, state)
 
     def apply(
@@ -99,7 +100,8 @@ class SNGP(Method):
         """The weights that the network uses: each kernel is scaled down to the spectral bound."""
         params, state = dict(weights.params), dict(weights.state)
         for path in _kernels(params):
-            norm, state[DIRECTION + path] = _norm(params[path], state[DIRECTION + path])
+            matrix = _matrix(path, params[path])
+            norm, state[DIRECTION + path] = _norm(matrix, state[DIRECTION + path])
             bound = jnp.maximum(self.spectral_bound, state[LEAST_BOUND + path])
             params[path] *= bound / jnp.maximum(norm, bound)
         return Weights(params, state)
@@ -107,8 +109,11 @@ class SNGP(Method):
     def loss(
         self, replica: Replica, weights: Weights, batch: Batch, key: jax.Array
     ) -> tuple[jax.Array, dict]:
-        loss, state = super().loss(replica, weights, batch, key)
-        return loss + (weights.params[COEFFICIENTS] ** 2).sum() / (2 * replica.rows), state
+        """Minus the log posterior for each row or position. The coefficients' prior is N(0, 1)."""
+        outputs, state = self.apply(replica.recipe, weights, batch.x, key, "train")
+        penalty = (weights.params[COEFFICIENTS] ** 2).sum() / (2 * replica.rows)
+        total = (penalty - replica.recipe.log_likelihood(outputs, batch)).sum()
+        return total / jnp.maximum(_is_unmasked(batch).sum(), 1), state
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         recipe = tasks[0].recipe
@@ -151,18 +156,23 @@ def _kernels(params: dict) -> list[str]:
     return [path for path, array in params.items() if path.endswith("kernel") and array.ndim > 1]
 
 
-def _norm(kernel: jax.Array, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _matrix(path: str, kernel: jax.Array) -> jax.Array:
+    """(inputs, outputs). The last two axes of attention's projections are heads and their units."""
+    has_heads = kernel.ndim > 2 and path.endswith(("query.kernel", "key.kernel", "value.kernel"))
+    return kernel.reshape(-1, math.prod(kernel.shape[-2 if has_heads else -1 :]))
+
+
+def _norm(matrix: jax.Array, direction: jax.Array) -> tuple[jax.Array, jax.Array]:
     """One step of the power method: the spectral norm, and the (outputs,) direction that has it."""
-    matrix = kernel.reshape(-1, kernel.shape[-1])
     left = _unit(matrix @ direction)
     right = _unit(left @ matrix)
     # A kernel of zeros has no direction, and must not lose the one that it will need.
     return left @ matrix @ right, jnp.where(right.any(), right, direction)
 
 
-def _first_norm(kernel: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    first = _norm(kernel, jax.random.normal(key, kernel.shape[-1:], kernel.dtype))
-    return jax.lax.fori_loop(0, FIRST_ITERATIONS, lambda _, last: _norm(kernel, last[1]), first)
+def _first_norm(matrix: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    first = _norm(matrix, jax.random.normal(key, matrix.shape[1:], matrix.dtype))
+    return jax.lax.fori_loop(0, FIRST_ITERATIONS, lambda _, last: _norm(matrix, last[1]), first)
 
 
 def _unit(vector: jax.Array) -> jax.Array:
@@ -172,6 +182,10 @@ def _unit(vector: jax.Array) -> jax.Array:
 def _by_position(array: jax.Array) -> jax.Array:
     """(..., size) -> (rows, size), with a row for each token or pixel that has a target."""
     return array.reshape(-1, array.shape[-1])
+
+
+def _is_unmasked(batch: Batch) -> jax.Array:
+    return ~jnp.isnan(batch.y).any(axis=-1)
 
 
 def _batch_positions(recipe: Recipe) -> int:
@@ -207,7 +221,7 @@ class Precision(Program):
             information = _information(recipe, outputs, batch, jax.random.fold_in(key, number))
             # The epoch's last batch is filled up with rows that have been counted.
             is_new = number * len(outputs) + jnp.arange(len(outputs)) < replica.rows
-            counts = (is_new & ~jnp.isnan(batch.y).any(axis=-1).T).T.reshape(-1, 1)
+            counts = (is_new & _is_unmasked(batch).T).T.reshape(-1, 1)
             return None, (
                 jnp.where(counts, _by_position(features), 0),
                 jnp.where(counts, information, 0),
