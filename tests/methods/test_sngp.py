@@ -47,8 +47,9 @@ def test_with_no_hidden_layer_it_is_the_exact_gaussian_process():
 
     gain = np.linalg.solve(kernel(X, X) + 0.2**2 * np.eye(len(X)), kernel(X, GRID))
     outputs = outputs_of(task, draws, GRID)
-    np.testing.assert_allclose(outputs.mean(axis=0), Y @ gain, atol=0.12)
     sd = np.sqrt(1 - (gain * kernel(X, GRID)).sum(axis=0))
+    # 1,024 features give the kernel to about 0.03.
+    assert (abs(outputs.mean(axis=0) - Y @ gain) < 0.03 + sd / 4).all()
     np.testing.assert_allclose(outputs.std(axis=0), sd, rtol=0.1)
 
 
