@@ -11,6 +11,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +90,12 @@ def sharded(directory):
     uq.load(directory).predict(X)
 
 
+def baselines():
+    hardware = uq.Hardware(model_axis=3, stream=True)
+    use(method="sghmc", network=uq.MLP(width=48, depth=2), hardware=hardware)
+    use(IMAGES, LABELS, "sngp", {"precision": "bfloat16"}, network="resnet", hardware=hardware)
+
+
 def studies():
     function = use().as_function()
     jax.jit(jax.grad(lambda x: function(x).mean.sum()))(jnp.float32(X))
@@ -103,20 +110,18 @@ def faulty():
 
 
 def cases(directory):
+    named = streamed_images, likelihoods, recipes, tokens, baselines, studies, faulty
     return {name: lambda name=name: use(method=name) for name in METHODS} | {
         "nuts": lambda: use(method=tiny("mcmc").replace(sampler="nuts"), network=uq.MLP(depth=0)),
         "diagonal": lambda: use(y=LABELS, method=tiny("laplace").replace(curvature="diagonal")),
-        "resnet": lambda: use(IMAGES, LABELS, network="resnet"),
         "heads": lambda: use(training={"trainable": ["head.*"]}),
         "sharded": lambda: sharded(directory),
-        **{f.__name__: f for f in (streamed_images, likelihoods, recipes, tokens, studies, faulty)},
+        **{case.__name__: case for case in named},
     }
 
 
 def lower_everything(names):
     """By case, the names of its programs and what was wrong with them."""
-    from tempfile import TemporaryDirectory
-
     from jax._src import pjit  # Both a call and `jit(f).trace(...).lower(...)` go through it.
 
     lower, found = pjit._resolve_and_lower, {}
