@@ -42,7 +42,7 @@ def with_features(
 def _last_product(jaxpr: Jaxpr) -> tuple[Var, int]:
     """The value that is multiplied by weights to give the first result, and its summed axis."""
     # For each value that depends on the inputs: the products, or else the operations, behind it.
-    sources: dict[Var, set] = {var: {"its inputs"} for var in jaxpr.invars}
+    sources: dict[Any, set] = {var: {"its inputs"} for var in jaxpr.invars}
     for equation in jaxpr.eqns:
         name, operands = equation.primitive.name, equation.invars
         varying = [i for i, var in enumerate(operands) if isinstance(var, Var) and var in sources]

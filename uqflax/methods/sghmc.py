@@ -23,7 +23,6 @@ from uqflax.options import option
 
 LEAST_CYCLE, CYCLE_EPOCHS = 250, 2  # the default cycle, in steps and in passes over the rows
 BLOCK_STEPS = 250  # at most
-SQUARES_DECAY = 0.995  # slow, so that the preconditioner hardly follows the position
 # A network's posterior has walls, where one batch could throw a chain far away. So an array's
 # force is cut to this many times its usual size, once that has been measured for some steps.
 MOST_FORCE, MEASURING_STEPS = 4.0, 20
@@ -141,7 +140,9 @@ def _step(
     state, (loss, gradient) = accumulate(
         replica.recipe, gradient_on, weights.state, batch, network_key
     )
-    share = jnp.maximum(1 / (number + 1), 1 - SQUARES_DECAY)
+    # A mean over all steps: step lengths that followed the position would hold a chain where it
+    # fits badly.
+    share = 1 / (number + 1)
     rate = method.friction * method.step_size * (1 + jnp.cos(jnp.pi * phase)) / 2
     temperature = 1 if method.temperature is None else method.temperature
     noise_sd = jnp.sqrt(method.friction * (2 - method.friction) * temperature)

@@ -189,7 +189,7 @@ def _is_unmasked(batch: Batch) -> jax.Array:
 
 
 def _batch_positions(recipe: Recipe) -> int:
-    return (recipe.training.batch_size or 1) * math.prod(recipe.architecture.positions)
+    return (recipe.training.batch_size or 1) * math.prod(recipe.architecture.positions or ())
 
 
 def _without_validation(recipe: Recipe) -> Recipe:
