@@ -55,9 +55,9 @@ def figures(data: DeviceData, task: Task, members: int, data_axis: int) -> dict[
 
     block = compile_program(SGD(validation_rows=int(stacked.window_size.max())), layout.mesh)
     given = like(data), like(jax.tree.map(lambda a: a[slots % members], stacked), AXIS)
-    states = like(block.start.eval_shape(*given), AXIS)
+    states = like(block.start.eval_shape(*given, {}), AXIS)
     steps = np.arange(BLOCK_STEPS, dtype=np.int32)
-    lowered = block.advance.lower(*given, like(slots < members, AXIS), states, steps, None)
+    lowered = block.advance.lower(*given, like(slots < members, AXIS), states, steps, None, {})
     program = lowered.compile()
     memory = program.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes

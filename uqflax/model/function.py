@@ -54,7 +54,7 @@ def _as_rows(predictor: Predictor, x: Inputs) -> tuple[tuple[int, ...], Inputs]:
     schema, spec = predictor.schema, predictor.schema.input_spec
     if schema.is_table:
         spec = jax.ShapeDtypeStruct((len(schema.features),), np.float32)
-    if isinstance(spec, dict) and jax.tree.structure(x) != jax.tree.structure(spec):
+    if isinstance(spec, dict) and len({jax.tree.structure(x), jax.tree.structure(spec)}) > 1:
         raise InputError(f"x must be a dict of arrays like {jax.tree.map(np.shape, spec)}.")
     if not isinstance(spec, dict) and (isinstance(x, dict) or hasattr(x, "_fields")):
         raise InputError("x must be an array, with features in the order of schema.features.")

@@ -173,6 +173,7 @@ class Predictive:
         return values.reshape(*before, len(self), *self.positions, *after)
 
     def require_flat(self) -> None:
+        """Refuse a prediction that has positions, for code that takes one value a row."""
         if self.positions:
             raise InputError(
                 f"This takes one prediction for each row, and these have positions {self.positions}"
