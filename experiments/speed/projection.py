@@ -67,7 +67,7 @@ def figures(data: DeviceData, task: Task, members: int, data_axis: int) -> dict[
         "Collectives, to a chip in a step": exchanged(program.as_text()),
         "Records, to each host in a block": size(lowered.out_info[1]),
         "One checkpoint, from all hosts": size(states),
-        "Final weights, to each host": size(states.best_weights),
+        "Final weights": size(states.best_weights),
     }
     shape = f"{layout.mesh.shape[AXIS]} × {data_axis}"
     placed = {"Replica axis × data axis": shape, "Members on a chip": str(layout.chunk)}
