@@ -8,9 +8,9 @@ from flax import nnx
 import uqflax as uq
 from uqflax.cli.main import main
 from uqflax.data.dataset import Dataset
+from uqflax.data.records import resize_square
 from uqflax.data.schema import Schema
 from uqflax.data.sources import Source, Wanted, load_arrays
-from uqflax.data.tfds import resize_square
 from uqflax.errors import InputError
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns

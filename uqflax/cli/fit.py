@@ -14,7 +14,7 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --workdir         The directory for checkpoints, the model and its report; or gs://...
   --overwrite       Replace another run that the directory holds.
   --config          A Python file whose get_config() sets any of the flags.
-  --method          One of ensemble, bootstrap, dropout, mcmc, sghmc, laplace, variational, swag,
+  --method          One of ensemble, bootstrap, dropout, mcmc, laplace, variational, swag, sghmc,
                     sngp, or your own. Default: ensemble.
   --network         One of mlp, cnn, resnet, or your own, as in 'my_module.Net(layers=2)'.
   --likelihood      One of gaussian, student_t, mixture, full_covariance, categorical, or your own.

@@ -1,4 +1,4 @@
-"""What `--data` can name: a table, or arrays in an NPZ file, a directory or a TFDS set."""
+"""What `--data` can name: a table, or arrays in NPZ, .npy or ArrayRecord files or TFDS."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -11,8 +11,9 @@ import pandas as pd
 from flax import traverse_util
 
 from uqflax.data.inputs import Inputs
+from uqflax.data.records import array_record_files, read_examples, resize_square
 from uqflax.data.schema import Schema
-from uqflax.data.tfds import PreparedSplit, resize_square
+from uqflax.data.tfds import PreparedSplit
 from uqflax.errors import InputError
 from uqflax.options import Options, option
 from uqflax.tables.cache import local_copy
@@ -81,8 +82,8 @@ class Source(Options):
 
     data: str = option(
         "",
-        "A CSV, TSV, XLSX, Parquet or NPZ file, or a directory of Parquet or .npy files, on disk "
-        "or at gs://...; example:nbody; or tfds:NAME or tfds:NAME:SPLIT.",
+        "A CSV, TSV, XLSX, Parquet, NPZ or ArrayRecord file, or a directory of Parquet, .npy or "
+        "ArrayRecord files, on disk or at gs://...; example:nbody; or tfds:NAME[:SPLIT].",
     )
     data_dir: str = option(
         "", "Where TFDS keeps its data. Default: $TFDS_DATA_DIR, or ~/tensorflow_datasets."
@@ -106,12 +107,16 @@ class Source(Options):
         assert address
         name, split = address["path"], address["split"]
         arrays: Arrays = {}
+        shards: list[Path] = []
         if is_npz := name.lower().endswith(".npz"):
             arrays = arrays_in(local_copy(name)) or {}  # `read_table` explains a broken file.
         elif not WORKBOOK.fullmatch(data):
-            arrays = _memory_mapped(local_copy(name), split)
+            arrays = _memory_mapped(path := local_copy(name), split)
+            shards = [] if arrays else array_record_files(path)
         try:
-            found = _inputs_and_targets(arrays, split, wanted, is_directory=not is_npz)
+            if shards:
+                arrays, split = read_examples(_shards_of(split, shards, path), size), None
+            found = _inputs_and_targets(arrays, split, wanted, not (is_npz or shards))
             if arrays and not (found or split):
                 found = as_table(arrays, reading), None
         except InputError as error:
@@ -137,7 +142,7 @@ def load_arrays(
     """`(x, y)` for `fit` with a network of your own, where x is a dict of arrays.
 
     Args:
-        data: An NPZ file, a directory of .npy files or a TFDS set, named as for `--data`.
+        data: NPZ, .npy or ArrayRecord files or a TFDS set, named as for `--data`.
         target: The array to predict. Default: y, or the one that the TFDS set names.
         features: The arrays of x. Default: all others, or those that the TFDS set names.
     """
@@ -172,6 +177,26 @@ def _memory_mapped(directory: Path, split: str | None) -> Arrays:
                 f"Cannot read {file}. Save an array of numbers or text there with np.save."
             ) from None
     return arrays
+
+
+def _shards_of(split: str | None, files: list[Path], given: Path) -> list[Path]:
+    """Of a directory's files with names like mnist-train.array_record, those of one split."""
+    splits: dict[str | None, list[Path]] = {}
+    for file in files:
+        words = re.findall(rf"(?<![a-z])({SPLITS})(?![a-z])", file.name.lower())
+        splits.setdefault(words[-1] if words else None, []).append(file)
+    if not split and len(splits) == 1:
+        chosen = files
+    elif not (chosen := splits.get(split := (split or "train").lower(), [])):
+        raise InputError(f"It has no split {split!r}, only {listing([f.name for f in files])}.")
+    elif None in splits:
+        raise InputError(f"{splits[None][0].name} is not named for a split, as the others are.")
+    for file in chosen if given.is_dir() else ():
+        if numbered := re.fullmatch(r"(.*)-\d+-of-(\d+)", file.name):
+            count = sum(other.name.startswith(f"{numbered[1]}-") for other in chosen)
+            if count != int(numbered[2]):
+                raise InputError(f"It has {count} of the {int(numbered[2])} files {numbered[1]}-*.")
+    return chosen
 
 
 def _inputs_and_targets(

@@ -1,13 +1,9 @@
 """Prepared sets of TensorFlow Datasets, read without TensorFlow and cached as arrays."""
 
-import io
 import itertools
 import os
 import re
-import shutil
 import struct
-import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -17,12 +13,19 @@ import jax
 import numpy as np
 import pandas as pd
 from flax import traverse_util
-from PIL import Image, ImageOps
 
-from uqflax.errors import InputError, UqflaxWarning
+from uqflax.data.records import (
+    CACHE_FORMAT,
+    RECORDS_AT_ONCE,
+    cached,
+    decoded,
+    pixels,
+    resize_square,
+    stacked,
+)
+from uqflax.errors import InputError
 from uqflax.files import resolve
-from uqflax.tables.cache import entry_for, filling, local_copy
-from uqflax.tables.memory import concatenate, is_large
+from uqflax.tables.cache import entry_for, local_copy
 from uqflax.tables.names import listing
 
 if TYPE_CHECKING:  # TFDS takes seconds to import.
@@ -30,9 +33,6 @@ if TYPE_CHECKING:  # TFDS takes seconds to import.
     from tensorflow_datasets.core.utils.shard_utils import FileInstruction
 
 ADDRESS = re.compile(r"(?P<name>[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.[\d*]+\.[\d*]+)?)(:(?P<split>.+))?")
-CACHE_FORMAT = 2  # Raise it whenever the same files would decode to other arrays.
-RECORDS_AT_ONCE, MOST_THREADS = 128, 8
-PIL_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by channels
 
 
 class PreparedSplit:
@@ -73,9 +73,7 @@ class PreparedSplit:
         entry = entry_for(
             self.builder.data_dir, CACHE_FORMAT, self.split, inputs, others, image_size
         )
-        records = _cached(entry, lambda: self._decode(inputs, others, image_size))
-        hold = np.asarray if is_large(records.nbytes) else np.array
-        arrays: dict[str, Any] = {name: hold(records[name]) for name in (*inputs, *others)}
+        arrays = cached(entry, lambda: self._decode(inputs, others, image_size))
         for name in others:
             if isinstance(label := self._feature(name), _tfds().features.ClassLabel):
                 arrays[name] = pd.Categorical.from_codes(arrays[name], label.names, ordered=True)
@@ -102,42 +100,14 @@ class PreparedSplit:
         def decode(record: bytes) -> dict[str, np.ndarray]:
             example = info.features.deserialize_example_np(record, decoders=decoders)
             row = {name: _at(example, name) for name in (*inputs, *others)}
-            row |= {name: _pixels(row[name], self.shapes[name][-1]) for name in pictures}
+            row |= {name: pixels(row[name], self.shapes[name][-1]) for name in pictures}
             row |= {n: resize_square(np.asarray(row[n]), image_size) for n in inputs if image_size}
             return {name: np.asarray(value) for name, value in row.items()}
 
         batches = _batches(
             tfds.builder_from_directory(local_copy(self.builder.data_dir)), self.split, decode
         )
-        first = next(batches)
-        dtype = np.dtype([(n, a.dtype, a.shape) for n, a in first[0].items()], align=True)
-
-        def as_records(rows: list[dict[str, np.ndarray]]) -> np.ndarray:
-            records = np.zeros(len(rows), dtype)
-            for name, array in first[0].items():
-                if odd := {row[name].shape for row in rows} - {array.shape}:
-                    raise InputError(
-                        f"The values of {name!r} in {info.name} vary in shape, from {array.shape} "
-                        f"to {odd.pop()}. Bring images to one size, as with --image_size=64, and "
-                        "pad sequences when you prepare them."
-                    )
-                records[name] = [row[name] for row in rows]
-            return records
-
-        size = info.splits[self.split].num_examples * dtype.itemsize
-        return concatenate(map(as_records, itertools.chain([first], batches)), size)
-
-
-def resize_square(image: np.ndarray, size: int) -> np.ndarray:
-    """(height, width, channels) -> (size, size, channels): the central square, resampled."""
-    if image.ndim != 3:
-        raise InputError(f"--image_size needs (height, width, channels), not {image.shape}.")
-    planes = np.moveaxis(image if image.dtype == np.uint8 else image.astype(np.float32), -1, 0)
-    fitted = [
-        ImageOps.fit(Image.fromarray(plane), (size, size), Image.Resampling.BILINEAR)
-        for plane in planes
-    ]
-    return np.stack([np.asarray(plane) for plane in fitted], axis=-1)
+        return stacked(batches, info.splits[self.split].num_examples, info.name)
 
 
 def _tfds() -> ModuleType:
@@ -181,11 +151,6 @@ def _check_split(info: "DatasetInfo", split: str) -> None:
         raise InputError(f"The split {split!r} of {info.name} has no rows. Take a larger part.")
 
 
-def _pixels(encoded: bytes, channels: int | None) -> np.ndarray:
-    with Image.open(io.BytesIO(encoded)) as image:
-        return np.atleast_3d(np.asarray(image.convert(PIL_MODES[channels or 3])))
-
-
 def _batches(builder: "DatasetBuilder", split: str, decode: Callable) -> Iterator[list]:
     """The decoded examples of a split, in TFDS's order."""
     tfds = _tfds()
@@ -196,19 +161,10 @@ def _batches(builder: "DatasetBuilder", split: str, decode: Callable) -> Iterato
                 yield batch
         return
 
-    import grain  # slow to import
-
     source = builder.as_data_source(
         split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
     )
-
-    def read(start: int) -> list:
-        rows = range(len(source))[start : start + RECORDS_AT_ONCE]
-        return list(map(decode, source.__getitems__(list(rows))))
-
-    threads = min(os.cpu_count() or 1, MOST_THREADS)
-    batches = grain.MapDataset.range(0, len(source), RECORDS_AT_ONCE).map(read)
-    yield from batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
+    yield from decoded(source, decode)
 
 
 def _tfrecords(part: "FileInstruction") -> Iterator[bytes]:
@@ -226,24 +182,3 @@ def _tfrecords(part: "FileInstruction") -> Iterator[bytes]:
         for _ in range(part.examples_in_shard):
             length, _ = struct.unpack("<QI", read(12))
             yield read(length + 4)[:length]
-
-
-def _cached(entry: Path, decode: Callable[[], np.ndarray]) -> np.ndarray:
-    """The entry holds one file, which is named by its checksum."""
-    for file in entry.glob("*.npy"):
-        if file.stat().st_size and _checksum(np.memmap(file, mode="r")) == file.stem:
-            return np.load(file, mmap_mode="r")
-    shutil.rmtree(entry, ignore_errors=True)
-    records = decode()
-    try:
-        with filling(entry) as directory:
-            np.save(file := directory / "records.npy", records)
-            file.rename(file.with_stem(_checksum(np.memmap(file, mode="r"))))
-    except OSError as error:
-        message = f"Cannot cache in {entry.parent}: {error.strerror}. Set XDG_CACHE_HOME."
-        warnings.warn(message, UqflaxWarning, stacklevel=2)
-    return records
-
-
-def _checksum(content: Any) -> str:
-    return f"{zlib.crc32(content):08x}"
