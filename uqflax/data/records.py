@@ -87,10 +87,10 @@ def stacked(batches: Iterator[list[Row]], count: int, origin: str) -> np.ndarray
                     f"to {odd.pop()}. Bring images to one size, as with --image_size=64, and "
                     "pad sequences when you prepare them."
                 )
-            if odd := {row[name].dtype for row in rows} - {array.dtype}:
+            if types := {row[name].dtype for row in rows} - {array.dtype}:
                 raise InputError(
-                    f"The values of {name!r} in {origin} are both {array.dtype} and {odd.pop()}. "
-                    "Write them all alike."
+                    f"The values of {name!r} in {origin} are both {array.dtype} and "
+                    f"{types.pop()}. Write them all alike."
                 )
             records[name] = [row[name] for row in rows]
         return records
