@@ -8,7 +8,10 @@ import uqflax as uq
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Other tests run what this page shows, and chains are slow to compile.
-SLOW_PAGES = [ROOT / "docs" / "posteriors.md"]
+SLOW_PAGES = [
+    ROOT / "docs" / f"{name}.md"
+    for name in ("methods", "networks", "posteriors", "recipes", "tutorial")
+]
 FENCED = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 
 

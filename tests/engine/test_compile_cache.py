@@ -20,7 +20,7 @@ COUNTED_RUN = """
 import atexit, jax, uqflax.cli.main, uqflax.engine.checkpoints, uqflax.report.page
 uqflax.report.page.render = lambda report: ""
 # A checkpoint has a program of its own, and a slow machine would write one.
-uqflax.engine.checkpoints.Checkpoints.is_due = lambda *_, **__: False
+uqflax.engine.checkpoints.QUICK_START = float("inf")
 jax.config.update("jax_disable_most_optimizations", True)
 events = []
 jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))

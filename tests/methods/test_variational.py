@@ -8,6 +8,7 @@ from tests.methods.test_mcmc import normalised
 X, Y = small.curve()
 
 
+@pytest.mark.slow
 def test_a_weight_that_the_data_never_touch_returns_to_its_prior():
     training = uq.Training(steps=3000, check_every=500, learning_rate=0.03)
     model = small.fit(

@@ -130,6 +130,7 @@ def test_one_learned_noise_level():
     assert p.tempered(1).aleatoric_std[0] == pytest.approx(1, abs=0.3)
 
 
+@pytest.mark.slow
 def test_an_own_network_with_attention_and_an_own_likelihood(tmp_path):
     x = np.random.default_rng(0).normal(size=(small.ROWS, 4, 2))
     y = x[..., 0].sum(axis=1) + np.random.default_rng(1).logistic(0, 0.1, small.ROWS)

@@ -21,6 +21,7 @@ def chains():
 
 
 @pytest.mark.usefixtures("real_report")
+@pytest.mark.slow
 def test_every_status_is_in_the_summary_the_metrics_and_the_report(chains, tmp_path, capsys):
     chains.save(tmp_path / "run")
     print_fit(uq.load(tmp_path / "run").evaluation)

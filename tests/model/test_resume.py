@@ -56,7 +56,13 @@ def stopped(stopped_once, tmp_path):
     return shutil.copytree(stopped_once, tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n not in ("ensemble", "mcmc", "swag")))
+        for n in METHODS
+    ],
+)
 def test_every_method_resumes_to_the_same_bits(name, tmp_path):
     sizes = {f.name: TINY[f.name] for f in dataclasses.fields(METHODS[name]) if f.name in TINY}
     method = MCMC if name == "mcmc" else METHODS[name](**sizes)

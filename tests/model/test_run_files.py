@@ -36,6 +36,7 @@ def saved(original, tmp_path):
     return shutil.copytree(original, tmp_path / "moved")
 
 
+@pytest.mark.slow
 def test_a_fresh_process_with_other_devices_predicts_the_same(tmp_path, monkeypatch):
     x, y = small.curve()
     shift, root = 2459000.12345, Path(own.__file__).parents[1]

@@ -47,6 +47,7 @@ def unlike(temperature=1.0):
 
 
 @pytest.mark.parametrize("temperature", [pytest.param(1.0, marks=pytest.mark.slow), 1.4])
+@pytest.mark.slow
 def test_a_log_normal_with_a_student_t(temperature):
     p, weights, draws = unlike(temperature)
     mean = weights @ draws("mean")

@@ -19,6 +19,7 @@ def exact(chains=4, length=250, quantities=50, seed=0):
     return np.random.default_rng(seed).normal(size=(chains, length, quantities))
 
 
+@pytest.mark.slow
 def test_a_linear_model_converges(chains, path, capsys):
     result = convergence(chains, path, "y")
     assert result.status == "pass"
@@ -85,6 +86,7 @@ def test_too_few_draws_or_chains_never_pass(shape):
     assert verdict(exact(*shape)).status == "not assessable"
 
 
+@pytest.mark.slow
 def test_a_fit_with_many_short_chains_is_not_taken_to_be_transposed():
     model = uq.fit(X, Y, method=uq.MCMC(chains=24, draws=2, warmup=200), **SETTINGS)
     assert model.metrics["convergence"]["summary"] == "Each chain has 2 draws, and needs 24."
