@@ -7,7 +7,7 @@ import uqflax as uq
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# Other tests run what this page shows, and chains are slow to compile.
+# Other tests run what these show, and each compiles programs of its own.
 SLOW_PAGES = [
     ROOT / "docs" / f"{name}.md"
     for name in ("methods", "networks", "posteriors", "recipes", "tutorial")

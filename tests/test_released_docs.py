@@ -13,7 +13,17 @@ from uqflax.cli.main import main
 RELEASED = Path(__file__).with_name("released")
 EXAMPLES = RELEASED / "examples.md"
 # Other tests run what these show, and each compiles programs of its own.
-SLOW_SECTIONS = "bayesian", "enough", "model_checks", "resuming", "sbc", "sweep"
+SLOW_SECTIONS = (
+    "bayesian",
+    "enough",
+    "methods",
+    "model_checks",
+    "networks",
+    "resuming",
+    "sbc",
+    "sweep",
+    "tutorial",
+)
 
 
 def entries(name):

@@ -41,6 +41,7 @@ def test_the_replica_axis_needs_no_collective(lowered):
 
 
 @pytest.mark.skipif(jax.device_count() == 1, reason="needs several devices")
+@pytest.mark.slow
 def test_batch_norm_and_dropout_are_as_on_one_device_under_a_data_axis(lowered):
     own = {"network": Normalised, "method": uq.Ensemble(members=2)}
     # Adam would magnify the rounding in the bias before BatchNorm, whose gradient is 0.

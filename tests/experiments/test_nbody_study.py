@@ -40,6 +40,7 @@ def test_every_row_is_scored_once(bench, capsys):
     assert "| ensemble | −" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_repeats_are_set_beside_their_own_prediction(bench):
     rows = scatter.report(bench)
     assert (abs(rows.measured_mean - rows["mean"]) < 3 * rows.aleatoric_std).all()

@@ -12,6 +12,7 @@ def run(module, *flags):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_paths_counts_the_compilations_of_a_first_and_a_second_call(tmp_path):
     printed = run("paths", "--quick", f"--out={tmp_path}", "--paths=class_scores,interval")
     (step,) = tmp_path.glob("*/*.parquet")

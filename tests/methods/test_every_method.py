@@ -1,7 +1,7 @@
 """Every method with every likelihood: fit, predict, save, load.
 
-A fit takes about 5 s to compile, so by default all methods but the ensemble take the likelihoods
-in turn. Set UQFLAX_TEST_ALL=1 to run every pair.
+A fit takes about 5 s to compile, so by default the methods take the likelihoods in turn.
+Set UQFLAX_TEST_ALL=1 to run every pair.
 """
 
 import ast
@@ -34,7 +34,7 @@ PAIRS = [
     (method, likelihood)
     for m, method in enumerate(VARIANTS)
     for n, likelihood in enumerate(LIKELIHOODS)
-    if method == "ensemble" or m % len(LIKELIHOODS) == n or os.getenv("UQFLAX_TEST_ALL")
+    if m % len(LIKELIHOODS) == n or os.getenv("UQFLAX_TEST_ALL")
 ]
 
 

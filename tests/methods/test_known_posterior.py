@@ -138,6 +138,7 @@ def test_laplace_is_exact_on_three_rows():
     assert report["log_evidence"] == pytest.approx(-5.9772, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_mcmc_agrees_on_three_rows():
     at_two, _ = fit_three_rows(uq.MCMC(sampler="nuts", chains=3, draws=600, thin=4))
     assert at_two.mean() / 2 == pytest.approx(0.7778, abs=0.04)
@@ -173,6 +174,7 @@ def test_fit_gives_the_known_predictive_and_evidence(y):
 
 
 @pytest.mark.parametrize("case", ["mclmc", "last layer", "variational"])
+@pytest.mark.slow
 def test_known_errors_add_to_the_noise(case):
     """Errors of 0.4 and noise of 0.3 make the same posterior as noise of 0.5."""
     method, covariance = CASES[case]

@@ -42,6 +42,7 @@ def test_chains_fit_a_curve_and_report_on_themselves():
     assert len({done for activity, done, _ in reports if activity == "Sampling"}) > 20
 
 
+@pytest.mark.slow
 def test_step_sizes_that_are_absurd_fail_their_own_task_alone():
     sizes = 100.0, 1e-6, 0.003
     huge, tiny, sound = fit(*(task_for(METHOD.replace(step_size=size)) for size in sizes))
@@ -103,6 +104,7 @@ def normalised(inputs, outputs, rngs):
     return nnx.Sequential(*layers, nnx.tanh, nnx.Linear(4, outputs, rngs=rngs))
 
 
+@pytest.mark.slow
 def test_chains_share_batch_statistics_which_have_no_prior():
     task = make_task(X, Y, range(60), METHOD, normalised)
     (draws,) = fit(task)

@@ -54,6 +54,7 @@ def test_with_no_hidden_layer_it_is_the_exact_gaussian_process():
 
 
 @pytest.mark.parametrize("stream", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_covariance_counts_each_row_once_even_with_little_noise(stream):
     """No batch divides these rows, and the precision spans more than float32 resolves."""
     method = TINY.replace(draws=20_000)

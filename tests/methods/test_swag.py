@@ -22,6 +22,7 @@ def test_draws_have_half_the_covariance_and_half_its_diagonal():
     np.testing.assert_allclose(whitened @ whitened.T / len(values), np.eye(6), atol=0.04)
 
 
+@pytest.mark.slow
 def test_the_snapshot_rate_sets_the_spread():
     slow, fast = (small.fit(X, Y, method=uq.SWAG(snapshot_rate=rate)) for rate in (1e-4, 1e-2))
     assert fast.predict(X).epistemic_std.mean() > 3 * slow.predict(X).epistemic_std.mean()
@@ -39,6 +40,7 @@ def test_batches_with_no_noise_are_noted():
         small.fit(X, Y, method="swag", training=training)
 
 
+@pytest.mark.slow
 def test_draws_keep_the_trained_batch_statistics():
     model = small.fit(X, Y, method=uq.SWAG(draws=20), network=normalised)
     assert (model.predictor.draws.arrays["state"]["layers.1.var"] != 1).all()

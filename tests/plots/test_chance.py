@@ -7,6 +7,7 @@ from uqflax.plots.chance import Bins, sample
 
 
 @pytest.mark.parametrize("rows", [20, 200, 1001, 1_000_000])
+@pytest.mark.slow
 def test_uniform_values_leave_the_ecdf_band_one_time_in_twenty(rows):
     counts = np.random.default_rng(0).multinomial(rows, np.full(100, 0.01), 20_000)
     ecdf = counts.cumsum(axis=1)[:, :-1] / rows

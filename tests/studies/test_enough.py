@@ -16,6 +16,7 @@ from uqflax.studies.enough import _table
         (uq.Dropout(members=2, passes=20), "passes", 20, 10, ([0] * 10 + [1] * 10) * 2),
     ],
 )
+@pytest.mark.slow
 def test_a_size_scores_as_its_groups_of_draws_do(method, of, most, size, groups):
     x, y = small.curve()
     (curve,) = enough(x, y, of=of, **small.SETTINGS | {"method": method, f"most_{of}": most})
