@@ -256,14 +256,14 @@ def test_results_do_not_depend_on_chunks_or_threads(monkeypatch, cores):
     x = 0.2 * np.random.default_rng(0).normal(size=(4, 200, 11))
     whole = rhat(x), ess_tail(x), loo(x).pointwise
     monkeypatch.setattr("uqflax.diagnostics.chains.CHUNK_VALUES", 3 * 800)
-    monkeypatch.setattr("uqflax.diagnostics.chains._available_cores", lambda: cores)
+    monkeypatch.setattr("uqflax.diagnostics.chains.available_cores", lambda: cores)
     assert_allclose((rhat(x), ess_tail(x), loo(x).pointwise), whole, rtol=1e-12)
 
 
 @pytest.mark.parametrize("statistic", [rhat, loo])
 def test_a_large_strided_float32_input_is_never_copied_whole(monkeypatch, statistic):
     monkeypatch.setattr("uqflax.diagnostics.chains.CHUNK_VALUES", 2**14)
-    monkeypatch.setattr("uqflax.diagnostics.chains._available_cores", lambda: 1)
+    monkeypatch.setattr("uqflax.diagnostics.chains.available_cores", lambda: 1)
     x = np.random.default_rng(0).random((1000, 4, 500), np.float32).swapaxes(0, 1)
     tracemalloc.start()
     statistic(x)

@@ -2,7 +2,6 @@
 
 import io
 import itertools
-import os
 import re
 import shutil
 import warnings
@@ -16,7 +15,7 @@ from PIL import Image, ImageOps
 
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.tables.cache import entry_for, filling
-from uqflax.tables.memory import concatenate, is_large
+from uqflax.tables.memory import available_cores, concatenate, is_large
 from uqflax.tables.names import listing
 
 CACHE_FORMAT = 2  # Raise it whenever the same files would decode to other arrays.
@@ -66,7 +65,7 @@ def decoded(source: Any, decode: Callable[[bytes], Row]) -> Iterator[list[Row]]:
         rows = range(len(source))[start : start + RECORDS_AT_ONCE]
         return list(map(decode, source.__getitems__(list(rows))))
 
-    threads = min(os.cpu_count() or 1, MOST_THREADS)
+    threads = min(available_cores(), MOST_THREADS)
     batches = grain.MapDataset.range(0, len(source), RECORDS_AT_ONCE).map(read)
     yield from batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
 

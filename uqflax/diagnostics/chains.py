@@ -10,7 +10,6 @@ too few, all equal or not all finite. Private ones take chunks of (columns, chai
 import dataclasses
 import functools
 import math
-import os
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +22,7 @@ from scipy import special
 
 from uqflax.data.axes import CHAINS, labelled
 from uqflax.errors import InputError, UqflaxWarning
+from uqflax.tables.memory import available_cores
 
 Status = Literal["pass", "fail", "not assessable"]
 
@@ -399,17 +399,10 @@ def map_columns(
     # then it returns them to the system, and page faults take longer than the statistics.
     np.empty(16 * CHUNK_VALUES)
 
-    threads = min(len(starts), _available_cores(), MAX_THREADS)
+    threads = min(len(starts), available_cores(), MAX_THREADS)
     if threads == 1:
         results = list(map(run_chunk, starts))
     else:
         with ThreadPoolExecutor(threads) as pool:
             results = list(pool.map(run_chunk, starts))
     return [np.concatenate(parts) for parts in zip(*results, strict=True)]
-
-
-def _available_cores() -> int:
-    # Affinity respects a cluster job's share of its node, but only Linux has it.
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

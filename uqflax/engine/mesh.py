@@ -8,7 +8,6 @@ under `vmap`. One chunk on every device is a wave, and waves take turns.
 import functools
 import itertools
 import math
-import os
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +20,7 @@ from uqflax.engine.hosts import fetch, max_over_hosts
 from uqflax.engine.partition import MODEL_AXIS, Partitioning, device_bytes, model_axis_of, shardings
 from uqflax.errors import InputError
 from uqflax.options import Options, option
-from uqflax.tables.memory import memory_limit
+from uqflax.tables.memory import available_cores, memory_limit
 
 AXIS, DATA_AXIS = "replica", "data"
 CPU_CACHE_BYTES = 9 << 19  # A core is fastest while its chunk of replicas stays in cache.
@@ -84,7 +83,7 @@ def use_all_cores() -> None:
     Call it before JAX makes its first array, which importing BlackJAX does. It has no effect on
     GPUs or TPUs.
     """
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = available_cores()
     try:
         jax.config.update("jax_num_cpu_devices", cores)
     except RuntimeError:

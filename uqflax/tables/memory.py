@@ -1,4 +1,4 @@
-"""How much memory this process may use, and arrays that stay on disk because they are too large.
+"""The memory and cores that this process may use, and arrays that are too large and stay on disk.
 
 Such an array is a mapped file, so all code reads it as it reads any other. The file is a temporary
 one with no name: it is private, and the system removes it however the process ends.
@@ -27,6 +27,13 @@ CGROUPS, MEMBERSHIPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def memory_limit() -> int:
     """In bytes: the machine's, or less under `ulimit`, or the cgroup of a container or a job."""
     return min([psutil.virtual_memory().total, *_ulimits(), *_cgroup_limits()])
+
+
+def available_cores() -> int:
+    # Affinity respects a cluster job's share of its node, but only Linux has it.
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def reserve_no_memory() -> None:
