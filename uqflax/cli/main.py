@@ -5,16 +5,18 @@ It imports nothing slow until a command is to run, so that `--help` answers at o
 
 import ast
 import atexit
+import contextlib
 import difflib
 import functools
 import gc
 import importlib
+import io
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning
 
@@ -52,7 +54,7 @@ def run() -> NoReturn:
         use_compile_cache()
         if arguments[0] not in LOADING_COMMANDS:
             sys.path.append("")  # finds a network or likelihood in the working directory
-        logging.disable(logging.ERROR)  # Orbax logs pages about an error that we put in one line.
+        _log_jax_alone()
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main(arguments))
 
@@ -100,7 +102,32 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
         return print(f"{examples}\n{flags.full_help(command.FLAGS)}")
     values = flags.parse(name, rest, command.FLAGS)
     is_strict = flags.build(flags.Common, values).strict
-    return FAILED_VERDICT if command.main(values) == "fail" and is_strict else DONE
+    with _among_hosts(values):
+        return FAILED_VERDICT if command.main(values) == "fail" and is_strict else DONE
+
+
+@contextlib.contextmanager
+def _among_hosts(values: dict[str, Any]) -> Iterator[None]:
+    """Join any other hosts. All would print the same, so the rest show only their errors."""
+    from uqflax.cli.flags import build
+    from uqflax.engine.hosts import Hosts, is_first_host, join_hosts
+
+    with contextlib.ExitStack() as stack:
+        if (hosts := build(Hosts, values)) != Hosts():
+            join_hosts(hosts.coordinator, hosts.processes, hosts.process)
+            for name in vars(hosts):
+                values.pop(name, None)
+            if not is_first_host():
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+                warnings.simplefilter("ignore", UqflaxWarning)
+        yield
+
+
+def _log_jax_alone() -> None:
+    """JAX logs its fall-back to the CPU. Orbax logs pages about errors that we put in one line."""
+    handler = logging.StreamHandler()
+    handler.addFilter(logging.Filter("jax"))
+    logging.basicConfig(handlers=[handler], format="JAX: %(message)s")
 
 
 def _overview() -> str:

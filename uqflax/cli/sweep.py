@@ -32,7 +32,7 @@ from uqflax.studies.sweep import Swept, in_words, sweep_dataset
 from uqflax.tracking import Tracking
 
 MOST_SHOWN = 15  # settings
-FLAGS = {"Search": flags_of(Search), **fit.FLAGS, "Devices and hosts": flags_of(Hardware)}
+FLAGS = {"Search": flags_of(Search), **fit.FLAGS}
 
 
 def main(values: Values) -> str:

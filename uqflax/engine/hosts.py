@@ -1,5 +1,7 @@
 """Several processes that act as one. All hosts must call each function here together."""
 
+import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +11,16 @@ from jax.experimental import multihost_utils
 
 from uqflax.engine.compile_cache import leave_compile_cache
 from uqflax.errors import InputError
+from uqflax.options import Options, option
+
+
+class Hosts(Options):
+    """A command that has these flags is joined to the other hosts before it starts."""
+
+    distributed: bool = option(False, "Join the other hosts of a TPU slice or Slurm job.")
+    coordinator: str | None = option(None, "Or join them by hand: the host:port of process 0.")
+    processes: int | None = option(None, "How many processes there are then.", at_least=1)
+    process: int | None = option(None, "Which of them this is, from 0.", at_least=0)
 
 
 def join_hosts(
@@ -31,8 +43,16 @@ def join_hosts(
     if not (coordinator and processes and process is not None and 0 <= process < processes):
         raise InputError("Give coordinator as host:port, processes, and a process below that.")
     # Left to itself, the coordinator would listen on every interface.
-    explicit = {"cluster_detection_method": "deactivate", "coordinator_bind_address": coordinator}
+    bind = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
+    explicit = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind}
     return jax.distributed.initialize(coordinator, processes, process, **explicit)  # type: ignore[arg-type]
+
+
+def devices_in_words() -> str:
+    """Such as "2 × cpu" or "32 × TPU v5 lite on 8 hosts". It asks no other host."""
+    kinds = Counter(device.device_kind for device in jax.devices())
+    hosts = f" on {jax.process_count()} hosts" if jax.process_count() > 1 else ""
+    return ", ".join(f"{count} × {kind}" for kind, count in kinds.items()) + hosts
 
 
 def is_first_host() -> bool:
