@@ -62,6 +62,7 @@ class Predictor:
     territory: Territory
     notes: tuple[str, ...] = ()  # what training had to settle for
     ruled_out: tuple[str, ...] = ()  # flags that those rows would refuse
+    devices: str = ""  # that it was trained on, in words; unknown for earlier formats
 
     def __getstate__(self) -> dict[str, Any]:
         """Devices cannot be pickled, so the copies on them and their axes are left out."""
@@ -105,6 +106,15 @@ class Predictor:
     def predict_rows(self, data: Dataset, rows: np.ndarray) -> Predictive:
         """`predict` for some rows of a data set, with their known errors."""
         return self.predict(data.inputs_of(rows), data.errors_of(rows))
+
+    def predict_and_flag(
+        self, x: Inputs, errors: np.ndarray | None = None
+    ) -> tuple[Predictive, "Flags"]:
+        """`predict` and `flags`, with one pass through the network for both."""
+        return self.predict(x, errors), self.flags(x)
+
+    def flags(self, x: Inputs) -> "Flags":
+        return Flags(self.distance(x), self.is_extrapolating(x))
 
     def outputs(self, network_inputs: Inputs, key: jax.Array) -> jax.Array:
         """(draws, rows, width) outputs or logits, in pure JAX."""
@@ -220,6 +230,13 @@ class Predictor:
     def _outputs_of_one_row(self) -> jax.ShapeDtypeStruct:
         row = self.recipe.architecture.batch_spec(1)
         return _outputs.eval_shape(self.recipe, self.draws.arrays, row, self.default_key)
+
+
+class Flags(NamedTuple):
+    """How far some inputs are from the training rows. Each is (rows,)."""
+
+    distance: np.ndarray  # above 1 is extrapolating
+    is_extrapolating: np.ndarray  # by that distance or by another test
 
 
 class Plan(NamedTuple):

@@ -47,6 +47,7 @@ def to_run(
         "notes": predictor.notes,
         "calibration_note": recalibration.note,
         "ruled_out": predictor.ruled_out,
+        "devices": predictor.devices,
     }
 
     def fold_arrays(fold: Fold) -> dict[str, Any]:
@@ -149,6 +150,7 @@ def _restore(
             territory=Territory(**arrays["territory"]),
             notes=tuple(description["notes"]),
             ruled_out=tuple(description["ruled_out"]),
+            devices=description.get("devices", ""),
         )
 
     def fold_from(saved: dict[str, Any]) -> Fold:
