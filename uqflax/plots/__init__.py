@@ -36,6 +36,7 @@ from uqflax.plots.residuals import (
     uncertainty_vs_distance,
     uncertainty_vs_input,
 )
+from uqflax.plots.shift import risk_vs_coverage, score_vs_severity
 from uqflax.plots.sizes import gain_vs_size, uncertainty_vs_size
 
 __all__ = [
@@ -57,8 +58,10 @@ __all__ = [
     "residuals_vs_input",
     "residuals_vs_order",
     "residuals_vs_prediction",
+    "risk_vs_coverage",
     "sbc_ecdf",
     "sbc_histogram",
+    "score_vs_severity",
     "set_sizes",
     "target_overview",
     "trace",

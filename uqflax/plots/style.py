@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,11 +23,14 @@ INK, GREY = "#2b3138", "#8a939d"
 CHANCE, CHANCE_OF_MEAN = "#e4e8ec", "#cdd3da"  # With few rows, a mean's band overlaps a spread's.
 FONT = "DejaVu Sans"  # comes with matplotlib
 SMALL, MEDIUM = 8.0, 8.5
-LABEL_WIDTH, TICK_WIDTH = 36, 26  # in characters
+LABEL_WIDTH, TICK_WIDTH, LEGEND_WIDTH = 36, 26, 52  # in characters
 
 
-def finish(ax: Axes, xlabel: str, ylabel: str) -> None:
-    """Label and style the axes, with a legend above them if anything drawn has a label."""
+def finish(ax: Axes, xlabel: str, ylabel: str, names: Sequence[str] = ()) -> None:
+    """Label and style the axes, with a legend above them if anything drawn has a label.
+
+    `names` are users' labels for the lines, in the order of drawing.
+    """
     labels, font = _literal([xlabel, ylabel], LABEL_WIDTH)
     ax.set_xlabel(labels[0], color=INK, fontsize=MEDIUM, **font)
     ax.set_ylabel(labels[1], color=INK, fontsize=MEDIUM, **font)
@@ -39,18 +43,30 @@ def finish(ax: Axes, xlabel: str, ylabel: str) -> None:
         if axis.get_scale() == "linear" and axis.isDefault_majloc:
             ax.ticklabel_format(axis=name, scilimits=(-3, 5))  # type: ignore[arg-type]
             ax.locator_params(name, nbins=intervals, steps=[1, 2, 5, 10])  # type: ignore[arg-type]
+    for line in ax.lines[: len(names)]:
+        line.set_label("named below")  # As a label, a name could be hidden or typeset.
     if ax.get_legend_handles_labels()[0]:
         spacing: dict[str, Any] = {"borderaxespad": 0, "columnspacing": 1, "handletextpad": 0.4}
-        ax.legend(
+        legend = ax.legend(
             loc="lower right",
             bbox_to_anchor=(1, 1),
-            ncols=8,
+            ncols=math.ceil(len(names) / legend_rows(names)) if names else 8,
+            labelspacing=0.3,
             frameon=False,
             fontsize=SMALL,
             labelcolor=INK,
             handlelength=1.4,
             **spacing,
         )
+        texts, font = _literal(names, TICK_WIDTH)
+        for drawn, text in zip(legend.get_texts(), texts, strict=False):
+            drawn.set(text=text, **font)
+
+
+def legend_rows(names: Sequence[str]) -> int:
+    """How many lines a legend of these names takes, above a third of the page."""
+    longest = min(max(map(len, names), default=0), TICK_WIDTH)
+    return math.ceil(len(names) / (LEGEND_WIDTH // (longest + 5)))
 
 
 def name_rows(ax: Axes, names: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 import base64
 import dataclasses
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,17 @@ from uqflax.diagnostics.verdict import Check
 from uqflax.plots.convergence import LOSSES
 from uqflax.plots.error_bars import has_sigma, is_finite
 from uqflax.plots.residuals import MAX_NAMES, input_departures, target_departure
+from uqflax.plots.shift import has_common_severities
+from uqflax.plots.style import legend_rows
+from uqflax.report.score_tables import PERCENTAGES
+from uqflax.report.set_tables import MAIN, label_of
 from uqflax.tables.names import few
 
 MAX_TARGETS = 3
 MAX_INPUTS, MAX_INPUTS_OF_SEVERAL_TARGETS = 8, 4
 MAX_GROUPS = 2
 MAX_QUANTITIES = 6
+MAX_SHIFTS, MAX_SHIFTS_IN_FULL = 24, 4
 BANDS_NOTE = (
     "Grey is what chance alone would give: a right model leaves a simultaneous 95% band in up to "
     "one picture of twenty. The verdict also allows for the number of checks, for the noise in a "
@@ -142,6 +147,19 @@ def classification_section(evidence: ClassEvidence) -> Section:
         coverage = min(evidence.sets, key=lambda level: abs(level - 0.9))
         pictures.append(draw("Set sizes", plots.set_sizes, evidence, coverage))
     return Section(evidence.names[0], [Row("", pictures)], [BANDS_NOTE], evidence.names[0])
+
+
+def shift_sections(sets: Mapping[str, pd.DataFrame]) -> Iterator[Section]:
+    """For each of a few targets, from its scores with a row for each method and set of data."""
+    for target, rows in list(sets.items())[:MAX_TARGETS]:
+        heading = f"{target} under shift" if len(sets) > 1 else "Under shift"
+        yield Section(heading, list(_shift_rows(rows)), target=target if len(sets) > 1 else None)
+
+
+def risk_section(curves: Mapping[str, tuple[np.ndarray, np.ndarray]]) -> Section:
+    title, shape = "Risk against coverage", _shape_for_legend(list(curves))
+    pictures = [draw(title, plots.risk_vs_coverage, curves, shape=shape)] if curves else []
+    return Section("Setting rows aside", [Row("", pictures)])
 
 
 def training_section(history: pd.DataFrame) -> Section:
@@ -287,6 +305,41 @@ def _residual_rows(
     if has_parts:
         parts = [draw(x, plots.uncertainty_vs_input, evidence, x, t, shape=QUARTER) for x in inputs]
         yield Row("Epistemic and aleatoric σ along each input", parts)
+
+
+def _shift_rows(rows: pd.DataFrame) -> Iterator[Row]:
+    """All the scores for the mean over shifts, and then the main ones or the NLL for each."""
+    graded = rows[rows.kind == "shifted"].dropna(subset="severity")
+    shifts, shape = list(graded["shift"].unique()), _shape_for_legend(list(rows.method.unique()))
+
+    def pictures(keys: Sequence[str], shift: str | None = None, title: str = "") -> list[Picture]:
+        own = rows if shift is None else rows[(rows.kind == "test") | (rows["shift"] == shift)]
+        return [
+            draw(
+                title or f"{label_of(key)} against severity",
+                plots.score_vs_severity,
+                *(own, key, label_of(key), 100 if key in PERCENTAGES else 1),
+                shape=shape,
+            )
+            for key in keys
+            if key in graded and graded[key].notna().any()
+        ]
+
+    if has_mean := has_common_severities(graded):
+        more = "raw_ece", "raw_calibration_error", "coverage", "flagged"
+        yield Row(shifts[0] if len(shifts) == 1 else "All shifts", pictures([*MAIN, *more]))
+    if has_mean < len(shifts) <= MAX_SHIFTS_IN_FULL:
+        yield from (Row(shift, pictures(MAIN, shift)) for shift in shifts)
+    elif len(shifts) > MAX_SHIFTS_IN_FULL:
+        shown = shifts[:MAX_SHIFTS]
+        each = [picture for shift in shown for picture in pictures(["nll"], shift, shift)]
+        yield Row("Each shift", each, _left_out(shifts, shown, "that come first"))
+
+
+def _shape_for_legend(names: Sequence[str]) -> Shape:
+    """A third of the page, with room for names above."""
+    more = 0.16 * max(legend_rows(names) - 1, 0)
+    return THIRD._replace(height=THIRD.height + more, top=THIRD.top + more)
 
 
 def _left_out(names: Sequence[str], shown: Sequence[str], which: str) -> str:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
 from uqflax.report.score_tables import score_section
+from uqflax.report.typeset import Table, spell_controls
 
 if TYPE_CHECKING:
     import jinja2
@@ -55,6 +56,15 @@ class Report:
     elpds: dict[str, Elpd] = dataclasses.field(default_factory=dict)
     ranks: RankCheck | None = None
     comparison: ComparisonTable | None = None
+
+    caption: str = ""  # of the tables
+    tables: Sequence[Table] = ()  # of methods, or of sets of data
+    findings: Sequence[str] = ()
+    further_tables: Sequence[Table] = ()
+    sets: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)  # scores, by target
+    risk_curves: Mapping[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(
+        default_factory=dict
+    )
 
     @functools.cached_property
     def sections(self) -> list[gallery.Section]:
@@ -110,6 +120,8 @@ def _sections(report: Report) -> Iterator[gallery.Section]:
         yield from gallery.regression_sections(report.evidence, [c for c in checks if c.failed])
     if isinstance(report.evidence, ClassEvidence) and len(report.evidence):
         yield gallery.classification_section(report.evidence)
+    yield from gallery.shift_sections(report.sets)
+    yield gallery.risk_section(report.risk_curves)
     if report.ranks is not None:
         yield gallery.ranks_section(report.ranks)
     if report.chains:
@@ -136,10 +148,9 @@ def _template() -> jinja2.Template:
 
 
 def _spell_control_characters(value: object) -> object:
-    """Escaping leaves them in, and some could reorder the page's text."""
     if not isinstance(value, str) or hasattr(value, "__html__") or value.isprintable():
         return value
-    return "".join(c if c.isprintable() or c.isspace() else ascii(c)[1:-1] for c in value)
+    return spell_controls(value)
 
 
 def _split_at_flags(sentence: str) -> Iterator[tuple[str, str | None]]:

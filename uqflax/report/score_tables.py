@@ -25,7 +25,7 @@ SCORE_LABELS = {
     "sigma_max": "Greatest σ",
 }
 OVERVIEW_SCORES = "rmse", "r2", "nll", "z_mean", "z_std"
-PERCENTAGES = "accuracy", "coverage", "worst_class_coverage"
+PERCENTAGES = "accuracy", "coverage", "worst_class_coverage", "flagged", "fpr95"
 TARGETS_PER_TABLE = 5
 MAX_TARGETS = 100
 
@@ -97,13 +97,16 @@ def plus_minus(value: float, error: float | None) -> str:
     return " ± ".join(filter(None, format_estimate(value, error)))
 
 
-def format_estimate(value: float, error: float | None) -> tuple[str, str]:
-    """Both as text, down to the error's second digit, so that 0.9993 ± 0.0001 is not 1.00."""
+def format_estimate(value: float, error: float | None, like: float = 0) -> tuple[str, str]:
+    """Both as text, down to the error's second digit, so that 0.9993 ± 0.0001 is not 1.00.
+
+    `like` is an error that is typical of a column. Its digits are used if the two are alike.
+    """
     if error is None or not math.isfinite(error):
         return format_number(value), ""
     if not error or not 1e-7 <= error < 1e7 or abs(value) >= 1e7:
         return format_number(value), f"{error:.2g}"
-    decimals = max(1 - math.floor(math.log10(error)), 0)
+    decimals = max(1 - math.floor(math.log10(like if 0.1 < like / error < 10 else error)), 0)
     return f"{value:,.{decimals}f}", f"{error:,.{decimals}f}"
 
 

@@ -1,0 +1,188 @@
+"""A comparison of methods as CSV, Markdown, LaTeX and a page, and for the terminal."""
+
+import dataclasses
+import functools
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from uqflax.diagnostics.elpd import Elpd
+from uqflax.diagnostics.verdict import Verdict
+from uqflax.files import PAGE
+from uqflax.report import typeset
+from uqflax.report.page import Report, render
+from uqflax.report.score_tables import plus_minus
+from uqflax.report.set_tables import MEAN_NOTE, TIED_WITHIN, cells_of, further_tables, main_table
+from uqflax.report.typeset import Cell, Column, Table
+from uqflax.tables.notation import escaped
+
+BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
+MOST_TARGETS = 20  # with tables of their own
+SCREEN_WIDTH, SCREEN_LINES = 100, 24  # the lines of scores, after which no further target is shown
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class ComparisonReport:
+    """What `compare` found, as plain data, and the forms in which it is shown."""
+
+    FILES: ClassVar = "comparison.csv", "comparison.md", "comparison.tex", PAGE
+
+    table: pd.DataFrame  # a row for each method, set and target, with the best method first
+    rows: int  # distinct test rows
+    splits: int
+    seeds: int
+    elpds: dict[str, Elpd]  # by row, or by group
+    lines: np.ndarray | None = None  # of the test rows, in the user's file
+    verdicts: Mapping[str, Verdict] = dataclasses.field(default_factory=dict)
+    descriptions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    notes: Sequence[str] = ()
+    risk_curves: Mapping[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(
+        default_factory=dict
+    )  # (coverage, risk)
+
+    def files(self) -> dict[str, str]:
+        """The text of each of `FILES`."""
+        csv = escaped(self.table).to_csv(index=False)
+        texts = csv, self._markdown(), self._latex(), render(self.page)
+        return dict(zip(self.FILES, texts, strict=True))
+
+    def summary(self) -> str:
+        """The main scores and the ranking, on about a screen."""
+        tables: list[str] = []
+        for main, *_ in self._tables:
+            if sum(each.count("\n") for each in tables) < SCREEN_LINES // 2:
+                tables.append(typeset.as_text(main, SCREEN_WIDTH))
+        notes = [self._caption("*", "~", len(tables), brief=True), *self._findings(brief=True)]
+        wrap = functools.partial(textwrap.fill, width=SCREEN_WIDTH, break_on_hyphens=False)
+        parts = [*tables, typeset.as_text(self._ranking, SCREEN_WIDTH), "\n".join(map(wrap, notes))]
+        return "\n" + "\n\n".join(parts)
+
+    @functools.cached_property
+    def page(self) -> Report:
+        """What report.html shows."""
+        caption = self._caption("Bold", "Underlined")
+        if self.seeds > 1 and len(self.elpds) > 1:
+            caption += " The errors under the plots of elpd leave out the seeds."
+        targets = list(self._by_target)
+        return Report(
+            title=", ".join(targets[:5]) + (", ..." if targets[5:] else ""),
+            caption=caption,
+            tables=[*(main for main, *_ in self._tables), self._ranking],
+            findings=self._findings(),
+            further_tables=[table for _, *further in self._tables for table in further],
+            sets=self._by_target,
+            risk_curves=self.risk_curves,
+            elpds=self.elpds,
+            loo_lines=self.lines if self._points == self.rows else None,
+            facts=dict(self.descriptions),
+            notes=tuple(self.notes),
+        )
+
+    def _markdown(self) -> str:
+        findings = "\n".join(f"- {typeset.escape_markdown(each)}" for each in self._findings())
+        first = map(typeset.as_markdown, self.page.tables)
+        further = map(typeset.as_markdown, self.page.further_tables)
+        return "\n\n".join([self._caption("Bold", "Italic"), *first, findings, *further]) + "\n"
+
+    def _latex(self) -> str:
+        """Each target ends its page, since LaTeX holds only so many floats at once."""
+        (main, *further), *others = self._tables
+        failed = [f"{name} failed, and is left out." for name in self._failures]
+        main = main._replace(note=" ".join([self._caption("Bold", "Underlined"), *failed]))
+        chapters = [[main, self._ranking, *further], *others]
+        texts = ("\n\n".join(map(typeset.as_latex, tables)) for tables in chapters)
+        return f"{typeset.TEX_PREAMBLE}\n\n" + "\n\n\\clearpage\n".join(texts) + "\n"
+
+    @functools.cached_property
+    def _by_target(self) -> dict[str, pd.DataFrame]:
+        by_target = self.table.dropna(subset="target").groupby("target", sort=False)
+        return {str(target): rows for target, rows in by_target}
+
+    @functools.cached_property
+    def _tables(self) -> list[list[Table]]:
+        """For each target, the main table and then the rest."""
+        if len(self._by_target) == 1:  # Its NLL is the joint one, which has been tested.
+            (rows,) = self._by_target.values()
+            rows = rows.assign(is_tied=rows.standing == TIED)
+            return [[main_table(rows), *further_tables(rows)]]
+        return [
+            [t._replace(title=f"{target}: {t.title}") for t in (main_table(r), *further_tables(r))]
+            for target, r in list(self._by_target.items())[:MOST_TARGETS]
+        ]
+
+    @functools.cached_property
+    def _methods(self) -> pd.DataFrame:
+        """A row for each method that worked."""
+        return self.table.dropna(subset="standing").drop_duplicates("method").set_index("method")
+
+    @property
+    def _failures(self) -> dict[str, str]:
+        failed = self.table.reindex(columns=["method", "failure"]).dropna()
+        return dict(zip(failed.method, failed.failure, strict=True))
+
+    @property
+    def _points(self) -> int:
+        return len(next(iter(self.elpds.values())).pointwise)
+
+    @property
+    def _ranking(self) -> Table:
+        methods, joint = self._methods, "Joint " if len(self._by_target) > 1 else ""
+        gaps = [
+            Cell(BEST) if standing == BEST else cell._replace(mark="tied" * (standing == TIED))
+            for cell, standing in zip(cells_of(methods, "gap"), methods.standing, strict=True)
+        ]
+        columns = {
+            f"{joint}NLL above the best": gaps,
+            "Verdict": list(map(Cell, methods.verdict)),
+            "Training, s a fit": cells_of(methods, "train_seconds"),
+            "Prediction, ms a split": cells_of(methods, "predict_seconds", 1000),
+        }
+        named = [Column("", label, cells) for label, cells in columns.items()]
+        return Table("Ranking and cost", "Method", list(methods.index), named)
+
+    def _caption(
+        self, best: str, tied: str, targets: int = MOST_TARGETS, brief: bool = False
+    ) -> str:
+        """`best` and `tied` say how those are marked, and `targets` how many are shown."""
+        over = "those rows" if self._points == self.rows else f"their {self._points:,} groups"
+        seeds = f" and {self.seeds} seeds"
+        if self.seeds == 1:
+            seeds = ", with one seed, which leaves out the luck of training"
+        splits = f", from {self.splits:,} splits" if self.splits > 1 else ""
+        sentences = [
+            f"Test scores are on {self.rows:,} distinct held-out rows{splits}.",
+            f"± is one standard error over {over}{seeds}.",
+        ]
+        if (self.table[self.table.kind != "test"].groupby("kind")["set"].nunique() > 1).any():
+            sentences.append(MEAN_NOTE)
+        if len(self._methods) > 1:
+            rule = f", by a paired test for the ranking NLL, and else within {TIED_WITHIN} standard"
+            rule += " errors of the paired difference, or of a bound on it"
+            sentences.append(f"{best}: the best. {tied}: tied with it{'' if brief else rule}.")
+        if (count := len(self._by_target)) > targets:
+            sentences.append(f"Of {count:,} targets, {count - targets:,} more are in the CSV file.")
+        return " ".join(sentences)
+
+    def _findings(self, brief: bool = False) -> list[str]:
+        """If `brief`, without the sizes of the gaps and with the verdicts that fail alone."""
+        (best, *others), found = self._methods.index, []
+        if others:
+            found.append(f"{best} has the lowest NLL.")
+        for standing, words in (TIED, "cannot be told from"), (WORSE, "did worse than"):
+            rows = self._methods[self._methods.standing == standing]
+            gaps = [f" (by {plus_minus(*gap)})" for gap in zip(rows.gap, rows.gap_se, strict=True)]
+            names = [
+                name + gap * (standing == WORSE and not brief)
+                for name, gap in zip(rows.index, gaps, strict=True)
+            ]
+            if names:
+                found[0] += f" {', '.join(names)} {words} {best}."
+        found += [
+            f"Verdict on {name}: {verdict.status}. {verdict.sentence}"
+            for name, verdict in self.verdicts.items()
+            if verdict.status == "fail" or not brief
+        ]
+        return found + [f"{name} failed. {why}" for name, why in self._failures.items()]

@@ -1,0 +1,162 @@
+"""A paper's tables, from a frame with a row for each method and set of data, of one target."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+
+from uqflax.plots.shift import has_common_severities, mean_over_sets
+from uqflax.report.score_tables import PERCENTAGES, SCORE_LABELS, format_estimate
+from uqflax.report.typeset import Cell, Column, Table
+
+LABELS = SCORE_LABELS | {
+    "brier": "Brier",
+    "ece": "ECE",
+    "calibration_error": "Calib. error",
+    "coverage": "Coverage",
+    "width": "Width",
+    "size": "Set size",
+    "aurc": "AURC",
+    "joint_nll": "Joint NLL",
+    "diversity": "Diversity",
+    "flagged": "Flagged",
+    "auroc": "AUROC",
+    "aupr": "AUPR",
+    "fpr95": "FPR at 95%",
+}
+HIGHER_IS_BETTER = "accuracy", "auroc", "aupr"
+UNRANKED = "coverage", "diversity", "flagged"
+MAIN = "accuracy", "rmse", "nll", "ece", "calibration_error"
+OOD = "auroc", "aupr", "fpr95", "flagged"
+OOD_SETS_A_TABLE = 2
+TIED_WITHIN = 2  # standard errors
+MEAN_NOTE = "A mean over sets has the mean of their errors, an upper bound, as they may share rows."
+
+
+def main_table(rows: pd.DataFrame) -> Table:
+    """The main scores on the test set and under shift, and the AUROC of unfamiliar inputs."""
+    parts = _test_and_shifted(rows) | _mean_of(rows, "ood", "OOD")
+    return _table("Main scores", rows, parts, [*MAIN, "auroc"])
+
+
+def further_tables(rows: pd.DataFrame) -> Iterator[Table]:
+    """Every other score. Shifted sets are averaged, and their main scores broken down."""
+    both, test = _test_and_shifted(rows), {"": _test(rows)}
+    members = [f"member_{key}" for key in (*MAIN, "brier", "crps")]
+    further = "brier", "raw_brier", "crps", "raw_crps", "aurc", "joint_nll"
+    conformal = "Coverage is of 90% conformal intervals or sets. Flagged rows are extrapolating."
+    tables = [
+        _table("Before calibration", rows, both, [f"raw_{key}" for key in MAIN]),
+        _table("Coverage and flags", rows, both, ["coverage", "width", "size", "flagged"]),
+        _table("Further scores on the test set", rows, test, further),
+        _table("Single members on the test set", rows, test, [*members, "diversity"]),
+    ]
+    tables[1] = tables[1]._replace(note=conformal)
+    ood = list(rows[rows.kind == "ood"].groupby("set", sort=False))
+    for start in range(0, len(ood), OOD_SETS_A_TABLE):
+        parts = {str(name): mean_over_sets(own) for name, own in ood[start:][:OOD_SETS_A_TABLE]}
+        tables.append(_table("Unfamiliar inputs", rows, parts, OOD))
+    yield from (table for table in [*tables, *_by_shift(rows)] if table.columns)
+
+
+def label_of(key: str) -> str:
+    """Such as "Raw NLL" or "Accuracy (%)"."""
+    score = _score_of(key)
+    label = LABELS[score] + (" (%)" if score in PERCENTAGES else "")
+    return {"raw": "Raw ", "member": "Member "}.get(key.partition("_")[0], "") + label
+
+
+def cells_of(scores: pd.DataFrame, key: str, scale: float = 1) -> list[Cell]:
+    """A column of estimates, to the same decimal place where their errors are alike."""
+    values, errors = (scale * _get(scores, name) for name in (key, f"{key}_se"))
+    typical = np.median(errors[errors > 0]) if (errors > 0).any() else np.nan
+    return [
+        Cell("n/a") if np.isnan(value) else Cell(*format_estimate(value, error, typical))
+        for value, error in zip(values, errors, strict=True)
+    ]
+
+
+def _test(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows.kind == "test"].set_index("method")
+
+
+def _test_and_shifted(rows: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    return {"Test set": _test(rows)} | _mean_of(rows, "shifted", "Shifted")
+
+
+def _mean_of(rows: pd.DataFrame, kind: str, word: str) -> dict[str, pd.DataFrame]:
+    """Under its heading, or nothing if there is no set of this kind."""
+    sets = (own := rows[rows.kind == kind])["set"].unique()
+    if not len(sets):
+        return {}
+    heading = f"{word}, mean of {len(sets)}" if len(sets) > 1 else f"{word}: {sets[0]}"
+    return {heading: mean_over_sets(own)}
+
+
+def _table(
+    title: str, rows: pd.DataFrame, parts: Mapping[str, pd.DataFrame], keys: Sequence[str]
+) -> Table:
+    """A row for each method, and for each part those of the scores that it has."""
+    methods = list(rows.method.unique())
+    columns = [
+        Column(group if len(parts) > 1 or group != "Test set" else "", _heading(key), cells)
+        for group, scores in parts.items()
+        for key in keys
+        if (cells := _ranked(scores.reindex(methods), key))
+    ]
+    return Table(title, "Method", methods, columns)
+
+
+def _by_shift(rows: pd.DataFrame) -> Iterator[Table]:
+    """With the methods across, since there may be a score of shifts."""
+    shifted, methods = rows[rows.kind == "shifted"], list(rows.method.unique())
+    if shifted["set"].nunique() < 2:
+        return
+    parts = []
+    if (names := shifted["shift"].fillna(shifted["set"])).nunique() > 1:
+        for name, own in shifted.groupby(names, sort=False):
+            parts.append((str(name), own))
+    if has_common_severities(shifted):
+        parts += [(f"Severity {level:g}", own) for level, own in shifted.groupby("severity")]
+    means = [mean_over_sets(own).reindex(methods) for _, own in parts]
+    note = ""
+    if len(parts) < shifted["set"].nunique():
+        note = "A shift is the mean of its severities, and a severity the mean of its shifts."
+    for key in MAIN:
+        if (grid := [_ranked(scores, key) for scores in means]) and all(grid):
+            columns = [Column("", m, [row[i] for row in grid]) for i, m in enumerate(methods)]
+            yield Table(f"{_heading(key)} under shift", "", [n for n, _ in parts], columns, note)
+
+
+def _ranked(scores: pd.DataFrame, key: str) -> list[Cell]:
+    """Each method's cell, with the best and those tied with it marked. Empty if none has one."""
+    score = _score_of(key)
+    losses = _get(scores, key) * (-1 if score in HIGHER_IS_BETTER else 1)
+    if np.isnan(losses).all():
+        return []
+    cells = cells_of(scores, key, 100 if score in PERCENTAGES else 1)
+    if score in UNRANKED or (~np.isnan(losses)).sum() < 2:
+        return cells
+    best = np.nanargmin(losses)
+    # Differences are paired with one method. For two others, the sum of the errors is a bound.
+    own, paired = _get(scores, f"{key}_se"), _get(scores, f"{key}_difference_se")
+    is_tied = losses <= losses[best] + TIED_WITHIN * np.fmin(own + own[best], paired + paired[best])
+    if key == "nll" and "is_tied" in scores:
+        is_tied = scores.is_tied.to_numpy(bool)
+    marks = np.select([losses == losses[best], is_tied], ["best", "tied"], "")
+    return [cell._replace(mark=str(mark)) for cell, mark in zip(cells, marks, strict=True)]
+
+
+def _heading(key: str) -> str:
+    score = _score_of(key)
+    return label_of(key) + (
+        "" if score in UNRANKED else " ↑" if score in HIGHER_IS_BETTER else " ↓"
+    )
+
+
+def _score_of(key: str) -> str:
+    return key.removeprefix("raw_").removeprefix("member_")
+
+
+def _get(scores: pd.DataFrame, key: str) -> np.ndarray:
+    return scores[key].to_numpy(float) if key in scores else np.full(len(scores), np.nan)
