@@ -9,19 +9,30 @@ from pathlib import Path
 import jax
 import pytest
 
+
+def configure(name, value):
+    """Set an option of JAX, here and in subprocesses."""
+    os.environ[name.upper()] = str(value)
+    jax.config.update(name, value)
+
+
 # One cache for this run's workers and subprocesses, which also keeps them out of the user's own.
 if "PYTEST_XDIST_WORKER" not in os.environ:
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = cache = tempfile.mkdtemp(prefix="uqflax-tests-")
-    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin on the other worker's core.
-    jax.config.update("jax_compilation_cache_dir", cache)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    cache = tempfile.mkdtemp(prefix="uqflax-tests-")
     atexit.register(shutil.rmtree, cache, ignore_errors=True)
+    configure("jax_compilation_cache_dir", cache)
+    configure("jax_persistent_cache_min_compile_time_secs", 0)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin on the other worker's core.
 
 # Three devices divide neither the default members nor most row counts, so padding is always tested.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("UQFLAX_TEST_DEVICES", 3)))
 # The tests' networks are tiny, so compiling them takes longer than running them.
-jax.config.update("jax_disable_most_optimizations", True)
+configure("jax_disable_most_optimizations", True)
+# XLA's older code generator, which later versions lack, compiles them in a quarter of the time.
+# The long run keeps the one that users get.
+if jax.__version_info__ < (0, 11) and not os.getenv("UQFLAX_TEST_ALL"):
+    quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{quick} {os.getenv('XLA_FLAGS', '')}"
 # Tracing makes many objects that live long, which the collector would otherwise keep visiting.
 gc.set_threshold(100_000, 20, 100)
 # Failed checkpoint reads leave tasks that log when freed. On Python 3.11, formatting their
