@@ -3,7 +3,7 @@
 #
 #   export TPU_NAME=uq TPU_ZONE=us-west4-a TPU_TYPE=v5litepod-16 TPU_SPOT=1
 #   scripts/tpu.sh [--dry-run] create | install | logs [WORKER] | stop | delete
-#   scripts/tpu.sh [--dry-run] run fit --config=configs/nbody.py --workdir=gs://BUCKET/nbody
+#   scripts/tpu.sh [--dry-run] run fit | compare | sweep FLAGS... --workdir=gs://BUCKET/NAME
 #
 # shellcheck disable=SC2016  # What is in single quotes expands on the workers.
 set -euo pipefail
@@ -19,7 +19,23 @@ tpus() {
 on() { tpus tpu-vm ssh "$TPU_NAME" --worker="$1" --command="$2"; }
 send() { tpus tpu-vm scp "$stage/$1" "$TPU_NAME:" --worker=all; }
 describe() { tpus queued-resources describe "$TPU_NAME" --format="value(state.$1)"; }
-delete() { tpus queued-resources delete "$TPU_NAME" --force; }
+
+# gcloud reaches several workers only through the agent, and would say so once the TPU is billed.
+check_key() {
+  local key=~/.ssh/google_compute_engine
+  $dry || ssh-add -T "$key.pub" 2>/dev/null ||
+    refuse "the ssh agent lacks gcloud's key: run 'ssh-add $key', after 'ssh-keygen -f $key' if it is new"
+}
+
+# Google refuses to delete a request that is between two states.
+delete() {
+  local state
+  while ! $dry && state=$(describe state) && [[ $state =~ CREATING|PROVISIONING|SUSPENDING ]]; do
+    say "$TPU_NAME is $state; waiting to delete it"
+    sleep "$poll"
+  done
+  tpus queued-resources delete "$TPU_NAME" --force
+}
 
 choose_runtime() {
   [[ -n ${TPU_TYPE:-} ]] || refuse "set TPU_TYPE, for example to v5litepod-16"
@@ -32,16 +48,19 @@ choose_runtime() {
   [[ -n ${TPU_RUNTIME:-} ]] || refuse "no default runtime for $TPU_TYPE: set TPU_RUNTIME"
 }
 
+# Sets `denied` if Google turns the request down, as when a zone has no spot capacity.
 create() {
   local state errors=0 flags=(--accelerator-type="$TPU_TYPE" --runtime-version="$TPU_RUNTIME")
   if [[ ${TPU_SPOT:-0} == 1 ]]; then flags+=(--spot); fi
-  tpus queued-resources create "$TPU_NAME" --node-id="$TPU_NAME" "${flags[@]}" || return
+  tpus queued-resources create "$TPU_NAME" --node-id="$TPU_NAME" "${flags[@]}" ||
+    { denied=true; return 1; }
   until $dry; do
     if state=$(describe state); then errors=0; else ((++errors < patience)) || return 1; fi
     say "$TPU_NAME is ${state:-not answering}"
     case $state in
       ACTIVE) return 0 ;;
-      FAILED | SUSPEND* | DELETING) return 1 ;;
+      FAILED) denied=true; return 1 ;;
+      SUSPEND* | DELETING) return 1 ;;
     esac
     sleep "$poll"
   done
@@ -84,6 +103,7 @@ start() {
       [ "$*" = "$(cat job.command)" ] && exit
       echo "another job is running: stop it first" >&2; exit 2
     fi
+    export JAX_PLATFORMS=tpu,cpu # so that a TPU that does not start is an error
     rm -f job.status; echo "$*" >job.command
     if [ -f ~/.wandb_key ]; then export WANDB_API_KEY="$(cat ~/.wandb_key)"; fi
     (trap "" HUP; "$@" 9>&- & echo $! >job.pid; wait $!; echo $? >job.status) \
@@ -125,21 +145,24 @@ preempted() {
 run() {
   local status=0 relaunches=0 limit=${TPU_RELAUNCHES:-10}
   [[ " $* " == *" --workdir"[=\ ]gs://* ]] || refuse "the workers need a shared --workdir=gs://..."
+  check_key
   if $dry; then start "$@"; return; fi
   pack
   start "$@" && watch || status=$?
   # 0, 2 and 3 are uqflax's own answers, and a relaunch would only repeat them.
-  while [[ $status != [023] && ${TPU_SPOT:-0} == 1 ]] && preempted; do
+  while [[ $status != [023] && ${TPU_SPOT:-0} == 1 ]] && { $denied || preempted; }; do
     ((++relaunches <= limit)) || { say "preempted; giving up after $limit relaunches"; return 143; }
     say "preempted; relaunch $relaunches of $limit"
-    status=0
-    delete && create && install && start "$@" && watch || status=$?
+    if $denied; then for _ in $(seq "$patience"); do sleep "$poll"; done; fi
+    status=0 denied=false
+    delete || true # A request that was denied may not exist.
+    create && install && start "$@" && watch || status=$?
   done
   say "ended with status $status; 'scripts/tpu.sh delete' releases the TPU"
   return "$status"
 }
 
-dry=false poll=${TPU_POLL_SECONDS:-30} patience=6
+dry=false denied=false poll=${TPU_POLL_SECONDS:-30} patience=6
 if [[ ${1:-} == --dry-run ]]; then dry=true; shift; fi
 action=${1:-}
 [[ $action =~ ^(create|install|run|logs|stop|delete)$ ]] ||
@@ -150,10 +173,11 @@ stage=$(mktemp -d)
 trap 'rm -rf "$stage"' EXIT
 
 case $action in
-  create) choose_runtime; create ;;
-  install) pack; install ;;
+  create) choose_runtime; check_key; create ;;
+  install) check_key; pack; install ;;
   run) if [[ ${TPU_SPOT:-0} == 1 ]]; then choose_runtime; fi; run "$@" ;;
-  logs) on "${1:-0}" 'cd uqflax && tail -n 200 -f --pid="$(cat job.pid)" job.log' ;;
+  # Only JAX's process 0 prints, and that may be any worker.
+  logs) on "${1:-all}" 'cd uqflax && tail -n 200 -f --pid="$(cat job.pid)" job.log' ;;
   stop) on all 'cd uqflax && { flock -n job.lock true || kill "$(cat job.pid)"; }' ;;
   delete) delete ;;
 esac

@@ -1,5 +1,6 @@
 """The errors and warnings that uqflax raises on purpose."""
 
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -26,6 +27,12 @@ class Stopped(SystemExit):
     def __init__(self, signal_number: int):
         self.status = 128 + signal_number
         super().__init__(self.status)
+
+
+def storage_errors() -> tuple[type[Exception], ...]:
+    """For an `except` clause. A bucket that is busy or out of reach raises no OSError."""
+    gcsfs = sys.modules.get("gcsfs.retry")  # It is slow to import, and raises nothing until it is.
+    return (OSError, gcsfs.HttpError, *gcsfs.RETRIABLE_EXCEPTIONS) if gcsfs else (OSError,)
 
 
 def warn(notes: Iterable[str], stacklevel: int = 2) -> None:

@@ -6,6 +6,7 @@ pointer does not list are the user's, and are never removed.
 """
 
 import contextlib
+import errno
 import json
 import os
 import re
@@ -17,7 +18,7 @@ from typing import NamedTuple, Self
 import filelock
 from etils import epath
 
-from uqflax.errors import InputError
+from uqflax.errors import InputError, storage_errors, warn
 
 CHECKPOINT, METRICS, PAGE = "checkpoints", "metrics.json", "report.html"
 POINTER, LOCK = "uqflax.json", ".lock"
@@ -25,6 +26,7 @@ ARRAYS, CELL = rf"{CHECKPOINT}/model-\d+", r"cells/[0-9a-f]{16}\.json"
 # A pointer may come from anyone, so it may name only what uqflax itself would write.
 ENTRY = rf"\.?\w[\w.-]*|{ARRAYS}|{CHECKPOINT}/progress|{CELL}|cells/replacing"
 STAGED = r"\.uqflax-\w+/(old|new)-[\w.-]+"  # Only ever read, since its folder may be a link.
+NO_LOCKS = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP}  # as from Lustre or NFS, by their mounts
 
 StrPath = str | os.PathLike[str]
 Content = str | bytes
@@ -78,7 +80,7 @@ class Directory:
             try:
                 yield self
             finally:
-                with contextlib.suppress(OSError):  # The next command tries again.
+                with contextlib.suppress(*storage_errors()):  # The next command tries again.
                     self._tidy()
                     if is_new and is_local(lock) and [*Path(self.path).iterdir()] == [Path(lock)]:
                         self.path.rmtree()
@@ -254,12 +256,19 @@ def _delete(path: epath.Path) -> None:
 
 @contextlib.contextmanager
 def _lock(path: epath.Path, busy: str) -> Iterator[None]:
-    """The system frees the lock when a process dies. A bucket has no such lock."""
+    """The system frees the lock when a process dies. A bucket has no such lock.
+
+    A file that stood in for one would outlive a job that is killed, and keep it from resuming.
+    """
     with contextlib.ExitStack() as stack:
         if is_local(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             try:
-                stack.enter_context(filelock.FileLock(path, timeout=0))
+                stack.enter_context(filelock.FileLock(path, timeout=0, fallback_to_soft=False))
             except filelock.Timeout:
                 raise InputError(f"{busy}. Wait, or choose another name.") from None
+            except OSError as error:
+                if error.errno not in NO_LOCKS:
+                    raise
+                warn([f"{path.parent} has no file locks, so let one command at a time save there."])
         yield

@@ -1,5 +1,6 @@
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -118,3 +119,34 @@ def test_a_warning_that_recurs_is_shown_once(monkeypatch, capsys):
     monkeypatch.setattr("uqflax.cli.main._dispatch", repeat)
     assert main(["fit"]) == 0
     assert capsys.readouterr().err == "Warning: Again.\n"
+
+
+def test_a_fall_back_to_the_cpu_is_shown_and_other_libraries_stay_quiet():
+    script = """
+import logging
+from jax._src import hardware_utils
+from uqflax.cli import main
+
+def dispatch(_):
+    import jax
+    logging.getLogger("absl").error("Pages from Orbax")
+    jax.devices()
+
+hardware_utils.has_visible_nvidia_gpu = lambda: True
+main._dispatch = dispatch
+main.run()
+"""
+    env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    done = subprocess.run([sys.executable, "-c", script, "fit"], capture_output=True, env=env)
+    assert b"Falling back to cpu" in done.stderr and b"Orbax" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_busy_bucket_is_one_line(uqflax, monkeypatch):
+    from gcsfs.retry import HttpError
+
+    def busy(*_):
+        raise HttpError({"code": 503, "message": "Backend Error"})
+
+    monkeypatch.setattr("uqflax.files.Directory.pointer", busy)
+    assert uqflax(FIT).refuses("The bucket failed: Backend Error, 503", status=1)

@@ -1,7 +1,9 @@
+from types import SimpleNamespace
+
 import jax
 import pytest
 
-from uqflax.engine.hosts import barrier
+from uqflax.engine.hosts import barrier, devices_in_words, join_hosts
 
 
 def test_a_lost_host_is_one_line_with_the_remedy(monkeypatch):
@@ -12,3 +14,20 @@ def test_a_lost_host_is_one_line_with_the_remedy(monkeypatch):
     monkeypatch.setattr("jax.experimental.multihost_utils.process_allgather", lost)
     with pytest.raises(OSError, match=r"Start all hosts again.*closed by peer"):
         barrier()
+
+
+@pytest.mark.parametrize(("setting", "bound"), [("", "127.0.0.1:1"), ("127.0.0.2:1",) * 2])
+def test_the_coordinator_listens_at_its_own_address_unless_told(monkeypatch, setting, bound):
+    monkeypatch.setenv("JAX_COORDINATOR_BIND_ADDRESS", setting)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    given = {}
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **named: given.update(named))
+    join_hosts("127.0.0.1:1", 2, 0)
+    assert given["coordinator_bind_address"] == bound
+
+
+def test_devices_are_named_by_kind_and_host(monkeypatch):
+    monkeypatch.setattr(jax, "devices", lambda: [SimpleNamespace(device_kind="TPU v4")] * 8)
+    assert devices_in_words() == "8 × TPU v4"
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert devices_in_words() == "8 × TPU v4 on 2 hosts"

@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 SCRIPTS = HERE.parents[1] / "scripts"
 TOOLS = "bash cat cp dirname env flock git gzip mkdir mktemp paste rm sed seq sleep sort tail tar"
 KEY = "not-a-real-key-0123456789"
+NOW = "2027-01-01T12:00:00"
 FIT = ["fit", "--workdir=gs://bucket/run"]
 AWKWARD = ["--data=my runs.csv", 'it\'s "so"', "$HOME `id` $(id); *", "", "a\nb\\", "~", "σ"]
 
@@ -26,13 +27,16 @@ PYTHON = """
 echo "$*" >>"$HOME/installed"
 if [[ $3 == sync ]]; then mkdir -p .venv/bin; cp "$FAKE"/bin/{uqflax,python} .venv/bin; fi
 """
-PREEMPT = '[[ $WORKER == 0 ]] || echo SUSPENDED >"$FAKE/state"; exit 143'
+SUSPEND = 'printf "%s\\n" SUSPEND{ING,ING,ING,ING,ING,ING,ED} >"$FAKE/states"'
+PREEMPT = f"[[ $WORKER == 0 ]] || {SUSPEND}; exit 143"
 
 
 class Site:
     """A small checkout and the fake cloud and cluster that it launches on."""
 
-    def __init__(self, root):
+    def __init__(self, root, enter=()):
+        """`enter` goes before each command."""
+        self.enter = enter
         self.root, self.checkout, self.bin = root, root / "my checkout", root / "bin"
         self.bin.mkdir()
         for tool in [*TOOLS.split(), "true"]:
@@ -42,7 +46,8 @@ class Site:
         self.fake("python3", PYTHON)
         self.fake("python", "echo 0.1.2")
         self.fake("srun", 'echo "$*" >>"$FAKE/calls"; while [[ $1 == --* ]]; do shift; done; "$@"')
-        self.fake("squeue", 'echo "${JOB_STATE:-RUNNING}"')
+        self.fake("squeue", 'echo "${JOB:-RUNNING ${SLURM_RESTART_COUNT:-0} N/A}"')
+        self.fake("ssh-add", "[[ ! $EMPTY_AGENT ]]")
         self.fake("scontrol", 'echo "$*" >>"$FAKE/scontrol"')
         self.job("exit 0")
         self.env = {
@@ -77,11 +82,16 @@ class Site:
 
     def call(self, *command, **settings):
         env = self.env | settings
-        for program in ("gcloud", "srun", "squeue", "scontrol"):
+        for program in ("gcloud", "srun", "squeue", "scontrol", "ssh-add"):
             found = Path(shutil.which(program, path=env["PATH"]))
             assert found.resolve().parent == self.bin.resolve(), f"{found} is not the fake"
         return subprocess.run(
-            command, cwd=self.checkout, env=env, capture_output=True, text=True, timeout=30
+            [*self.enter, *command],
+            cwd=self.checkout,
+            env=env,
+            capture_output=True,
+            text=True,
+            timeout=900,
         )
 
     def tpu(self, *arguments, **settings):
@@ -121,7 +131,8 @@ def test_create_waits_for_the_slice_and_delete_removes_it(site, spot):
 
 
 def test_create_fails_when_the_request_does(site):
-    assert site.tpu("create", GRANTED="FAILED").returncode == 1
+    (site.root / "no-capacity").touch()
+    assert site.tpu("create").returncode == 1
 
 
 def test_install_copies_the_working_tree_and_adds_libtpu(pod):
@@ -147,11 +158,17 @@ def test_arguments_and_key_reach_every_worker_and_the_key_is_never_shown(pod):
         assert pod.read(f"workers/{worker}/uqflax/job.log") == f"training on {worker}\n"
 
 
-def test_logs_show_the_chosen_worker(pod):
+def test_a_tpu_that_does_not_start_is_an_error_and_no_slow_run(pod):
+    pod.job('echo "$JAX_PLATFORMS"')
+    pod.tpu("run", *FIT)
+    assert pod.read("workers/1/uqflax/job.log").endswith("\ntpu,cpu\n")
+
+
+def test_logs_show_every_worker_or_the_chosen_one(pod):
     pod.tpu("run", *FIT)
     (pod.bin / "tail").unlink()
     pod.fake("tail", 'cat "${@: -1}"')  # Following would wait on the clock.
-    assert pod.tpu("logs").stdout == "training on 0\n"
+    assert pod.tpu("logs").stdout == "training on 0\ntraining on 1\n"
     assert pod.tpu("logs", "1").stdout == "training on 1\n"
 
 
@@ -162,10 +179,14 @@ def test_a_failure_on_a_healthy_slice_is_not_relaunched(pod, status):
     assert pod.read("starts0") == "\n"
 
 
-def test_a_preempted_job_is_relaunched_with_the_code_it_started_with(pod):
+@pytest.mark.parametrize("obstacle", ["none", "no-quota", "no-capacity"])
+def test_a_preempted_job_is_relaunched_with_the_code_it_started_with(pod, obstacle):
+    (pod.root / obstacle).touch()
     edit = '"$FAKE/my checkout/edit"'
     pod.job(f"[[ $WORKER == 0 || -e {edit} ]] && exit; echo >{edit}; {PREEMPT}")
-    assert pod.tpu("run", *FIT).returncode == 0
+    result = pod.tpu("run", *FIT)
+    assert result.returncode == 0 and "Cannot delete" not in result.stderr
+    assert result.stderr.count("preempted") == (1 if obstacle == "none" else 2)
     assert pod.read("starts1") == "\n" * 2
     assert pod.read("key1") == KEY
     assert not pod.read("workers/1/uqflax/edit")
@@ -223,6 +244,8 @@ def test_dry_runs_call_nothing_and_show_no_key(site):
         (["create"], {"TPU_TYPE": "v9-8"}, "TPU_RUNTIME"),
         (["run", *FIT], {"TPU_TYPE": ""}, "TPU_TYPE"),
         (["run", "fit", "--workdir=out"], {}, "gs://"),
+        (["create"], {"EMPTY_AGENT": "1"}, "ssh-add"),
+        (["run", *FIT], {"EMPTY_AGENT": "1"}, "ssh-add"),
     ],
 )
 def test_bad_input_is_refused_before_any_call(site, arguments, settings, advice):
@@ -246,7 +269,11 @@ def test_slurm_passes_arguments_the_key_and_all_gpus(site):
         (143, {}, True),
         (143, {"SLURM_RESTART_COUNT": "9"}, True),
         (143, {"SLURM_RESTART_COUNT": "10"}, False),
-        (143, {"JOB_STATE": "COMPLETING"}, False),
+        (143, {"JOB": "COMPLETING 0 N/A"}, False),  # cancelled
+        (143, {"JOB": f"COMPLETING 1 {NOW}"}, False),  # requeued by Slurm
+        (143, {"JOB": f"COMPLETING 0 {NOW}"}, True),  # PreemptMode=CANCEL
+        (1, {"JOB": f"RUNNING 0 {NOW}"}, True),  # One host went first, and the others failed.
+        (0, {"JOB": f"RUNNING 0 {NOW}"}, False),
         *[(status, {}, False) for status in range(4)],
     ],
 )
@@ -254,6 +281,13 @@ def test_slurm_requeues_only_an_interrupted_job(site, status, settings, requeued
     site.job(f"exit {status}")
     assert site.slurm(*FIT, **settings).returncode == status
     assert site.read("scontrol") == ("requeue 7\n" if requeued else "")
+
+
+def test_slurm_runs_on_cpus_only_when_asked(site):
+    refused = site.slurm(*FIT, SLURM_GPUS_ON_NODE="")
+    assert refused.returncode == 2 and "--gres=gpu:N" in refused.stderr
+    assert site.slurm(*FIT, SLURM_GPUS_ON_NODE="", JAX_PLATFORMS="cpu").returncode == 0
+    assert site.read("starts") == "\n"
 
 
 def test_slurm_bounds_the_requeues_that_slurm_makes_itself(site):

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning
+from uqflax.errors import FitError, InputError, Stopped, UqflaxWarning, storage_errors
 
 COMMANDS = {
     "fit": "Fit and calibrate a model, and judge it on held-out rows.",
@@ -71,6 +71,9 @@ def main(arguments: Sequence[str]) -> int:
         except (InputError, FitError, OSError) as error:
             print(f"uqflax: {error}", file=sys.stderr)
             return BAD_INPUT if isinstance(error, InputError) else FAILED
+        except storage_errors() as error:
+            print(f"uqflax: The bucket failed: {error}. Run the command again.", file=sys.stderr)
+            return FAILED
         except MemoryError as error:
             print(f"uqflax: Out of memory. {error}", file=sys.stderr)
             return FAILED
