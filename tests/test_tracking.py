@@ -13,11 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from uqflax import tracking
+from tests.report.synthetic import CLASSES, NUMBERS, comparison
 from uqflax.engine.callbacks import Block
+from uqflax.engine.loop import Runtime
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.report import gallery, report_html
-from uqflax.tracking import Tracking, WandB
+from uqflax.studies.logs import LoggedRun, StudyLog
+from uqflax.tracking import Tracking, WandB, keys, sender
 
 pytestmark = pytest.mark.filterwarnings("error::uqflax.errors.UqflaxWarning")
 DASHBOARD = str(Path(__file__).parents[1] / "scripts" / "wandb_dashboard.py")
@@ -102,7 +104,7 @@ def test_every_member_and_stage_is_logged_with_the_config(tmp_path):
     for member in range(3):
         assert column(rows, f"members/training_loss/{member}") == [member + s for s in range(1, 6)]
     assert [rows[-1][f"ensemble/log_density{end}"] for end in ("", "_min", "_max")] == [3, 1, 6]
-    assert rows[0][tracking.THROUGHPUT] == 1e3
+    assert rows[0][keys.THROUGHPUT] == 1e3
     assert run["config"]["update"]["method"] == "ensemble"
     assert {"abc", "project", "team", "group", "name"} <= set(map(str, run.values()))
 
@@ -161,15 +163,60 @@ def test_results_and_the_dashboard_share_their_keys(tmp_path, model, monkeypatch
     table = json.loads(next(media.rglob("conformal*.json")).read_text())
     assert [line[1] for line in table["data"]] == [0.68, 0.9, 0.95, 0.99]
 
+    study = comparison(shifts=["noise"], ood=["digits"], scores=CLASSES | NUMBERS)
+    logged |= (
+        keys.last_row(None, study).keys()
+        | keys.last_row(model, study.table[:7].assign(seed=0)).keys()
+    )
     runpy.run_path(DASHBOARD)["main"](["--entity=team", "--project=project", "--dry_run"])
     lines = capsys.readouterr().out.splitlines()
     shown = {key for line in lines for key in line.split(": ")[1].split(", ")}
-    of_classes = {"accuracy", "brier", "ece", "size_90", "set_sizes"}
-    assert (
-        {key.split("/")[1] for key in shown - logged}
-        <= of_classes
-        < {key.split("/")[1] for key in shown}
-    )
+    assert shown - logged == {"pictures/set_sizes"}
+
+
+def test_a_study_has_a_run_for_each_seed_and_a_summary_with_the_same_ids_again(
+    tmp_path, model, monkeypatch
+):
+    monkeypatch.setattr("uqflax.report.page._sections", lambda *_: [])
+    report = comparison(["a"], shifts=["noise"], ood=["digits"], failed=["b"])
+    runs = [LoggedRun(f"a, seed {seed}", {"label": "a", "seed": seed}) for seed in (0, 1)]
+    scores = report.table.dropna(subset="set").assign(seed=0)
+    both = block(1)._replace(names=["0", "task 1/0", "task 1/1"])
+
+    def study(workdir, blocks):
+        with StudyLog([WandB("project")], str(workdir), "compare") as study_log:
+            for each in blocks:
+                study_log.watching(Runtime(), runs).listeners[0].block(each)
+            for run in runs:
+                study_log.end(run, model, scores)
+            study_log.summarise(report, {})
+        return {file.name for file in files(workdir)}
+
+    ids = study(tmp_path / "s", [both])
+    _, second, summary = files(tmp_path / "s")
+    run = records(second, "run")[0]
+    assert {"s", "a, seed 1"} <= set(map(str, run.values()))
+    curves, row = (record["item"] for record in records(second, "history"))
+    assert (curves["members/training_loss/1"], curves["ensemble/active"]) == (3, 2)
+    nll = scores.set_index("set").nll
+    assert (row["scores/nll"], row["shifted/noise_2/nll"]) == (nll["test"], nll["noise_2"])
+    assert row["shifted/nll"] == pytest.approx(nll[1:6].mean())
+    assert row["ood/auroc"] == row["ood/digits/auroc"] == scores.auroc.max()
+    assert (summary.parent / "files/comparison.tex").read_text() == report.files()["comparison.tex"]
+    table = json.loads(next(summary.parent.rglob("comparison*.json")).read_text())
+    assert len(table["data"]) == len(report.table) and any(summary.parent.rglob("*.html"))
+    assert not any(record.get("exit_code") for record in records(summary, "exit"))
+    assert len(ids) == 3 and study(tmp_path / "s", []) == ids
+
+
+def test_the_advice_to_sync_names_the_run_of_an_agent(tmp_path, wandb, online, monkeypatch):
+    init = wandb.init  # Under an agent, W&B ignores the id that it is given.
+    monkeypatch.setattr(wandb, "init", lambda **given: init(**given | {"id": "agents"}))
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    with pytest.raises(InputError, match="agent gives its command one run"):
+        StudyLog([WandB("project")], None, "compare")
+    with pytest.warns(UqflaxWarning, match="wandb sync --id agents .*-agents$"):
+        log("gs://bucket/run", [block(1)])
 
 
 def test_several_targets_each_have_their_keys(tmp_path, model):
@@ -193,7 +240,7 @@ def test_a_run_of_the_users_own_is_left_alone(tmp_path, wandb):
 @pytest.mark.parametrize(("has_key", "cause"), [(True, "timed out"), (False, "no API key")])
 def test_an_outage_or_no_key_logs_offline(tmp_path, wandb, online, monkeypatch, has_key, cause):
     monkeypatch.setattr(wandb, "login", lambda prompt, verify: has_key or prompt)
-    with pytest.warns(UqflaxWarning, match=f"{cause}.*wandb sync --id abc") as caught:
+    with pytest.warns(UqflaxWarning, match=f"{cause}.*wandb sync .*/offline-run-\\*$") as caught:
         log(tmp_path, map(block, [1, 2]))
     assert sum(w.category is UqflaxWarning for w in caught) == 1
     assert column(history(tmp_path), "total_step") == [1, 2]
@@ -217,15 +264,18 @@ def test_a_failure_midway_logs_everything_again_offline(tmp_path, wandb, monkeyp
 
 
 def test_an_id_that_is_locked_does_not_stop_the_fallback(tmp_path, wandb):
-    with wandb.init(id="abc", dir=tmp_path / "stuck"), pytest.warns(UqflaxWarning, match="sync"):
+    with (
+        wandb.init(id="abc", dir=tmp_path / "stuck"),
+        pytest.warns(UqflaxWarning, match="sync --id abc .*-offline$"),
+    ):
         log(tmp_path, [block(1)])
     assert column(history(tmp_path), "total_step") == [1]
 
 
 def test_a_client_that_hangs_is_left_behind(tmp_path, wandb, monkeypatch):
     released = threading.Event()
-    monkeypatch.setattr(tracking._Sender, "_open", lambda *_: released.wait() / 0)
-    monkeypatch.setattr(tracking, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(sender.Sender, "_open", lambda *_: released.wait() / 0)
+    monkeypatch.setattr(sender, "PATIENCE_SECONDS", 0.01)
     with pytest.warns(UqflaxWarning, match="does not answer"):
         log(tmp_path, map(block, [1, 2]))
     released.set()

@@ -14,14 +14,13 @@ from uqflax.diagnostics.verdict import Verdict
 from uqflax.files import PAGE
 from uqflax.report import typeset
 from uqflax.report.page import Report, render
-from uqflax.report.score_tables import plus_minus
 from uqflax.report.set_tables import MEAN_NOTE, TIED_WITHIN, cells_of, further_tables, main_table
 from uqflax.report.typeset import Cell, Column, Table
 from uqflax.tables.notation import escaped
 
 BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
 MOST_TARGETS = 20  # with tables of their own
-SCREEN_WIDTH, SCREEN_LINES = 100, 24  # the lines of scores, after which no further target is shown
+SCREEN_WIDTH, SCREEN_LINES = 100, 15  # After this many lines, no further target is shown.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,12 +52,12 @@ class ComparisonReport:
         """The main scores and the ranking, on about a screen."""
         tables: list[str] = []
         for main, *_ in self._tables:
-            if sum(each.count("\n") for each in tables) < SCREEN_LINES // 2:
+            if sum(each.count("\n") for each in tables) < SCREEN_LINES:
                 tables.append(typeset.as_text(main, SCREEN_WIDTH))
         notes = [self._caption("*", "~", len(tables), brief=True), *self._findings(brief=True)]
-        wrap = functools.partial(textwrap.fill, width=SCREEN_WIDTH, break_on_hyphens=False)
-        parts = [*tables, typeset.as_text(self._ranking, SCREEN_WIDTH), "\n".join(map(wrap, notes))]
-        return "\n" + "\n\n".join(parts)
+        wrap = textwrap.TextWrapper(SCREEN_WIDTH, break_on_hyphens=False).fill
+        words = "\n".join(wrap(typeset.spell_controls(note)) for note in notes)
+        return "\n" + "\n\n".join([*tables, typeset.as_text(self._ranking, SCREEN_WIDTH), words])
 
     @functools.cached_property
     def page(self) -> Report:
@@ -159,27 +158,24 @@ class ComparisonReport:
         if (self.table[self.table.kind != "test"].groupby("kind")["set"].nunique() > 1).any():
             sentences.append(MEAN_NOTE)
         if len(self._methods) > 1:
-            rule = f", by a paired test for the ranking NLL, and else within {TIED_WITHIN} standard"
-            rule += " errors of the paired difference, or of a bound on it"
+            rule = (
+                " (by a paired test for the NLL that ranks them, and otherwise within "
+                f"{TIED_WITHIN} standard errors of the paired difference, or of a bound on that)"
+            )
             sentences.append(f"{best}: the best. {tied}: tied with it{'' if brief else rule}.")
         if (count := len(self._by_target)) > targets:
             sentences.append(f"Of {count:,} targets, {count - targets:,} more are in the CSV file.")
         return " ".join(sentences)
 
     def _findings(self, brief: bool = False) -> list[str]:
-        """If `brief`, without the sizes of the gaps and with the verdicts that fail alone."""
-        (best, *others), found = self._methods.index, []
-        if others:
-            found.append(f"{best} has the lowest NLL.")
-        for standing, words in (TIED, "cannot be told from"), (WORSE, "did worse than"):
-            rows = self._methods[self._methods.standing == standing]
-            gaps = [f" (by {plus_minus(*gap)})" for gap in zip(rows.gap, rows.gap_se, strict=True)]
-            names = [
-                name + gap * (standing == WORSE and not brief)
-                for name, gap in zip(rows.index, gaps, strict=True)
-            ]
-            if names:
-                found[0] += f" {', '.join(names)} {words} {best}."
+        """If `brief`, the only verdicts are those that fail."""
+        standing, best = self._methods.standing, self._methods.index[0]
+        ranking = [f"{best} has the lowest NLL."] + [
+            f"{', '.join(standing.index[standing == each])} {words} {best}."
+            for each, words in {TIED: "cannot be told from", WORSE: "did worse than"}.items()
+            if (standing == each).any()
+        ]
+        found = [" ".join(ranking)] if len(standing) > 1 else []
         found += [
             f"Verdict on {name}: {verdict.status}. {verdict.sentence}"
             for name, verdict in self.verdicts.items()

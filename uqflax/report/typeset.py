@@ -14,21 +14,28 @@ GREEK += " upsilon phi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Ps
 TEX_SYMBOLS = {
     **{c: "\\" + c for c in "#$%&_{}"},
     **{c: f"{{{c}}}" for c in "[]*"},  # After a line break, they would be read as its options.
+    **{c: f"${c}$" for c in "<>|"},
     **{
         unicodedata.lookup(
             f"greek {'small' if name.islower() else 'capital'} letter {name.replace('mb', 'm')}"
         ): f"$\\{name}$"
         for name in GREEK.split()
     },
-    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
-    **{"<": "$<$", ">": "$>$", "|": "$|$", "`": r"\textasciigrave{}", '"': r'\texttt{"}'},
-    **{"-": "-{}", "±": r"$\pm$", "↑": r"$\uparrow$", "↓": r"$\downarrow$"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "`": r"\textasciigrave{}",
+    '"': r'\texttt{"}',
+    "-": "-{}",
+    "±": r"$\pm$",
+    "↑": r"$\uparrow$",
+    "↓": r"$\downarrow$",
 }
 UNKNOWN_TO_TEX = re.compile(f"[^ -~°²³µÀ-ÏÑ-Ýß-ïñ-ýÿ{re.escape(''.join(TEX_SYMBOLS))}]")
 TEX_PREAMBLE = "% Needs \\usepackage{booktabs}. With graphicx, wide tables shrink to fit the line."
 TEX_TABLE = r"""\begin{table}[htbp]
-\centering\small
-\caption{%s}
+\centering\small\setlength{\tabcolsep}{4pt}
+\caption{%s}\smallskip
 \providecommand{\resizebox}[3]{#3}
 \resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%%
 \begin{tabular}{l%s}

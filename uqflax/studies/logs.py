@@ -3,7 +3,8 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from uqflax.engine.callbacks import Block, Listener
 from uqflax.engine.hosts import is_first_host
 from uqflax.engine.loop import Runtime
+from uqflax.errors import InputError
 from uqflax.files import resolve
 from uqflax.model.model import Model
 from uqflax.model.store import new_run_id
@@ -33,6 +35,11 @@ class StudyLog(Listener):
 
     def __init__(self, listeners: Sequence[Listener], workdir: str | None, kind: str) -> None:
         """`kind`, such as "sweep", begins the name of the group where there is no `workdir`."""
+        if os.environ.get("WANDB_SWEEP_ID") and any(map(_has_groups, listeners)):
+            raise InputError(
+                f"A W&B agent gives its command one run, but {kind} logs many. "
+                "Have the agent run fit, or leave out wandb_project."
+            )
         self._listeners, self._workdir = listeners if is_first_host() else [], workdir
         self._study = str(resolve(workdir)) if workdir else f"{kind}-{new_run_id()[:8]}"
         self._group = resolve(workdir).name if workdir else self._study
@@ -91,7 +98,7 @@ class StudyLog(Listener):
             for block in blocks:
                 listener.block(block)
         for listener in [*live, *waiting]:
-            if scores is not None and hasattr(listener, "results"):
+            if model is not None and scores is not None and hasattr(listener, "results"):
                 listener.results(scores)
             listener.finish(model)
 
@@ -103,7 +110,7 @@ class StudyLog(Listener):
                 listener.results(report)
                 listener.finish(None)
 
-    def _start(self, run: LoggedRun, listeners: Any) -> list[Listener]:
+    def _start(self, run: LoggedRun, listeners: Iterable[Listener]) -> list[Listener]:
         for listener in (started := list(listeners)):
             listener.start(self._id_of(run), run.config, self._workdir)
         return started
