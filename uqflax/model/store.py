@@ -5,12 +5,13 @@ Equal provenance means the same run. A different run is replaced only with `over
 """
 
 import contextlib
+import functools
 import json
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from uqflax.engine.callbacks import Listener, LocalLog
 from uqflax.engine.checkpoints import Checkpoints
@@ -32,6 +33,7 @@ from uqflax.model.run_files import (
     UNFINISHED,
     Run,
     RunDirectory,
+    digest_of,
     read_run,
     write_run,
 )
@@ -42,6 +44,7 @@ Result = dict[str, Any]  # the JSON values that a study keeps of one cell
 TOO_LONG_TO_QUOTE = ("data", "test data", "columns", "start")  # parts of a provenance
 OTHER_OUTPUTS = "its network has the same name, but gave other outputs"
 ADVICE = "Choose another --workdir, or pass --overwrite."
+BATCHES, BATCH = "batches", "batch.json"  # A study's unfinished batches, and the record in each.
 
 
 class Saving(Options):
@@ -83,7 +86,8 @@ class Store:
     """A locked work directory. All hosts call each method together.
 
     A fit asks whether it `holds` the run already, and otherwise works inside `training`. A study
-    works inside `study`: it `keep`s a result for each cell, then fits the one of `set_winner`.
+    trains each `batch` with checkpoints. A sweep does so inside `study`: it `keep`s a result for
+    each cell, then fits the one of `set_winner`.
     """
 
     def __init__(self, path: StrPath, overwrite: bool, checkpoint_every: float):
@@ -95,17 +99,20 @@ class Store:
         self._earlier_winners: set[str] = set()
         self._table: str | None = None
 
-    @staticmethod
+    @classmethod
     @contextlib.contextmanager
     def open(
-        path: StrPath, overwrite: bool, checkpoint_every: float = Saving.checkpoint_every
-    ) -> Iterator["Store"]:
+        cls, path: StrPath, overwrite: bool, checkpoint_every: float = Saving.checkpoint_every
+    ) -> Iterator[Self]:
         """Lock the directory. Among several hosts, the first holds the lock."""
-        store = Store(path, overwrite, checkpoint_every)
-        store._directory.holds_run()  # A directory that is refused gets no lock file.
+        store = cls(path, overwrite, checkpoint_every)
+        store._check_directory()  # One that is refused gets no lock file.
         with contextlib.ExitStack() as stack:
             write_once(lambda: stack.enter_context(store._directory.locked()))
             yield store
+
+    def _check_directory(self) -> None:
+        self._directory.holds_run()
 
     # Finished runs
 
@@ -200,9 +207,9 @@ class Store:
             if stopped is not None:
                 raise self._different("unfinished run", OTHER_OUTPUTS)
         if finished is not None:
-            raise self._different("run", _changes(finished, identity.provenance))
+            raise self._different("run", changes_between(finished, identity.provenance))
         if stopped is not None:
-            raise self._different("unfinished run", _changes(stopped, identity.provenance))
+            raise self._different("unfinished run", changes_between(stopped, identity.provenance))
         return False
 
     def _record_fit(self, record: dict[str, Any], log_name: str, is_resumed: bool) -> None:
@@ -227,6 +234,62 @@ class Store:
         write_run(directory, run, files, removed)
 
     # Studies
+
+    def stopped_batches(self) -> list[list[str]]:
+        """The keys of each batch that has begun and not ended, in their order."""
+        directory, records = self._directory, []
+        if BATCHES in directory.pointer().entries and (directory.path / BATCHES).exists():
+            names = sorted(folder.name for folder in (directory.path / BATCHES).iterdir())
+            records = [directory.read_json(f"{BATCHES}/{name}/{BATCH}") for name in names]
+        barrier()  # Every host has looked before anything changes.
+        return [record["keys"] for record in records if "keys" in record]
+
+    @contextlib.contextmanager
+    def batch(
+        self, keys: Sequence[str], first: Identity, begin: Callable[[], None] = lambda: None
+    ) -> Iterator[Checkpoints | None]:
+        """Checkpoints for fits that share a program. Keep their results before this block ends.
+
+        Each key stands for all that decides one fit, and only the same keys in the same order
+        resume a batch. `first` is any of the fits. `begin` is called as the first block runs.
+        """
+        directory = self._directory
+        name = f"{BATCHES}/{digest_of([json.dumps(list(keys)).encode()])[:16]}"
+        directory.check_unused([BATCHES])
+        saved = directory.read_json(f"{name}/{BATCH}")
+        barrier()
+        is_resumed = bool(saved) and first.starts_as_before(saved["outputs"])
+        if saved and not is_resumed and not self.overwrite:
+            raise self._different("unfinished study", OTHER_OUTPUTS)
+        record = saved if is_resumed else {"keys": list(keys), "outputs": first.first_outputs()}
+
+        def discard() -> None:
+            if (directory.path / name).exists():
+                (directory.path / name / BATCH).unlink(missing_ok=True)  # so it is never half there
+                (directory.path / name).rmtree(missing_ok=True)
+
+        def start_afresh() -> None:
+            discard()
+            directory.record(BATCHES)
+            write(directory.path / name / BATCH, json.dumps(record))
+
+        def finish() -> None:
+            discard()
+            if not (folder := directory.path / BATCHES).exists() or not any(folder.iterdir()):
+                directory.remove(BATCHES)
+
+        @functools.cache
+        def begin_once() -> None:
+            begin()
+            if not is_resumed:
+                write_once(start_afresh)
+
+        every = self.checkpoint_every
+        with contextlib.closing(
+            Checkpoints(directory.path / name, every, is_resumed, begin_once)
+        ) as checkpoints:
+            yield checkpoints
+        write_once(finish)
 
     def cell_provenances(self) -> dict[str, Provenance]:
         """Those of the finished cells that a study may reuse, by key."""
@@ -325,6 +388,15 @@ class NoStore(Store):
     def training(self, identity: Identity) -> Iterator[Progress]:
         yield Progress(new_run_id(), None, [], lambda make_run: None)
 
+    def stopped_batches(self) -> list[list[str]]:
+        return []
+
+    @contextlib.contextmanager
+    def batch(
+        self, keys: Sequence[str], first: Identity, begin: Callable[[], None] = lambda: None
+    ) -> Iterator[None]:
+        yield None
+
     def cell_provenances(self) -> dict[str, Provenance]:
         return {}
 
@@ -351,7 +423,7 @@ def _same_training(first: Provenance, second: Provenance) -> bool:
     return first | ignored == second | ignored
 
 
-def _changes(saved: Provenance, wanted: Provenance) -> str:
+def changes_between(saved: Provenance, wanted: Provenance) -> str:
     """The first few differences, in words."""
     saved, wanted = (ADDED | p if began_in_format_1(p) else p for p in (saved, wanted))
     changes = [
