@@ -84,17 +84,21 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
             "error-free value. Their intervals are too narrow for measurements."
         )
         warn([message])
-    p = model.predict(x, errors=errors, passes=passes)
+    inputs, errors = model.schema.read_inputs(x, errors)
+    warn(model.predictor.scale_notes(inputs))
+    predictor = model.predictor if passes is None else model.predictor.with_passes(passes)
+    uncalibrated, flags = predictor.predict_and_flag(inputs, errors)
+    p = model.calibration.apply(uncalibrated)
     # The guarantee is for the draws that were calibrated, not for another number of passes.
     calibrated = None if passes else p
-    conformal = model.calibration.conformal(model.inputs(x), errors, calibrated)
+    conformal = model.calibration.conformal(inputs, errors, calibrated)
     if isinstance(p, ClassPredictive):
         sets = conformal.sets_with_warning(coverage).reshape(-1, len(p.classes))
         columns = _classification_columns(p.flat, sets, model)
     else:
         lower, upper = conformal.interval(coverage)
         columns = _regression_columns(p.flat, lower, upper, model)
-    columns["extrapolating"] = model.extrapolating(x).repeat(math.prod(p.positions))
+    columns["extrapolating"] = flags.is_extrapolating.repeat(math.prod(p.positions))
     if taken := [name for name in columns if name in given]:
         raise InputError(f"The data already has a column {taken[0]!r}. Rename or remove it.")
     return pd.concat([given, pd.DataFrame(columns)], axis=1)

@@ -1,4 +1,4 @@
-"""Which inputs lie far from the training rows."""
+"""Which inputs lie far from the training rows, by their own values or by a network's features."""
 
 from collections.abc import Iterator
 from statistics import median
@@ -18,6 +18,7 @@ GAP_NEIGHBOURS = 16  # distinct values on each side, which say how many rows a g
 LEAST_GAP_ROWS, LEAST_GAP_STEPS, LEAST_GAP_SHARE = 25, 4, 0.03  # The last is of the input's range.
 ROWS_PER_GAP = 200  # A new row falls in each gap about as often as on one training row.
 DIMMEST = 0.25  # of the contrast that all but 1% of training rows have
+LEAST_RADIUS = 1e-3  # of the features' length. Nearer than that, two rows differ by rounding.
 
 
 class Territory(NamedTuple):
@@ -30,6 +31,8 @@ class Territory(NamedTuple):
     margin: np.ndarray  # how far past those a row may lie, in units of the range
     gaps: np.ndarray | None = None  # (gaps, 3) an input, and the ends of a stretch that it avoids
     least_contrast: np.ndarray | None = None  # (channels,) of an image or a sequence
+    features: np.ndarray | None = None  # (rows, features) a network's, for some training rows
+    feature_radius: np.ndarray | None = None  # the unit of distances from those
 
     @classmethod
     def from_sample(
@@ -52,26 +55,46 @@ class Territory(NamedTuple):
         rows = np.array(list({row.tobytes(): i for i, row in enumerate(sample)}.values()))
         distinct, groups = sample[rows], rows if groups is None else groups[rows]
         reference = distinct[:REFERENCE_ROWS]
-        radius = np.quantile(_spacings(distinct, groups), 1 - FALSE_ALARMS, method="weibull")
+        radius = all_but_few(_spacings(distinct, groups))
         gaps = _gaps(distinct, groups) if find_gaps else None
         contrast = None if channels is None else _least_contrast(reference, channels)
         return cls(reference, np.asarray(radius), low, high, _margin(distinct), gaps, contrast)
+
+    def with_features(self, features: np.ndarray, groups: np.ndarray) -> Self:
+        """With a network's (rows, features) for some training rows, and their (rows,) `groups`.
+
+        All but 1% of those rows lie within the radius of a row of another group. The network was
+        trained on them, so new rows lie further out, and held-out ones should set it afresh.
+        """
+        features, rows = _shortened(features).astype(np.float32), slice(REFERENCE_ROWS)
+        groups = groups if np.ptp(groups) else np.arange(len(features))
+        spacings = _distance(features[rows], features, 1, groups[rows, None] == groups)
+        least = LEAST_RADIUS * (np.linalg.norm(features, axis=1).mean() or 1)
+        radius = np.asarray(max(all_but_few(np.nan_to_num(spacings, posinf=0)), least))
+        return self._replace(features=features, feature_radius=radius)
+
+    def feature_distance(self, features: np.ndarray) -> np.ndarray:
+        """(rows,) the distance of a network's (rows, features) to the nearest known, in radii."""
+        assert self.features is not None
+        distance = _distance(_shortened(features), self.features, 1) / self.feature_radius
+        return np.where(np.isfinite(features).all(axis=1), distance, np.inf)
 
     def distance(self, x: np.ndarray) -> np.ndarray:
         """(rows,) the distance of (rows, inputs) to their fifth neighbour, in radii."""
         return _distance(x, self.reference, NEIGHBOURS) / (self.radius + 1e-6)
 
-    def is_outside(self, x: np.ndarray) -> np.ndarray:
+    def is_outside(self, x: np.ndarray, distance: np.ndarray | None = None) -> np.ndarray:
         """(rows,) True for rows that are far from their neighbours, well out of range, or in a gap.
 
         Among many columns, one odd value hardly moves the distance; the other tests catch that.
+        Give the rows' `distance` if it is known.
         """
         is_outside = _is_beyond(x, self.low, self.high, self.margin) | self._is_faint(x)
         if self.gaps is not None:
             columns, starts, ends = self.gaps.T
             values = x[:, columns.astype(int)]
             is_outside |= ((starts < values) & (values < ends)).any(axis=-1)
-        return is_outside | (self.distance(x) > 1)
+        return is_outside | ((self.distance(x) if distance is None else distance) > 1)
 
     def channel_range(self) -> np.ndarray:
         """(2, channels) the least and the greatest training value of images or sequences."""
@@ -97,6 +120,21 @@ class Territory(NamedTuple):
         if is_blank.any() and not _contrast(self.reference, channels).any(axis=1).all():
             return is_faint & ~is_blank  # Some training rows are blank too.
         return is_faint
+
+
+def all_but_few(distances: np.ndarray) -> float:
+    """The distance that 1% of new rows would exceed; the greatest, of under 100 rows."""
+    return float(np.quantile(distances, 1 - FALSE_ALARMS, method="weibull"))
+
+
+def _shortened(features: np.ndarray) -> np.ndarray:
+    """(rows, features) with each row scaled to the square root of its length.
+
+    Unfamiliar rows may excite a network more or less than familiar ones. Plain distances miss the
+    short rows, and the angles of Sun et al. (2022) miss the long ones.
+    """
+    features = np.where(np.isfinite(features), features, 0).astype(float)
+    return features / (np.linalg.norm(features, axis=1, keepdims=True) ** 0.5 + 1e-30)
 
 
 def _is_beyond(x: np.ndarray, low: np.ndarray, high: np.ndarray, margin: np.ndarray) -> np.ndarray:
@@ -221,6 +259,8 @@ def _distance(
         less_row_norm = np.column_stack([rows, np.ones(len(rows))]) @ lifted
         if skip is not None:
             less_row_norm[skip[part]] = np.inf
-        less_row_norm.partition(nth, axis=-1)
-        squared[part] = less_row_norm[:, nth] + (rows**2).sum(axis=-1)
+        if nth:
+            less_row_norm.partition(nth, axis=-1)
+        nearest = less_row_norm[:, nth] if nth else less_row_norm.min(axis=-1)
+        squared[part] = nearest + (rows**2).sum(axis=-1)
     return np.sqrt(np.maximum(squared, 0))

@@ -21,8 +21,9 @@ from uqflax.factories import Factory
 from uqflax.likelihoods import Likelihood
 from uqflax.likelihoods.likelihood import MIN_SCALE, Floored
 from uqflax.model.config import Config, Scaling
-from uqflax.model.predictor import Predictor, territory_of
+from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import ROWS, TOLERANCE
+from uqflax.model.territory import territory_of, with_features
 from uqflax.model.train import check_targets, stacked_weights
 from uqflax.networks.template import call_module, set_mode
 from uqflax.tables.containers import as_array, column_names
@@ -171,13 +172,16 @@ class Members(NamedTuple):
         )
         rows = split.calibration if len(split.calibration) else split.test
         clusters = split.dependence.clusters(rows)
-        return predictor.replace(
+        predictor = predictor.replace(
             config=config,
             split=split,
             row_hashes=data.row_hashes,
             territory=territory_of(data, rows, predictor.x_scaler, True, clusters),
             notes=(*data.notes, *split.dependence.notes),
         )
+        # The networks never saw these rows, so their own spacing is the threshold.
+        known = Split(rows, NO_ROWS, NO_ROWS, dependence=split.dependence)
+        return with_features([predictor], data, known)[0]
 
     def _classes(self, outputs: np.ndarray, y: Any) -> tuple:
         width = outputs.shape[-1]

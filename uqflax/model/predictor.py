@@ -13,10 +13,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, as_matrix, num_rows, take_rows
-from uqflax.data.scaling import Scaler, nan_outside, row_chunks
+from uqflax.data.scaling import Scaler, row_chunks
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
-from uqflax.diagnostics.extrapolation import THRESHOLD_ROWS, Territory
+from uqflax.diagnostics.extrapolation import Territory
 from uqflax.engine.feed import fill_missing
 from uqflax.engine.hosts import fetch
 from uqflax.engine.mesh import (
@@ -34,12 +34,14 @@ from uqflax.engine.task import Recipe
 from uqflax.methods import Draws, Method
 from uqflax.methods.method import CPU_ROW_PASSES
 from uqflax.model.config import Config
-from uqflax.networks import Architecture
+from uqflax.networks import Architecture, Weights
+from uqflax.networks.features import features_of
 from uqflax.predictive import Outputs, Predictive, from_outputs, in_chunks, padded
+from uqflax.predictive.distribution import HELD_VALUES
 
 CPU_VALUES = 1 << 23  # the activations of one draw in a call, on each core
+FEATURE_VALUES = 1 << 23  # that are measured at once
 SCALE_ROWS = 32  # enough to tell whether most rows are in other units
-MOST_SDS = 2000  # Further out, float32 cannot tell the distances between rows.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -91,17 +93,8 @@ class Predictor:
         Draws that are too large for one device are sharded over those of all hosts, which must
         then make the same call.
         """
-        schema = self.schema
-        return from_outputs(
-            self.recipe.likelihood,
-            self._outputs_in_chunks(x, self.default_key if key is None else key),
-            self.y_scaler,
-            names=schema.targets,
-            is_flat=schema.is_flat,
-            classes=schema.classes,
-            numbered=schema.numbered,
-            errors=errors,
-        )
+        outputs = self._outputs_in_chunks(x, self.default_key if key is None else key)
+        return self._predictive(outputs, errors)
 
     def predict_rows(self, data: Dataset, rows: np.ndarray) -> Predictive:
         """`predict` for some rows of a data set, with their known errors."""
@@ -111,10 +104,43 @@ class Predictor:
         self, x: Inputs, errors: np.ndarray | None = None
     ) -> tuple[Predictive, "Flags"]:
         """`predict` and `flags`, with one pass through the network for both."""
-        return self.predict(x, errors), self.flags(x)
+        draws, _, *of_row = self._outputs_of_one_row.shape
+        features = self.territory.features
+        values = num_rows(x) * (draws * math.prod(of_row) + values_per_row(features))
+        if features is None or self._plan.groups or values > HELD_VALUES:
+            return self.predict(x, errors), self.flags(x)
+        outputs, (features,) = self._run(_both, None, x, self.default_key)
+        return self._predictive(self._with_offsets(outputs), errors), self.flags(x, features)
 
-    def flags(self, x: Inputs) -> "Flags":
-        return Flags(self.distance(x), self.is_extrapolating(x))
+    def flags(self, x: Inputs, features: np.ndarray | None = None) -> "Flags":
+        """For a table, by its values, and otherwise by its `features`, which may be given."""
+        territory, rows = self.territory, num_rows(x)
+        if territory.features is not None:
+            chunks = row_chunks(rows, territory.features.shape[1], FEATURE_VALUES)
+            found = (
+                self.features(take_rows(x, part)) if features is None else features[part]
+                for part in chunks
+            )
+            by_features = np.concatenate(list(map(territory.feature_distance, found)))
+            if self.x_scaler is None:  # Distances between token ids mean nothing.
+                return Flags(by_features, by_features > 1)
+
+        def by_values(part: slice) -> tuple[np.ndarray, np.ndarray]:
+            values = self.standardised(take_rows(x, part))
+            distance = territory.distance(values)
+            if territory.features is None:
+                return distance, territory.is_outside(values, distance)
+            # A network is blind to some changes, so the pixels count too, for half as much.
+            distance = by_features[part] * distance**0.5
+            return distance, (distance > 1) | territory.is_off_scale(values)
+
+        parts = map(by_values, row_chunks(rows, values_per_row(x)))
+        return Flags(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def features(self, x: Inputs) -> np.ndarray:
+        """(rows, features) what the last layer of the first draw's network reads."""
+        first = slice(1) if self._plan.groups else None
+        return self._run(_features, first, x, self.default_key)[0]
 
     def outputs(self, network_inputs: Inputs, key: jax.Array) -> jax.Array:
         """(draws, rows, width) outputs or logits, in pure JAX."""
@@ -126,14 +152,14 @@ class Predictor:
 
     def distance(self, x: Inputs) -> np.ndarray:
         """(rows,) how far the inputs are from the training rows; above 1 is extrapolating."""
-        return self._ask_territory(self.territory.distance, x)
+        return self.flags(x).distance
 
     def is_extrapolating(self, x: Inputs) -> np.ndarray:
-        return self._ask_territory(self.territory.is_outside, x)
+        return self.flags(x).is_extrapolating
 
     def standardised(self, x: Inputs) -> np.ndarray:
         """(rows, values) the inputs as the territory measures them."""
-        return _standardised(self.x_scaler, x)
+        return standardised(self.x_scaler, x)
 
     def scale_notes(self, x: Inputs) -> list[str]:
         """A warning if most of these images or sequences seem to be in other units."""
@@ -158,37 +184,51 @@ class Predictor:
             "given."
         ]
 
-    def _ask_territory(self, question: Callable, x: Inputs) -> np.ndarray:
-        chunks = row_chunks(num_rows(x), _values_per_row(x))
-        return np.concatenate([question(self.standardised(take_rows(x, rows))) for rows in chunks])
+    def _predictive(self, outputs: Outputs | np.ndarray, errors: np.ndarray | None) -> Predictive:
+        schema = self.schema
+        return from_outputs(
+            self.recipe.likelihood,
+            outputs,
+            self.y_scaler,
+            names=schema.targets,
+            is_flat=schema.is_flat,
+            classes=schema.classes,
+            numbered=schema.numbered,
+            errors=errors,
+        )
 
     def _outputs_in_chunks(self, x: Inputs, key: jax.Array) -> Outputs:
-        architecture, (mesh, groups, most_rows) = self.recipe.architecture, self._plan
         draws, _, *of_row = self._outputs_of_one_row.shape
+
+        def compute(rows: slice) -> np.ndarray:
+            wanted = take_rows(x, rows)
+            if not (groups := self._plan.groups):
+                return self._with_offsets(self._run(_outputs, None, wanted, key))
+            parts = [self._run(_outputs, group, wanted, key) for group in groups]
+            return self._with_offsets(np.concatenate(parts))
+
+        return Outputs.computed((draws, num_rows(x), *of_row), compute)
+
+    def _run(self, function: Callable, group: slice | None, x: Inputs, key: jax.Array) -> Any:
+        """A function like `_outputs`, by chunks of rows, for a group of draws or for all."""
+        architecture, (mesh, _, most_rows) = self.recipe.architecture, self._plan
         convert = architecture.cast_inputs if self.x_scaler is None else self.x_scaler.to_float32
         places = len(mesh.devices)
         if MODEL_AXIS in mesh.shape:
             key = jax.random.wrap_key_data(share(fetch(jax.random.key_data(key)), mesh))
 
-        def of_draws(arrays: dict, wanted: Inputs) -> np.ndarray:
-            def of_chunk(part: slice, size: int) -> Any:
-                size = -(-size // places) * places
-                chunk = jax.tree.map(lambda a: padded(a, size), convert(take_rows(wanted, part)))
-                return _over_devices(mesh)(self._recipe_on_devices, arrays, chunk, key)
+        def of_chunk(part: slice, size: int) -> Any:
+            size = -(-size // places) * places
+            chunk = jax.tree.map(lambda a: padded(a, size), convert(take_rows(x, part)))
+            return _over_devices(function, mesh)(self._recipe_on_devices, arrays, chunk, key)
 
-            return in_chunks(of_chunk, num_rows(wanted), places * most_rows, axis=1)
-
-        def compute(rows: slice) -> np.ndarray:
-            wanted = take_rows(x, rows)
-            # The caller may be in a float64 scope on the CPU, and the network must not follow it.
-            with jax.enable_x64(architecture.needs_x64), jax.default_device(None):
-                if not groups:
-                    return self._with_offsets(of_draws(self._draws_on_devices, wanted))
-                weights = self.draws.weights._asdict()
-                parts = [of_draws(self._put(take_rows(weights, g)), wanted) for g in groups]
-                return self._with_offsets(np.concatenate(parts))
-
-        return Outputs.computed((draws, num_rows(x), *of_row), compute)
+        # The caller may be in a float64 scope on the CPU, and the network must not follow it.
+        with jax.enable_x64(architecture.needs_x64), jax.default_device(None):
+            if group is None:
+                arrays = self._draws_on_devices
+            else:
+                arrays = self._put(take_rows(self.draws.weights._asdict(), group))
+            return in_chunks(of_chunk, num_rows(x), places * most_rows, axis=1)
 
     def _with_offsets(self, outputs: Any) -> Any:
         return outputs if self.logit_offsets is None else outputs + self.logit_offsets
@@ -263,57 +303,46 @@ class Frozen:
         return cls.copies.setdefault(key, copy)
 
 
-def territory_of(
-    data: Dataset, rows: np.ndarray, x_scaler: Scaler | None, robust: bool, groups: np.ndarray
-) -> Territory:
-    """Where these shuffled rows lie. Unless `robust`, it knows only their distances and range.
-
-    (rows,) `groups` count from 0, and are equal for rows that go together.
-    """
-    bounds = None
-    if x_scaler is not None and x_scaler.limits is not None and (outliers := data.outliers):
-        # Outliers that mean something are part of it.
-        reach = x_scaler.shift + np.outer([-1, 1], MOST_SDS * x_scaler.scale)
-        bounds = np.where(outliers.is_real, reach, outliers.bounds())
-
-    def standardised(chosen: np.ndarray) -> np.ndarray:
-        return _standardised(x_scaler, nan_outside(data.inputs_of(chosen), bounds))
-
-    width, in_order = _values_per_row(data.x), np.sort(rows)
-    low, high = np.full(width, np.inf), np.full(width, -np.inf)
-    for part in row_chunks(len(rows), width):
-        chunk = standardised(in_order[part])
-        low, high = np.minimum(low, chunk.min(axis=0)), np.maximum(high, chunk.max(axis=0))
-    if robust and groups.max() + 1 < len(rows):  # The rows of a group are adjacent.
-        order = np.random.default_rng(0).permutation(len(rows))
-        rows, groups = rows[order], groups[order]
-    axes = data.x.ndim if robust and x_scaler is not None else 0
-    return Territory.from_sample(
-        standardised(rows[:THRESHOLD_ROWS]),
-        low,
-        high,
-        groups=groups if robust else None,
-        find_gaps=axes == 2,
-        channels=data.x.shape[-1] if axes > 2 else None,
-    )
-
-
-def _standardised(x_scaler: Scaler | None, x: Inputs) -> np.ndarray:
+def standardised(x_scaler: Scaler | None, x: Inputs) -> np.ndarray:
+    """(rows, values) as a territory measures them."""
     if x_scaler is None:
         return as_matrix(x).astype(np.float32)
     return as_matrix(np.nan_to_num(x_scaler.for_distances(x)))
 
 
-def _values_per_row(x: Inputs) -> int:
+def values_per_row(x: Inputs) -> int:
     return sum(array[:1].size for array in jax.tree.leaves(x))
+
+
+def _filled(x: Inputs) -> Inputs:
+    return jax.tree.map(lambda a: fill_missing(a) if a.dtype == np.float32 else a, x)
 
 
 @jax.jit
 def _outputs(recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
     with jax.default_matmul_precision("highest"):
-        x = jax.tree.map(lambda a: fill_missing(a) if a.dtype == np.float32 else a, x)
-        outputs = recipe.method.outputs(recipe, arrays, x, key)
+        outputs = recipe.method.outputs(recipe, arrays, _filled(x), key)
         return recipe.likelihood.for_prediction(outputs, recipe.targets)
+
+
+@jax.jit
+def _features(recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
+    """(1, rows, features), to have its rows where `_outputs` does."""
+
+    def network(x: Inputs) -> jax.Array:
+        if not type(recipe.method).outputs.__module__.startswith("uqflax."):
+            # Its draws need not be weights.
+            return recipe.method.outputs(recipe, arrays, x, key)[0]
+        weights = take_rows(Weights.from_arrays(arrays), 0)
+        return recipe.method.apply(recipe, weights, x, key, "predict")[0]
+
+    with jax.default_matmul_precision("highest"):
+        return features_of(network, _filled(x))[None]
+
+
+def _both(*arguments: Any) -> tuple[jax.Array, jax.Array]:
+    """In one program, where the compiler merges what they share, such as a frozen trunk."""
+    return _outputs(*arguments), _features(*arguments)
 
 
 @jax.jit
@@ -322,18 +351,17 @@ def _prediction_key(seed: jax.Array) -> jax.Array:
 
 
 @functools.cache
-def _over_devices(mesh: Mesh) -> Callable:
-    """`_outputs`, with the rows split along the mesh's first axis."""
+def _over_devices(function: Callable, mesh: Mesh) -> Callable:
+    """A function like `_outputs`, with the rows split along the mesh's first axis."""
     replicated = PartitionSpec()
-    if (
-        MODEL_AXIS in mesh.shape
-    ):  # The compiler follows the weights, and every host gets the result.
+    if MODEL_AXIS in mesh.shape:
+        # The compiler follows the weights, and every host gets the result.
         whole = NamedSharding(mesh, replicated)
-        jitted = jax.jit(_outputs, out_shardings=whole, compiler_options=compiler_options())
+        jitted = jax.jit(function, out_shardings=whole, compiler_options=compiler_options())
         rows = PartitionSpec(DATA_AXIS)
         return lambda recipe, arrays, x, key: jitted(recipe, arrays, put(x, mesh, rows), key)
     by_rows = jax.shard_map(
-        _outputs,
+        function,
         mesh=mesh,
         in_specs=(replicated, replicated, PartitionSpec(AXIS), replicated),
         out_specs=PartitionSpec(None, AXIS),

@@ -19,8 +19,9 @@ from uqflax.errors import FitError, InputError
 from uqflax.likelihoods import Likelihood
 from uqflax.methods import Draws, fit_tasks
 from uqflax.model.config import Config
-from uqflax.model.predictor import Predictor, territory_of
+from uqflax.model.predictor import Predictor
 from uqflax.model.remedies import ruled_out_by
+from uqflax.model.territory import territory_of, with_features
 from uqflax.networks.architecture import Architecture, Arrays, Weights
 from uqflax.networks.start import Start, read_start
 from uqflax.tables.names import find_columns, listing
@@ -172,7 +173,7 @@ def _predictor(
             hardware=runtime.hardware,
         )
 
-    predictor, *cross_fitted = map(predictor_for, tasks, fitted)
+    predictor, *cross_fitted = with_features(list(map(predictor_for, tasks, fitted)), data, split)
     notes = *split.dependence.notes, *_scaling_notes(predictor, data), *predictor.draws.notes
     return predictor.replace(
         cross_fitted=tuple(cross_fitted),

@@ -1,0 +1,103 @@
+"""The flag on inputs that are no table."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from flax import nnx
+
+import uqflax as uq
+from tests import small
+from uqflax.cli.main import main
+
+
+class Reader(nnx.Module):
+    def __init__(self, inputs, outputs, rngs):
+        self.embed, self.dropout = nnx.Embed(40, 8, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
+        self.head = nnx.Linear(8, outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(self.dropout(self.embed(x["ids"]).mean(axis=1)))
+
+
+def sentences(rows, seed, topics=(0, 2)):
+    """Each topic has every fourth word, so an unseen topic's ids lie among the known ones."""
+    rng = np.random.default_rng(seed)
+    y = rng.choice(topics, rows)
+    return {"ids": (4 * rng.integers(10, size=(rows, 12)) + y[:, None]).astype(np.int32)}, y
+
+
+FRESH, UNSEEN = sentences(2000, 1)[0], sentences(2000, 2, topics=(1, 3))[0]
+
+
+def fit(rows=1500, **changes):
+    return small.fit(*sentences(rows, 0), network=Reader, task="classification", **changes)
+
+
+def assert_flags_the_unseen(model, most=0.025):
+    assert model.extrapolating(FRESH).mean() < most
+    assert model.extrapolating(UNSEEN).mean() > 0.9
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit()
+
+
+def test_unseen_words_are_flagged_and_fresh_rows_seldom(model):
+    assert_flags_the_unseen(model)
+    held_out = {"ids": sentences(1500, 0)[0]["ids"][model.rows.calibration]}
+    assert model.extrapolating(held_out).sum() == len(model.rows.calibration) // 100
+
+
+def test_the_features_are_those_of_the_first_network(model):
+    expected = model.networks()[0].embed(FRESH["ids"]).mean(axis=1)
+    np.testing.assert_allclose(model.predictor.features(FRESH), expected, atol=1e-5)
+
+
+def test_one_pass_gives_what_two_do(model):
+    p, flags = model.predictor.predict_and_flag(UNSEEN)
+    np.testing.assert_allclose(p.probs, model.predictor.predict(UNSEEN).probs, atol=1e-6)
+    np.testing.assert_allclose(flags.distance, model.predictor.flags(UNSEEN).distance, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_saved_model_flags_alike(model, tmp_path):
+    model.save(tmp_path / "run")
+    ids = np.vstack([FRESH["ids"][:200], UNSEEN["ids"][:200]])
+    np.savez(tmp_path / "new.npz", ids=ids)
+    flags = [f"--workdir={tmp_path}/run", f"--data={tmp_path}/new.npz", "--trust_code"]
+    assert main(["predict", *flags, f"--output={tmp_path}/p.csv"]) == 0
+    written = pd.read_csv(tmp_path / "p.csv").extrapolating
+    assert written.tolist() == model.extrapolating({"ids": ids}).tolist() and written.any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "method",
+    [
+        "ensemble(members=2, prior_function=1)",
+        "bootstrap(members=2)",
+        "dropout(passes=4)",
+        "laplace(draws=4)",
+        "sngp(draws=4, random_features=64)",
+        "swag(draws=4)",
+        "variational(draws=4)",
+    ],
+)
+def test_every_method_has_the_flag(method):
+    assert_flags_the_unseen(fit(method=method))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("splits", [{"folds": 3}, {"calibration_fraction": 0.0}])
+def test_a_fit_with_no_calibration_split_has_a_threshold(splits):
+    assert_flags_the_unseen(fit(400, splits=uq.Splits(**splits)), most=0.04)
+
+
+@pytest.mark.slow
+def test_networks_from_elsewhere_have_the_flag(model):
+    x, y = sentences(600, 3)
+    external = uq.Model.from_networks(
+        model.networks(), x, y, likelihood="categorical", classes=[0, 2]
+    )
+    assert_flags_the_unseen(external, most=0.04)

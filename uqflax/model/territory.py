@@ -1,0 +1,86 @@
+"""Where a fit's training rows lie: by their values, and by the trained network's features."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from uqflax.data.dataset import Dataset
+from uqflax.data.scaling import Scaler, nan_outside, row_chunks
+from uqflax.data.splits import Split
+from uqflax.diagnostics.extrapolation import FALSE_ALARMS, THRESHOLD_ROWS, Territory, all_but_few
+from uqflax.model.predictor import Predictor, standardised, values_per_row
+
+MOST_SDS = 2000  # Further out, float32 cannot tell the distances between rows.
+FEATURE_ROWS = 4096
+LEAST_FACTOR = 0.5  # on the training rows' radius, as where held-out rows repeat them
+
+
+def territory_of(
+    data: Dataset, rows: np.ndarray, x_scaler: Scaler | None, robust: bool, groups: np.ndarray
+) -> Territory:
+    """Where these shuffled rows lie. Unless `robust`, it knows only their distances and range.
+
+    (rows,) `groups` count from 0, and are equal for rows that go together.
+    """
+    bounds = None
+    if x_scaler is not None and x_scaler.limits is not None and (outliers := data.outliers):
+        # Outliers that mean something are part of it.
+        reach = x_scaler.shift + np.outer([-1, 1], MOST_SDS * x_scaler.scale)
+        bounds = np.where(outliers.is_real, reach, outliers.bounds())
+
+    def values_of(chosen: np.ndarray) -> np.ndarray:
+        return standardised(x_scaler, nan_outside(data.inputs_of(chosen), bounds))
+
+    width, in_order = values_per_row(data.x), np.sort(rows)
+    low, high = np.full(width, np.inf), np.full(width, -np.inf)
+    for part in row_chunks(len(rows), width):
+        chunk = values_of(in_order[part])
+        low, high = np.minimum(low, chunk.min(axis=0)), np.maximum(high, chunk.max(axis=0))
+    if robust and groups.max() + 1 < len(rows):  # The rows of a group are adjacent.
+        order = np.random.default_rng(0).permutation(len(rows))
+        rows, groups = rows[order], groups[order]
+    axes = data.x.ndim if robust and x_scaler is not None else 0
+    return Territory.from_sample(
+        values_of(rows[:THRESHOLD_ROWS]),
+        low,
+        high,
+        groups=groups if robust else None,
+        find_gaps=axes == 2,
+        channels=data.x.shape[-1] if axes > 2 else None,
+    )
+
+
+def with_features(predictors: Sequence[Predictor], data: Dataset, split: Split) -> list[Predictor]:
+    """One for each of `split.training_sets`, flagging by the network's features unless on a table.
+
+    Held-out rows set the threshold. With folds, each fold's own predictor measures them.
+    """
+    if not data.schema.is_raw and data.x.ndim == 2:
+        return list(predictors)
+
+    def sample(rows: np.ndarray, most: int) -> np.ndarray:  # The rows of a group are adjacent.
+        return np.random.default_rng(0).permutation(rows)[:most]
+
+    def with_reference(predictor: Predictor, rows: np.ndarray) -> Predictor:
+        rows = sample(rows, FEATURE_ROWS)
+        features, groups = predictor.features(data.inputs_of(rows)), split.dependence.clusters(rows)
+        return predictor.replace(territory=predictor.territory.with_features(features, groups))
+
+    predictors = list(map(with_reference, predictors, split.training_sets))
+    held_out = split.folds or [np.setdiff1d(split.calibration, split.oversampled)]
+    distances = [
+        predictor.flags(data.inputs_of(sample(rows, THRESHOLD_ROWS // len(held_out)))).distance
+        for predictor, rows in zip(predictors[-len(held_out) :], held_out, strict=True)
+        if len(rows)
+    ]
+    pooled = np.concatenate([[], *distances])
+    pooled = pooled[np.isfinite(pooled)]
+    if len(pooled) < 1 / FALSE_ALARMS:  # Too few rows can widen the radius, but not narrow it.
+        pooled = np.array([pooled.max(initial=1)])
+    factor = max(all_but_few(pooled), LEAST_FACTOR)
+    return [
+        p.replace(
+            territory=p.territory._replace(feature_radius=p.territory.feature_radius * factor)
+        )
+        for p in predictors
+    ]
