@@ -13,6 +13,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.scaling import Scaler
 from uqflax.data.splits import Split
 from uqflax.data.targets import observed
+from uqflax.engine.hosts import devices_in_words
 from uqflax.engine.loop import Runtime
 from uqflax.engine.task import Task
 from uqflax.errors import FitError, InputError
@@ -179,6 +180,7 @@ def _predictor(
         cross_fitted=tuple(cross_fitted),
         logit_offsets=_logit_offsets(data, split),
         notes=notes,
+        devices=devices_in_words(),
         ruled_out=ruled_out_by(data, runtime.hardware, split.dependence.block_count(data.usable)),
     )
 
