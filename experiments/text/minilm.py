@@ -108,7 +108,7 @@ def _norm(weights: Checkpoint, name: str, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 
 def _through(blocks: Sequence[Block], h: jax.Array, mask: jax.Array) -> jax.Array:
-    """(rows, length, width) -> the same. A batch that overflows the usual room gets all it needs."""
+    """(rows, length, width) -> the same. A batch that overflows the usual room gets more."""
 
     def within(room: int) -> jax.Array:
         packing = Packing.of(mask, room)

@@ -9,7 +9,6 @@ import pytest
 from flax import nnx
 from scipy.special import erf, softmax
 
-import uqflax as uq
 from experiments.text import prepare
 from experiments.text.minilm import MiniLM
 
@@ -68,9 +67,10 @@ def test_the_validation_queries_come_last_and_keep_their_intents(tmp_path):
     queries = prepare.read_queries(file)
     prepare.write(queries, {"ids": queries[["text", "text"]].to_numpy(int)}, tmp_path)
     for name, splits in ("train", ["train", "val"]), ("test", ["test"]), ("oos_test", ["oos_test"]):
-        x, y = uq.load_arrays(f"{tmp_path}/{name}.npz", target="intent")
+        with np.load(tmp_path / f"{name}.npz") as file:
+            ids, y = file["ids"], file["intent"]
         rows = [split for split in splits for _ in range(sizes[split])]
-        assert list(y) == [f"{split} {i}" for split, i in zip(rows, x["ids"][:, 0], strict=True)]
+        assert list(y) == [f"{split} {i}" for split, i in zip(rows, ids[:, 0], strict=True)]
         assert len(set(y)) == len(y)
 
 
