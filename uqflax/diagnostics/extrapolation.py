@@ -122,9 +122,9 @@ class Territory(NamedTuple):
         return is_faint
 
 
-def all_but_few(distances: np.ndarray) -> float:
-    """The distance that 1% of new rows would exceed; the greatest, of under 100 rows."""
-    return float(np.quantile(distances, 1 - FALSE_ALARMS, method="weibull"))
+def all_but_few(distances: np.ndarray, share: float = FALSE_ALARMS) -> float:
+    """The distance that this share of new rows would exceed; the greatest, of too few rows."""
+    return float(np.quantile(distances, 1 - share, method="weibull"))
 
 
 def _shortened(features: np.ndarray) -> np.ndarray:

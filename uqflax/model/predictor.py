@@ -128,11 +128,10 @@ class Predictor:
         def by_values(part: slice) -> tuple[np.ndarray, np.ndarray]:
             values = self.standardised(take_rows(x, part))
             distance = territory.distance(values)
-            if territory.features is None:
-                return distance, territory.is_outside(values, distance)
-            # A network is blind to some changes, so the pixels count too, for half as much.
-            distance = by_features[part] * distance**0.5
-            return distance, (distance > 1) | territory.is_off_scale(values)
+            if territory.features is not None:
+                # A network is blind to some changes, so the pixels count too, for half as much.
+                distance = by_features[part] * distance**0.5
+            return distance, territory.is_outside(values, distance)
 
         parts = map(by_values, row_chunks(rows, values_per_row(x)))
         return Flags(*map(np.concatenate, zip(*parts, strict=True)))

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from uqflax.data.dataset import Dataset
+from uqflax.data.inputs import Inputs
 from uqflax.data.scaling import Scaler, nan_outside, row_chunks
 from uqflax.data.splits import Split
 from uqflax.diagnostics.extrapolation import FALSE_ALARMS, THRESHOLD_ROWS, Territory, all_but_few
@@ -58,29 +59,43 @@ def with_features(predictors: Sequence[Predictor], data: Dataset, split: Split) 
     if not data.schema.is_raw and data.x.ndim == 2:
         return list(predictors)
 
-    def sample(rows: np.ndarray, most: int) -> np.ndarray:  # The rows of a group are adjacent.
-        return np.random.default_rng(0).permutation(rows)[:most]
-
     def with_reference(predictor: Predictor, rows: np.ndarray) -> Predictor:
-        rows = sample(rows, FEATURE_ROWS)
+        rows = _sample(rows, FEATURE_ROWS)
         features, groups = predictor.features(data.inputs_of(rows)), split.dependence.clusters(rows)
         return predictor.replace(territory=predictor.territory.with_features(features, groups))
+
+    def widened(predictor: Predictor) -> Predictor:
+        radius = np.asarray(factor * predictor.territory.feature_radius)
+        return predictor.replace(territory=predictor.territory._replace(feature_radius=radius))
 
     predictors = list(map(with_reference, predictors, split.training_sets))
     held_out = split.folds or [np.setdiff1d(split.calibration, split.oversampled)]
     distances = [
-        predictor.flags(data.inputs_of(sample(rows, THRESHOLD_ROWS // len(held_out)))).distance
+        _distances(predictor, data.inputs_of(_sample(rows, THRESHOLD_ROWS // len(held_out))))
         for predictor, rows in zip(predictors[-len(held_out) :], held_out, strict=True)
         if len(rows)
     ]
-    pooled = np.concatenate([[], *distances])
-    pooled = pooled[np.isfinite(pooled)]
-    if len(pooled) < 1 / FALSE_ALARMS:  # Too few rows can widen the radius, but not narrow it.
-        pooled = np.array([pooled.max(initial=1)])
-    factor = max(all_but_few(pooled), LEAST_FACTOR)
-    return [
-        p.replace(
-            territory=p.territory._replace(feature_radius=p.territory.feature_radius * factor)
-        )
-        for p in predictors
-    ]
+    factor = _threshold(np.concatenate([[], *distances]))
+    return list(map(widened, predictors))
+
+
+def _sample(rows: np.ndarray, most: int) -> np.ndarray:
+    return np.random.default_rng(0).permutation(rows)[:most]  # The rows of a group are adjacent.
+
+
+def _distances(predictor: Predictor, x: Inputs) -> np.ndarray:
+    """(rows,) with infinity for those that are flagged whatever the radius is."""
+    distance = predictor.flags(x).distance
+    if predictor.x_scaler is not None:
+        nearby = np.zeros(len(x))
+        distance[predictor.territory.is_outside(predictor.standardised(x), nearby)] = np.inf
+    return distance
+
+
+def _threshold(distances: np.ndarray) -> float:
+    """For 1% of false flags in all, of which the tests of range and contrast may take half."""
+    finite = distances[np.isfinite(distances)]
+    if len(finite) < 1 / FALSE_ALARMS:  # Too few rows can widen the radius, but not narrow it.
+        return finite.max(initial=1)
+    taken = min(1 - len(finite) / len(distances), FALSE_ALARMS / 2)
+    return max(all_but_few(finite, FALSE_ALARMS - taken), LEAST_FACTOR)
