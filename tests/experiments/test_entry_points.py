@@ -13,7 +13,7 @@ from uqflax.data.schema import Columns
 from uqflax.data.sources import Source
 
 ROOT = Path(__file__).parents[2]
-NEED_PEERS = {"batched_torch", "training", "with_bde", "with_torch", "with_torch_uncertainty"}
+NEED_PEERS = {"batched_torch", "with_bde", "with_torch", "with_torch_uncertainty"}
 # In a process of their own, since they define global flags. Two may give one flag's name.
 IMPORT_EACH = """
 import importlib, sys
