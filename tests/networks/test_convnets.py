@@ -1,10 +1,14 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 
 import uqflax as uq
 from tests.tasks import architecture
 from uqflax.networks import CNN, ResNet, as_network
+from uqflax.networks.convnets import ResidualBlock
 
 BOTH = pytest.mark.parametrize("kind", [CNN, ResNet])
 
@@ -41,6 +45,23 @@ def test_odd_sides_and_dropout(kind):
 def test_other_inputs_are_refused(kind, shape, message):
     with pytest.raises(uq.InputError, match=message):
         architecture(kind(), shape, 2)
+
+
+@pytest.mark.parametrize("blocks", ["original", "baselines"])
+def test_where_a_block_projects_and_drops_out(blocks):
+    """Each layer is replaced by arithmetic that shows where it stands."""
+    block = nnx.eval_shape(lambda: ResidualBlock(ResNet(blocks=blocks), 1, 2, 1, nnx.Rngs(0)))
+    layers = SimpleNamespace(
+        is_original=block.is_original,
+        first_norm=lambda x: x + 1,
+        first=lambda x: 2 * x,
+        second_norm=lambda x: x + 5,
+        dropout=lambda x, rngs: 0 * x,
+        second=lambda x: 3 * x,
+        projection=lambda x: 100 * x,
+    )
+    expected = {"original": 100 * 2 + 0, "baselines": 100 * 1 + 3 * 5}[blocks]
+    assert ResidualBlock.__call__(layers, 1.0, None) == expected
 
 
 def test_layers_must_fill_the_three_stages():

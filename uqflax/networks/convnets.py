@@ -73,6 +73,13 @@ class ResNet(Network):
 
     layers: int = option(10, "Layers of the resnet: 10, 16, 22, 28, ...", at_least=10, at_most=1000)
     widen: int = option(1, "Multiplies the resnet's channels.", at_least=1, at_most=64)
+    blocks: str = option(
+        "original",
+        "baselines has those of Uncertainty Baselines, which project the shortcut before the first "
+        "BatchNorm, and drop out before the second.",
+        choices=("original", "baselines"),
+        omit_default=True,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,9 +100,7 @@ class WideResNet(nnx.Module):
             channels = narrow * options.widen
             for block in range((options.layers - 4) // 6):
                 stride = 2 if stage > 0 and block == 0 else 1
-                self.blocks.append(
-                    ResidualBlock(inputs, channels, stride, options.dropout or 0.0, rngs)
-                )
+                self.blocks.append(ResidualBlock(options, inputs, channels, stride, rngs))
                 inputs = channels
         self.norm = nnx.BatchNorm(inputs, momentum=MOMENTUM, rngs=rngs)
         self.head = Head(inputs, outputs, rngs)
@@ -108,20 +113,26 @@ class WideResNet(nnx.Module):
 
 
 class ResidualBlock(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, dropout: float, rngs: nnx.Rngs):
+    def __init__(self, options: ResNet, inputs: int, outputs: int, stride: int, rngs: nnx.Rngs):
+        self.is_original = options.blocks == "original"
         self.first_norm = nnx.BatchNorm(inputs, momentum=MOMENTUM, rngs=rngs)
         self.first = Convolution(inputs, outputs, 3, stride, rngs)
         self.second_norm = nnx.BatchNorm(outputs, momentum=MOMENTUM, rngs=rngs)
-        self.dropout = TracedDropout(dropout)
+        self.dropout = TracedDropout(options.dropout)
         self.second = Convolution(outputs, outputs, 3, 1, rngs)
         keeps_shape = inputs == outputs and stride == 1
         self.projection = None if keeps_shape else Convolution(inputs, outputs, 1, stride, rngs)
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None) -> jax.Array:
         active = jax.nn.relu(self.first_norm(x))
-        hidden = jax.nn.relu(self.second_norm(self.first(active)))
-        shortcut = x if self.projection is None else self.projection(active)
-        return shortcut + self.second(self.dropout(hidden, rngs=rngs))
+        hidden = self.first(active)
+        if self.is_original:
+            hidden = self.dropout(jax.nn.relu(self.second_norm(hidden)), rngs=rngs)
+        else:
+            hidden = jax.nn.relu(self.second_norm(self.dropout(hidden, rngs=rngs)))
+        if self.projection is not None:
+            x = self.projection(active if self.is_original else x)
+        return x + self.second(hidden)
 
 
 def _image_shape(inputs: InputShape, network: str, halvings: int) -> tuple[int, int, int]:
