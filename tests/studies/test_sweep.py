@@ -1,5 +1,6 @@
 import functools
 import importlib
+import signal
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import uqflax as uq
 from tests import small
+from uqflax.engine.checkpoints import Checkpoints
 from uqflax.model.fit import fit_batch
 from uqflax.model.run_files import PROGRESS
 from uqflax.studies.search import Search
@@ -74,7 +76,7 @@ def test_floats_share_one_program(compilations, monkeypatch):
 def test_shapes_are_grouped():
     data, search = small.dataset(X, Y), {"dropout": [0, 0.1, 0.2], "width": [4, 8]}
     _, cells = module._cells(Search(search=search), CONFIGURE, data, None)
-    assert [size for _, size in module._batches(data, cells, 16)] == [1, 1, 2, 2]
+    assert [len(batch) for batch in module._batches(data, cells, 16, [])] == [1, 1, 2, 2]
 
 
 def test_finished_cells_survive_a_kill_and_serve_a_larger_grid(tmp_path, monkeypatch):
@@ -97,6 +99,29 @@ def test_finished_cells_survive_a_kill_and_serve_a_larger_grid(tmp_path, monkeyp
     for other in ({"rates": rates}, {"rates": [0.02], "y": Y + 1}):
         with pytest.raises(uq.InputError, match="no part of this sweep"):
             sweep(workdir=tmp_path, **other)
+
+
+@pytest.mark.slow
+def test_a_stopped_batch_resumes_from_its_checkpoint_even_in_a_larger_grid(tmp_path, monkeypatch):
+    is_due, calls = Checkpoints.is_due, []
+
+    def stopping(*arguments, **named):
+        calls.append(1)
+        if len(calls) == 15:  # in the second batch, which is padded
+            signal.raise_signal(signal.SIGTERM)
+        return is_due(*arguments, **named)
+
+    monkeypatch.setattr(Checkpoints, "is_due", stopping)
+    rates = [1e-4, 2e-4, 3e-4, 0.02]
+    with pytest.raises(uq.Stopped):
+        sweep(rates[:3], workdir=tmp_path)
+    steps, log = [], uq.Listener()
+    log.block = lambda block: steps.append(block.step)
+    resumed = sweep(rates, workdir=tmp_path, log=log)
+    whole = sweep(rates)
+    np.testing.assert_allclose(resumed.table.validation_nll, whole.table.validation_nll, 1e-6)
+    assert steps[:6] == [100, 120, 140, 160, 180, 200]
+    assert resumed.reused == 2 and not (tmp_path / "batches").exists()
 
 
 def test_more_trials_keep_the_earlier_ones():

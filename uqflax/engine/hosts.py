@@ -88,6 +88,15 @@ def write_once(write: Callable[[], object]) -> None:
         raise OSError("The first host could not write to the work directory. See its message.")
 
 
+def survivable_errors() -> tuple[type[Exception], ...]:
+    """Those after which a study may go on to its next fits, for an `except` clause.
+
+    A device's error, such as a lack of memory, may reach one host alone. If that host went on, it
+    would be out of step with the others.
+    """
+    return (InputError,) if jax.process_count() > 1 else (InputError, jax.errors.JaxRuntimeError)
+
+
 def sum_over_hosts(value: int) -> int:
     """Modulo 2⁶⁴."""
     if jax.process_count() > 1:

@@ -20,19 +20,21 @@ import pandas as pd
 from uqflax.data.dataset import Dataset
 from uqflax.data.splits import Split
 from uqflax.diagnostics.elpd import compare
-from uqflax.engine.callbacks import Block, Listener
+from uqflax.engine.callbacks import Listener
+from uqflax.engine.hosts import survivable_errors
 from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import Hardware
 from uqflax.errors import FitError, InputError, warn
-from uqflax.files import StrPath, resolve
+from uqflax.files import StrPath
 from uqflax.model import migration
 from uqflax.model.config import Config
 from uqflax.model.fit import fit_batch, fit_dataset, identity_of
 from uqflax.model.model import Model
 from uqflax.model.provenance import Provenance, provenance_of
-from uqflax.model.store import Result, Saving, Store, new_run_id
+from uqflax.model.store import Result, Saving, Store
 from uqflax.scores import by_unit
 from uqflax.studies.kfold import read_for_all
+from uqflax.studies.logs import LoggedRun, StudyLog
 from uqflax.studies.search import Search, Setting, configured
 from uqflax.tables.notation import escaped
 from uqflax.tables.reader import Reading
@@ -71,6 +73,7 @@ def sweep(
     reading: Reading | None = None,
     workdir: StrPath | None = None,
     overwrite: bool = False,
+    checkpoint_every: float = Saving.checkpoint_every,
     hardware: Hardware | None = None,
     log: Listener | None = None,
     progress: bool = True,
@@ -83,9 +86,10 @@ def sweep(
             `{"min": 1e-3, "max": 0.1, "log": True}`.
         trials: How many settings to draw at random. Default: the whole grid.
         selection_fraction, cells_at_once: See `Search`.
-        workdir: Where to keep the finished cells, the table and the winner.
+        workdir: Where to keep checkpoints, the finished cells, the table and the winner.
         log: A listener, which hears of each cell as a fit, and then of the winner.
-        x, y, task, errors, columns, reading, overwrite, hardware, progress, options: As for `fit`.
+        x, y, task, errors, columns, reading, overwrite, checkpoint_every, hardware, progress,
+            options: As for `fit`.
     """
     config = Config(**options)
     how = Search(
@@ -99,7 +103,9 @@ def sweep(
         config, networks, x, y, task=task, errors=errors, columns=columns, reading=reading
     )
     configure = functools.partial(configured, config, data)
-    saving = Saving(workdir=os.fspath(workdir or ""), overwrite=overwrite)
+    saving = Saving(
+        workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
+    )
     runtime = Runtime(hardware or Hardware(), [log] if log else [], progress=progress)
     with saving.open() as store:
         result = sweep_dataset(how, configure, data, None, store, runtime)
@@ -118,37 +124,34 @@ def sweep_dataset(
     """`sweep`, for data that have been read and a store that is open."""
     data, test, split, cells = _cells_as_begun(search, configure, data, test, store)
     identities = {k: identity_of(c.provenance, c.resolved, data.schema) for k, c in cells.items()}
-    group = resolve(store.workdir).name if store.workdir else f"sweep-{new_run_id()[:8]}"
-
-    def listeners(name: str) -> list[Listener]:
-        return [_in_group(listener, group, name) for listener in runtime.listeners]
-
-    with store.study(identities, functools.partial(_key, search)) as results:
+    log = StudyLog(runtime.listeners, store.workdir, "sweep")
+    with store.study(identities, functools.partial(_key, search)) as results, log:
         reused = len(results)
         waiting = {key: cell for key, cell in cells.items() if key not in results}
-        for keys, size in _batches(data, waiting, search.cells_at_once):
-            fits, recorder = [(cells[key].resolved, split) for key in keys], Recorder()
-            fits += fits[-1:] * (size - len(fits))  # A shorter batch would compile again.
-            recorded = dataclasses.replace(
-                runtime, listeners=[recorder] if runtime.listeners else []
-            )
-            try:
-                models = dict(zip(keys, fit_batch(data, fits, recorded), strict=False))
-            except (InputError, jax.errors.JaxRuntimeError) as error:  # Not kept: it may not recur.
-                results |= {key: {"failure": str(error)} for key in keys}
-                continue
-            store.keep(new := {key: _result(data, model) for key, model in models.items()})
+        for batch in _batches(data, waiting, search.cells_at_once, store.stopped_batches()):
+            runs = {k: LoggedRun(in_words(cells[k].setting), cells[k].provenance) for k in batch}
+            fits = [(cells[key].resolved, split) for key in batch]
+            with store.batch(batch, identities[batch[0]]) as checkpoints:
+                watched = log.watching(runtime, list(runs.values()))
+                try:
+                    fitted = fit_batch(
+                        data, fits, dataclasses.replace(watched, checkpoints=checkpoints)
+                    )
+                except survivable_errors() as error:  # Not kept: it may not recur.
+                    if checkpoints and checkpoints.is_resumed:  # or its steps so far would be lost
+                        raise
+                    results |= {key: {"failure": str(error)} for key in batch}
+                    continue
+                models = dict(zip(runs, fitted, strict=False))
+                store.keep(new := {key: _result(data, model) for key, model in models.items()})
             results |= new
-            for task, key in enumerate(keys):
-                for listener in listeners(in_words(cells[key].setting)):
-                    listener.start(new_run_id(), cells[key].provenance, store.workdir)
-                    recorder.replay(task, listener)
-                    listener.finish(_for_log(models[key], results[key]))
+            for key, run in runs.items():
+                log.end(run, _for_log(models[key], results[key]))
 
         table = _table(cells, results, split)
         best = cells[table.cell[0]]
         store.set_winner(table.cell[0], escaped(table).to_csv(index=False))
-        runtime = dataclasses.replace(runtime, listeners=listeners("winner"))
+        runtime = dataclasses.replace(runtime, listeners=log.named("winner") or runtime.listeners)
         try:
             model = fit_dataset(best.config, data, test, store, runtime)
         except FitError as error:
@@ -213,14 +216,24 @@ def _key(search: Search, provenance: Provenance) -> str:
     return hashlib.sha256(json.dumps(decisive, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _batches(data: Dataset, cells: dict[str, Cell], most: int) -> Iterator[tuple[list[str], int]]:
-    """The keys of cells that share a program, and the size of that program's batches."""
+def _batches(
+    data: Dataset, cells: dict[str, Cell], most: int, stopped: list[list[str]]
+) -> Iterator[list[str]]:
+    """The keys of cells that share a program, beginning with any `stopped` batches of them.
+
+    A program's last batch repeats its last key, since a shorter one would compile again.
+    """
+    for batch in stopped:
+        if cells.keys() >= set(batch):
+            cells = {key: cell for key, cell in cells.items() if key not in batch}
+            yield batch
     programs: dict[Any, list[str]] = {}
     for key, cell in cells.items():
         programs.setdefault(jax.tree.structure(cell.resolved.recipe(data.schema)), []).append(key)
     for keys in programs.values():
         size = math.ceil(len(keys) / math.ceil(len(keys) / most))
-        yield from ((keys[start : start + size], size) for start in range(0, len(keys), size))
+        padded = keys + keys[-1:] * (-len(keys) % size)
+        yield from (padded[start : start + size] for start in range(0, len(keys), size))
 
 
 def _result(data: Dataset, model: Model | FitError) -> Result:
@@ -248,30 +261,6 @@ def _table(cells: dict[str, Cell], results: dict[str, Result], split: Split) -> 
         warn([f"{in_words(cells[key].setting)} failed. {why}"], stacklevel=4)
         rows.append(cells[key].setting | {"cell": key, "failure": why})
     return pd.DataFrame(rows)
-
-
-class Recorder(Listener):
-    """Cells train together, but each is logged as a run of its own, from the blocks kept here."""
-
-    def __init__(self) -> None:
-        self.blocks: list[Block] = []
-
-    def block(self, block: Block) -> None:
-        self.blocks.append(block)
-
-    def replay(self, task: int, listener: Listener) -> None:
-        for block in self.blocks:
-            tasks, _, members = np.char.rpartition(block.names, "/").T
-            if (own := tasks == (f"task {task}" if task else "")).any():
-                values = {name: each[own] for name, each in block.values.items()}
-                listener.block(block._replace(names=members[own].tolist(), values=values))
-
-
-def _in_group(listener: Any, group: str, name: str) -> Listener:
-    """A listener that files its runs in groups, as W&B's does, gets each run's name."""
-    if dataclasses.is_dataclass(type(listener)) and {"group", "name"} <= vars(listener).keys():
-        return dataclasses.replace(listener, group=listener.group or group, name=name)
-    return listener
 
 
 def _for_log(model: Model | FitError, result: Result) -> Model | None:
