@@ -48,6 +48,9 @@ class Directory:
     def __init__(self, path: StrPath):
         self.name = os.fspath(path)  # as the user gave it, for messages
         self.path = resolve(path)
+        if not is_local(self.path):
+            # gcsfs would answer from its last listing, whatever other hosts have written since.
+            epath.backend.fsspec_backend.fs(self.path).dircache.use_listings_cache = False
 
     def pointer(self) -> Pointer:
         try:

@@ -1,4 +1,4 @@
-import importlib
+import importlib.util
 import json
 import os
 import re
@@ -121,6 +121,7 @@ def test_a_warning_that_recurs_is_shown_once(monkeypatch, capsys):
     assert capsys.readouterr().err == "Warning: Again.\n"
 
 
+@pytest.mark.skipif(importlib.util.find_spec("jax_plugins"), reason="It may find a real GPU.")
 def test_a_fall_back_to_the_cpu_is_shown_and_other_libraries_stay_quiet():
     script = """
 import logging

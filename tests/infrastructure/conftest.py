@@ -4,6 +4,7 @@ They need root, so these tests run only with UQFLAX_TEST_SERVERS=1. docs/scaling
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -30,7 +31,7 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-KillWait=60
+KillWait=30
 GresTypes=gpu
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
@@ -56,8 +57,12 @@ class Machine:
         self.holder = subprocess.Popen(["unshare", *kinds, "bash", "-c", script + "; :"], **pipes)
         assert self.holder.stdout.readline() == b"ready\n"
         spaces = f"/proc/{self.holder.pid}/ns"
-        self.enter = ["nsenter", f"--pid={spaces}/pid_for_children", f"--mount={spaces}/mnt"]
-        self.enter += [f"--net={spaces}/net", f"--uts={spaces}/uts", f"--wd={root}"]
+        self.enter = [
+            shutil.which("nsenter"),
+            f"--pid={spaces}/pid_for_children",
+            f"--mount={spaces}/mnt",
+        ]
+        self.enter += [f"--net={spaces}/net", f"--uts={spaces}/uts", "--wd=."]
         kept = ("JAX_COMPILATION_CACHE_DIR", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")
         self.env = {name: os.environ[name] for name in kept if name in os.environ} | {
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
@@ -73,11 +78,14 @@ class Machine:
 
     def start(self, *command):
         with (self.root / f"{Path(command[0]).name}.log").open("a") as log:
-            return subprocess.Popen([*self.enter, *command], env=self.env, stdout=log, stderr=log)
+            line = [*self.enter, *command]
+            return subprocess.Popen(line, cwd=self.root, env=self.env, stdout=log, stderr=log)
 
     def call(self, *command, **settings):
         line, env = [*self.enter, *command], self.env | settings
-        return subprocess.run(line, env=env, capture_output=True, text=True, timeout=900)
+        return subprocess.run(
+            line, cwd=self.root, env=env, capture_output=True, text=True, timeout=900
+        )
 
     def output(self, *command):
         done = self.call(*command)
@@ -122,9 +130,7 @@ def slurm(machine):
 @pytest.fixture
 def bucket(machine):
     """gs://bucket. Every address that a client could look up is the emulator's."""
-    host, port = EMULATOR.split(":")
-    where = f"--host={host}", f"--port={port}", "--in-memory", "--default-bucket=bucket"
-    machine.start("gcp-storage-emulator", "start", *where)
+    machine.start(sys.executable, "-m", "tests.infrastructure.emulator", EMULATOR)
     machine.env |= {f"GCE_METADATA_{name}": EMULATOR for name in ("HOST", "ROOT", "IP")} | {
         "STORAGE_EMULATOR_HOST": f"http://{EMULATOR}",
         "TENSORSTORE_GCS_HTTP_URL": f"http://{EMULATOR}",
@@ -133,5 +139,5 @@ def bucket(machine):
         "NO_GCE_CHECK": "true",
         "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
     }
-    machine.wait_for(lambda: machine.output("ss", "-Htln", f"sport = {port}"), 60)
+    machine.wait_for(lambda: machine.output("ss", "-Htln", f"src {EMULATOR}"), 60)
     return machine

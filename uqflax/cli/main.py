@@ -12,7 +12,9 @@ import gc
 import importlib
 import io
 import logging
+import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -36,6 +38,7 @@ COMMANDS = {
 LOADING_COMMANDS = {"predict", "evaluate", "recalibrate", "suggest"}
 HELP_FLAGS = {"--help", "-help", "-h"}
 DONE, FAILED, BAD_INPUT, FAILED_VERDICT, INTERRUPTED = 0, 1, 2, 3, 130  # exit statuses
+PATIENCE = 20.0  # seconds that a host which has failed waits for the others to end too
 
 
 def run() -> NoReturn:
@@ -54,9 +57,19 @@ def run() -> NoReturn:
         use_compile_cache()
         if arguments[0] not in LOADING_COMMANDS:
             sys.path.append("")  # finds a network or likelihood in the working directory
+            sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         _log_jax_alone()
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(main(arguments))
+    status = FAILED
+    try:
+        sys.exit(status := main(arguments))
+    finally:
+        jax = sys.modules.get("jax")
+        if status not in (DONE, FAILED_VERDICT) and jax and jax.distributed.is_initialized():
+            # JAX's exit waits five minutes for the other hosts, which may be waiting for this one.
+            timer = threading.Timer(PATIENCE, os._exit, [status])
+            timer.daemon = True
+            timer.start()
 
 
 def main(arguments: Sequence[str]) -> int:
