@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
+from uqflax.data.devices import host_device
 from uqflax.data.inputs import Inputs, num_rows
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.factories import Factory
@@ -149,8 +150,7 @@ class Architecture:
         """
         frozen = dict(given or {})
         if missing := self._frozen_paths - frozen.keys():
-            has_cpu = "cpu" in (jax.config.values["jax_platforms"] or "cpu")
-            with jax.default_device("cpu" if has_cpu else None):  # An accelerator may be too small.
+            with jax.default_device(host_device()):  # An accelerator may be too small.
                 built, specs = arrays_of(self.build(jax.random.key(0))), self.template.specs
                 frozen |= {path: to_host(built[path], specs[path]) for path in missing}
         return self.with_frozen(dict(sorted(frozen.items())))
