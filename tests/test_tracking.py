@@ -272,6 +272,23 @@ def test_an_id_that_is_locked_does_not_stop_the_fallback(tmp_path, wandb):
     assert column(history(tmp_path), "total_step") == [1]
 
 
+@pytest.mark.slow
+def test_runs_outlive_the_death_of_wandbs_own_process(tmp_path, wandb):
+    listeners = {name: WandB("project") for name in "ab"}
+    for name, listener in listeners.items():
+        listener.start(name, {}, str(tmp_path / name))
+        listener.block(block(1))
+    log(tmp_path / "earlier", [])  # By now the process has started.
+    process = wandb.setup()._connection._proc._process
+    process.kill()
+    process.wait()
+    for name, listener in listeners.items():
+        with pytest.warns(UqflaxWarning, match="offline"):
+            listener.block(block(2))
+            listener.finish(None)
+        assert column(history(tmp_path / name), "total_step") == [1, 2]
+
+
 def test_a_client_that_hangs_is_left_behind(tmp_path, wandb, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(sender.Sender, "_open", lambda *_: released.wait() / 0)

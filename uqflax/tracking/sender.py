@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import wandb
 
 PATIENCE_SECONDS = 30  # for the service to open a run, and again to take the last uploads
+_dropping = threading.Lock()
 
 
 class Sender(threading.Thread):
@@ -52,7 +53,17 @@ class Sender(threading.Thread):
                 return
             except Exception as error:
                 cause = cause or " ".join(str(error).split()) or repr(error)
+                if isinstance(error, ConnectionError):
+                    self._drop_session()
         self.warning = f"Logging to W&B failed ({cause}). The fit is not affected."
+
+    def _drop_session(self) -> None:
+        """wandb's own process has died, as when Slurm preempts a job. The next run starts anew."""
+        import wandb
+
+        with _dropping, contextlib.suppress(Exception):
+            if wandb.setup() is self._session:  # Another run may have started the next already.
+                wandb.teardown()
 
     def _sync_command(self, run: "wandb.Run") -> str:
         """Under a sweep agent, the run has the agent's id and not the one that it was given."""
@@ -64,7 +75,8 @@ class Sender(threading.Thread):
     def _open(self, run_id: str, mode: Literal["offline"] | None) -> "wandb.Run":
         import wandb
 
-        given = wandb.setup().settings
+        self._session = wandb.setup()
+        given = self._session.settings
         is_online = (mode or given.mode) not in ("offline", "dryrun", "disabled")
         # `login` says no while the user has a run open, but that run's key is in the settings.
         has_key = given.api_key or given.identity_token_file
