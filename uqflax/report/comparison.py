@@ -14,12 +14,19 @@ from uqflax.diagnostics.verdict import Verdict
 from uqflax.files import PAGE
 from uqflax.report import typeset
 from uqflax.report.page import Report, render
-from uqflax.report.set_tables import MEAN_NOTE, TIED_WITHIN, cells_of, further_tables, main_table
+from uqflax.report.set_tables import (
+    MEAN_NOTE,
+    MOST_TARGETS,
+    TIED_WITHIN,
+    by_target,
+    cells_of,
+    further_tables,
+    main_table,
+)
 from uqflax.report.typeset import Cell, Column, Table
 from uqflax.tables.notation import escaped
 
 BEST, WORSE, TIED = "best", "worse", "cannot be told from noise"
-MOST_TARGETS = 20  # with tables of their own
 SCREEN_WIDTH, SCREEN_LINES = 100, 15  # After this many lines, no further target is shown.
 
 
@@ -97,8 +104,7 @@ class ComparisonReport:
 
     @functools.cached_property
     def _by_target(self) -> dict[str, pd.DataFrame]:
-        by_target = self.table.dropna(subset="target").groupby("target", sort=False)
-        return {str(target): rows for target, rows in by_target}
+        return by_target(self.table)
 
     @functools.cached_property
     def _tables(self) -> list[list[Table]]:

@@ -20,8 +20,7 @@ from uqflax.plots.error_bars import has_sigma, is_finite
 from uqflax.plots.residuals import MAX_NAMES, input_departures, target_departure
 from uqflax.plots.shift import has_common_severities
 from uqflax.plots.style import legend_rows
-from uqflax.report.score_tables import PERCENTAGES
-from uqflax.report.set_tables import MAIN, label_of
+from uqflax.report.set_tables import MAIN, label_of, scale_of
 from uqflax.tables.names import few
 
 MAX_TARGETS = 3
@@ -318,7 +317,7 @@ def _shift_rows(rows: pd.DataFrame) -> Iterator[Row]:
             draw(
                 title or f"{label_of(key)} against severity",
                 plots.score_vs_severity,
-                *(own, key, label_of(key), 100 if key in PERCENTAGES else 1),
+                *(own, key, label_of(key), scale_of(key)),
                 shape=shape,
             )
             for key in keys

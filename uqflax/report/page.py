@@ -21,12 +21,17 @@ from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
 from uqflax.report.score_tables import score_section
+from uqflax.report.set_tables import MOST_TARGETS, by_target, frame_of, tables_of_sets
 from uqflax.report.typeset import Table, spell_controls
 
 if TYPE_CHECKING:
     import jinja2
 
 FLAG = re.compile(r"(?<![\w-])(--[a-z_]+(?:=\w+)?)")
+SETS_CAPTION = (
+    "± is one standard error. These sets had no part in training, calibration or the verdict. Raw "
+    "is before calibration, coverage is at 90%, and flagged rows are extrapolating."
+)
 
 
 class ComparisonTable(NamedTuple):
@@ -89,6 +94,12 @@ def report_for(evaluation: Evaluation) -> Report:
         return _reports[evaluation]
     targets, convergence, loo = evaluation.targets, evaluation.convergence, evaluation.loo
     loo_facts = {"Leave-one-out": f"{loo['status']}: {loo['summary']}"} if loo else {}
+    sets = by_target(frame_of(evaluation.metrics.get("sets", {})))
+    tables = [
+        table._replace(title=f"{target}: {table.title}") if len(sets) > 1 else table
+        for target, rows in list(sets.items())[:MOST_TARGETS]
+        for table in tables_of_sets(rows)
+    ]
     _reports[evaluation] = report = Report(
         title=", ".join(targets[:5]) + (", ..." if targets[5:] else ""),
         verdict=evaluation.verdict,
@@ -101,6 +112,9 @@ def report_for(evaluation: Evaluation) -> Report:
         chains=evaluation.chains,
         loo=evaluation.pointwise_loo,
         loo_lines=evaluation.loo_lines,
+        caption=SETS_CAPTION,
+        tables=tables,
+        sets=sets,
     )
     return report
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
+from uqflax.diagnostics.evaluation import Scores
 from uqflax.plots.shift import has_common_severities, mean_over_sets
 from uqflax.report.score_tables import PERCENTAGES, SCORE_LABELS, format_estimate
 from uqflax.report.typeset import Cell, Column, Table
@@ -17,7 +18,7 @@ LABELS = SCORE_LABELS | {
     "width": "Width",
     "size": "Set size",
     "aurc": "AURC",
-    "joint_nll": "Joint NLL",
+    "joint_nll": "Joint NLL of 10 rows",
     "diversity": "Diversity",
     "flagged": "Flagged",
     "auroc": "AUROC",
@@ -29,6 +30,7 @@ UNRANKED = "coverage", "diversity", "flagged"
 MAIN = "accuracy", "rmse", "nll", "ece", "calibration_error"
 OOD = "auroc", "aupr", "fpr95", "flagged"
 OOD_SETS_A_TABLE = 2
+MOST_TARGETS = 20  # with tables of their own
 TIED_WITHIN = 2  # standard errors
 MEAN_NOTE = "A mean over sets has the mean of their errors, an upper bound, as they may share rows."
 
@@ -57,6 +59,43 @@ def further_tables(rows: pd.DataFrame) -> Iterator[Table]:
         parts = {str(name): mean_over_sets(own) for name, own in ood[start:][:OOD_SETS_A_TABLE]}
         tables.append(_table("Unfamiliar inputs", rows, parts, OOD))
     yield from (table for table in [*tables, *_by_shift(rows)] if table.columns)
+
+
+def frame_of(sets: Scores) -> pd.DataFrame:
+    """One model's scores on each set, from its evaluation, as a comparison's table of one method."""
+    keys = ["method", "set", "kind", "shift", "severity", "target"]
+    rows = [
+        dict(zip(keys, ["", name, s["kind"], s["shift"], s["severity"], target], strict=True)) | own
+        for name, s in sets.items()
+        for target, own in s["targets"].items()
+    ]
+    frame = pd.DataFrame(rows, columns=None if rows else keys)
+    numbers = frame.columns.difference(keys).union(["severity"])
+    return frame.astype(dict.fromkeys(numbers, float))
+
+
+def tables_of_sets(rows: pd.DataFrame) -> Iterator[Table]:
+    """For one method, with a row for each set."""
+    shifted = [*MAIN, "raw_nll", "coverage", "width", "size", "flagged"]
+    for title, kind, keys in (
+        ("Shifted data", "shifted", shifted),
+        ("Unfamiliar inputs", "ood", OOD),
+    ):
+        if (rows.kind == kind).any():
+            own = rows[rows.kind.isin(["test", kind] if kind == "shifted" else [kind])]
+            known = (key for key in keys if not np.isnan(_get(own, key)).all())
+            columns = [Column("", label_of(k), cells_of(own, k, scale_of(k))) for k in known]
+            yield Table(title, "Set", list(own["set"]), columns)
+
+
+def by_target(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    """The rows of each target. A method that failed has none."""
+    return {str(target): rows for target, rows in table.groupby("target", sort=False)}
+
+
+def scale_of(key: str) -> int:
+    """100 for a score that is shown as a percentage."""
+    return 100 if _score_of(key) in PERCENTAGES else 1
 
 
 def label_of(key: str) -> str:
@@ -134,7 +173,7 @@ def _ranked(scores: pd.DataFrame, key: str) -> list[Cell]:
     losses = _get(scores, key) * (-1 if score in HIGHER_IS_BETTER else 1)
     if np.isnan(losses).all():
         return []
-    cells = cells_of(scores, key, 100 if score in PERCENTAGES else 1)
+    cells = cells_of(scores, key, scale_of(key))
     if score in UNRANKED or (~np.isnan(losses)).sum() < 2:
         return cells
     best = np.nanargmin(losses)

@@ -13,7 +13,7 @@ from uqflax.model.model import Model
 from uqflax.plots.shift import mean_over_sets
 from uqflax.report.comparison import ComparisonReport
 from uqflax.report.page import Report, report_for
-from uqflax.report.set_tables import MAIN, OOD
+from uqflax.report.set_tables import MAIN, OOD, by_target, frame_of
 
 Row = dict[str, Any]  # what one call logs, by key
 
@@ -78,6 +78,7 @@ def _evaluation_keys(evaluation: Evaluation) -> Row:
         "checks": metrics["verdict"]["checks"],
     }
     row |= {f"{TABLES}/{name}": rows for name, rows in tables.items() if rows}
+    row |= _set_keys(frame_of(metrics["sets"])) if metrics.get("sets") else {}
     return row | (_picture_keys(report_for(evaluation)) if evaluation.saved_report is None else {})
 
 
@@ -102,9 +103,9 @@ def _comparison_keys(report: ComparisonReport) -> Row:
 def _set_keys(scores: pd.DataFrame) -> Row:
     """From a row for each set of data and target: means over each kind, and a few sets' own."""
     row: Row = {f"{TABLES}/sets": _records(scores)}
-    targets = list(scores.groupby("target", sort=False))
+    targets = list(by_target(scores).items())
     for target, rows in targets[:MAX_TARGETS]:
-        end = f"/{_slug(str(target))}" if len(targets) > 1 else ""
+        end = f"/{_slug(target)}" if len(targets) > 1 else ""
         for kind, keys in (SHIFTED, [*MAIN, "raw_nll", "raw_ece", "coverage"]), (OOD_SETS, OOD):
             own = rows[rows.kind == kind].reindex(columns=["set", *keys]).assign(method="")
             parts = {"": own} | {f"/{_slug(str(name))}": each for name, each in own.groupby("set")}
