@@ -25,8 +25,6 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --strict          Exit with status 3 on a verdict of fail.
 """
 
-import contextlib
-import io
 import os
 
 from uqflax.cli.flags import Common, Flag, Unparsed, Values, build, flags_of, parse_value, values_of
@@ -34,7 +32,7 @@ from uqflax.cli.printing import print_fit, say
 from uqflax.data.dataset import Dataset
 from uqflax.data.sources import Source, Wanted
 from uqflax.data.splits import Splits
-from uqflax.engine.hosts import is_first_host, join_hosts
+from uqflax.engine.hosts import Hosts, devices_in_words
 from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import Hardware
 from uqflax.engine.training import Training
@@ -46,19 +44,11 @@ from uqflax.model.fit import fit_dataset
 from uqflax.model.migration import began_in_format_1
 from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
 from uqflax.model.store import Saving
-from uqflax.options import Options, option
 from uqflax.tables.names import few, listing, match
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
 from uqflax.tables.table import Table
 from uqflax.tracking import Tracking
-
-
-class Hosts(Options):
-    distributed: bool = option(False, "Join the other hosts of a TPU slice or Slurm job.")
-    coordinator: str | None = option(None, "Or join them by hand: the host:port of process 0.")
-    processes: int | None = option(None, "How many processes there are then.", at_least=1)
-    process: int | None = option(None, "Which of them this is, from 0.", at_least=0)
 
 
 def _short_flags(choice: str) -> list[Flag]:
@@ -86,13 +76,6 @@ FLAGS = {
 def main(values: Values) -> str:
     if os.environ.get("WANDB_SWEEP_ID"):
         values = _under_sweep_agent(values)
-    if (hosts := build(Hosts, values)) != Hosts():
-        join_hosts(hosts.coordinator, hosts.processes, hosts.process)
-    with contextlib.nullcontext() if is_first_host() else contextlib.redirect_stdout(io.StringIO()):
-        return _fit(values)
-
-
-def _fit(values: Values) -> str:
     source, saving = build(Source, values, ["data"]), build(Saving, values, ["workdir"])
     runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners(), progress=True)
     data = read_data(values)
@@ -181,6 +164,7 @@ def print_data(name: str, data: Dataset) -> None:
         say(f"  Left out  {listing([n for n, w in schema.left_out.items() if w == why])}: {why}")
     for note in data.notes:
         say(f"  Note      {note}")
+    say(f"Running on {devices_in_words()}")
 
 
 def _base_config(values: Values) -> Config:
@@ -195,7 +179,8 @@ def _base_config(values: Values) -> Config:
 
 def _under_sweep_agent(values: Values) -> Values:
     """A W&B sweep agent names the project, and starts all its runs with the same --workdir."""
-    values = {"wandb_project": os.environ.get("WANDB_PROJECT")} | values
+    # A bare `wandb agent ID` sets no project. W&B then finds the sweep's, and ignores this one.
+    values = {"wandb_project": os.environ.get("WANDB_PROJECT") or "uncategorized"} | values
     if values.get("workdir") and (run := os.environ.get("WANDB_RUN_ID")):
         values["workdir"] = f"{values['workdir'].rstrip('/')}/{run}"
     return values

@@ -14,6 +14,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from uqflax.engine.hosts import is_first_host
+from uqflax.errors import storage_errors
 
 if TYPE_CHECKING:
     from flax import nnx
@@ -97,11 +98,12 @@ class LocalLog(Listener):
         line = block._asdict() | {"names": block.names[:LOGGED_REPLICAS], "values": values}
         self._lines.append(json.dumps(line) + "\n")
         if self.appends or time.monotonic() - self._last_write > REWRITE_EVERY:
-            with contextlib.suppress(OSError):  # Training goes on, and the lines wait.
+            with contextlib.suppress(*storage_errors()):  # Training goes on, and the lines wait.
                 self.flush()
 
     def finish(self, model: Any) -> None:
-        self.flush()
+        with contextlib.suppress(*storage_errors()):  # It must not hide why the fit stopped.
+            self.flush()
 
     def flush(self) -> None:
         if not self._lines:
