@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 from uqflax.data.axes import aligned
 from uqflax.errors import InputError
@@ -23,10 +24,12 @@ from uqflax.tables.containers import (
 )
 
 if TYPE_CHECKING:  # The diagnostics import this file, and must not import JAX.
-    from uqflax.predictive import ClassPredictive, RegressionPredictive
+    from uqflax.predictive import ClassPredictive, Predictive, RegressionPredictive
 
 CALIBRATION_LEVELS = np.arange(1, 100) / 100
 ECE_BINS = 15
+RECALL = 0.95  # of unfamiliar rows, at which false positives are counted
+JOINT_ROWS, JOINT_SHUFFLES = 10, 10  # the rows in a batch, and how many batches each row is in
 
 Scores = dict[str, float]
 Terms = dict[str, np.ndarray]  # for each score, (rows,) values whose mean it is
@@ -48,6 +51,72 @@ def class_scores(p: "ClassPredictive", y: Any, units: Any = None) -> Scores:
     """Accuracy, NLL, the Brier score summed over classes, and top-label ECE in 15 even bins."""
     require_same_rows(predictions=p.index, y=y, units=row_labels(units))
     return of_classes(p.indices(y), p.probs, p.log_prob(y), units)
+
+
+def member_scores(p: "Predictive", y: Any, units: Any = None) -> list[Scores]:
+    """The scores of one draw on average, before calibration, as one dict for each target.
+
+    `diversity` is the share of pairs of draws that predict different classes, or the sd of the
+    draws' means. It is NaN for a single draw.
+    """
+    terms = member_terms(p, y) | {"diversity": diversity(p)}
+    return [
+        estimates(with_roots({name: values[:, t] for name, values in terms.items()}), units)
+        for t in range(terms["diversity"].shape[1])
+    ]
+
+
+def joint_nll(p: Any, y: Any = None, rows: int = JOINT_ROWS, units: Any = None) -> Scores:
+    """The NLL of random batches of `rows` rows together, for each row (Osband et al. 2022).
+
+    A batch's probability is the mixture over draws of the product over its rows. `p` is a
+    `Predictive`; or, without `y`, each draw's (draws, rows) log probabilities of the truth.
+    """
+    return estimates({"joint_nll": joint_nll_terms(p, y, rows)}, units)
+
+
+def risk_coverage(p: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """(rows,) shares of the rows that are kept, most certain first, and the mean loss of those.
+
+    Classes go by their top probability, and lose 1 for a mistake. One number goes by its sd, and
+    loses its squared error. `p` and `y` may also be any (rows,) uncertainties and losses. Rows that
+    tie share their losses.
+    """
+    doubt, loss = _doubt_and_loss(p, y)
+    kept = np.arange(1, len(loss) + 1)
+    return kept / len(loss), _shared_by_ties(loss, doubt)[np.argsort(doubt)].cumsum() / kept
+
+
+def aurc(p: Any, y: Any, units: Any = None) -> Scores:
+    """The area under `risk_coverage`: its mean risk (Geifman, Uziel and El-Yaniv 2019)."""
+    return estimates({"aurc": aurc_terms(p, y)}, units)
+
+
+def ood_scores(
+    familiar: Any, unfamiliar: Any, units: Any = None, unfamiliar_units: Any = None
+) -> Scores:
+    """How well uncertainty tells unfamiliar rows, which are the positives, from familiar ones.
+
+    Each side is a `Predictive`, whose `uncertainty` is taken, or (rows,) values that are higher
+    for stranger rows. `auroc` counts a tie as half, and `aupr` is the average precision. `fpr95`
+    is the share of familiar rows that reach the highest threshold that 95% of unfamiliar rows do.
+    """
+    first, second = map(estimates, ood_terms(familiar, unfamiliar), (units, unfamiliar_units))
+    return first | {n: float(np.hypot(first[n], second[n])) for n in first if n.endswith("_se")}
+
+
+def uncertainty(p: Any) -> np.ndarray:
+    """(rows,) what unfamiliar rows are told by.
+
+    For classes it is the entropy. For numbers it is the epistemic sd over all standardised targets,
+    or with a single draw the geometric mean of the targets' learned sds.
+    """
+    p.require_flat()
+    if _has_classes(p):
+        return p.entropy
+    if p.draws > 1:
+        return np.sqrt(p.epistemic_variance())
+    return np.exp(np.log(p.as_matrix(p.aleatoric_std)).mean(axis=1))
 
 
 def of_numbers(*columns: np.ndarray, units: Any = None) -> Scores:
@@ -82,7 +151,7 @@ def of_classes(
     """From (rows,) true class indices, (rows, classes) probabilities, and the truth's log one."""
     require_same_rows(indices=indices, probs=probs, log_prob=log_prob, units=row_labels(units))
     terms = class_terms(*_by_class(indices, probs, "probs"), as_floats(log_prob, "log_prob"))
-    return _estimates(terms, units)
+    return estimates(terms, units)
 
 
 def calibration_error(pit: np.ndarray) -> float:
@@ -104,14 +173,14 @@ def interval_scores(
     _require_present(y=y)
     if not lower.shape == upper.shape == y.shape:
         raise InputError(f"y has shape {y.shape}, but the bounds {lower.shape} and {upper.shape}.")
-    return _estimates(interval_terms(lower, upper, y), units)
+    return estimates(interval_terms(lower, upper, y), units)
 
 
 def set_scores(sets: np.ndarray, indices: np.ndarray, units: Any = None) -> Scores:
     """Coverage and size, from (rows, classes) sets and (rows,) true class indices."""
     require_same_rows(sets=sets, indices=indices, units=row_labels(units))
     indices, sets = _by_class(indices, sets, "sets")
-    return _estimates(set_terms(sets.astype(bool, copy=False), indices), units)
+    return estimates(set_terms(sets.astype(bool, copy=False), indices), units)
 
 
 def worst_class(
@@ -125,7 +194,7 @@ def worst_class(
         worst = np.lexsort((-rows, np.bincount(indices, covered) / rows))[0]
     is_worst = indices == worst
     units = None if units is None else as_array(units, "units")[is_worst]
-    found = _estimates({"worst_class_coverage": covered[is_worst]}, units)
+    found = estimates({"worst_class_coverage": covered[is_worst]}, units)
     return {"worst_class": classes[worst], **found, "worst_class_rows": int(rows[worst])}
 
 
@@ -151,6 +220,121 @@ def set_terms(sets: np.ndarray, indices: np.ndarray) -> Terms:
     return {"coverage": sets[np.arange(len(sets)), indices], "size": sets.sum(axis=-1)}
 
 
+def member_terms(p: "Predictive", y: Any) -> Terms:
+    """Each row's (rows, targets) term in `member_scores`, with `member_mse` for the RMSE."""
+    p.require_flat()
+    require_same_rows(predictions=p.index, y=y)
+    _require_present(y=(y := p.as_matrix(y)))
+    by_name = p.uncalibrated().evaluate("member_scores", y)
+    return {f"member_{name}": values for name, values in by_name.items()}
+
+
+def diversity(p: "Predictive") -> np.ndarray:
+    """Each row's (rows, targets) term in the `diversity` of `member_scores`."""
+    values = p.uncalibrated().evaluate("diversity")
+    return values if p.draws > 1 else np.full_like(values, np.nan)
+
+
+def with_roots(terms: Terms) -> Terms:
+    """These terms, with those of an RMSE, to first order in each row, in place of each MSE's."""
+
+    def root(squared: np.ndarray) -> np.ndarray:
+        rmse = np.sqrt(squared.mean())
+        return (rmse + squared / rmse) / 2 if rmse else squared
+
+    return {
+        name.replace("mse", "rmse"): root(values) if name.endswith("mse") else values
+        for name, values in terms.items()
+    }
+
+
+def joint_nll_terms(p: Any, y: Any = None, rows: int = JOINT_ROWS) -> np.ndarray:
+    """Each row's term in `joint_nll`: its NLL given the rest of its batches, up to a constant."""
+    log_probs, log_weights = _by_draw(p, y)
+    if not (isinstance(rows, int | np.integer) and rows >= 1):
+        raise InputError(f"rows must be a whole number of 1 or more, not {rows!r}.")
+    count, rng = log_probs.shape[1], np.random.default_rng(0)
+    rows, alone = min(rows, count), special.logsumexp(log_probs + log_weights, axis=0)
+    if not np.isfinite(alone).all():
+        return -alone
+    gain, given_rest = 0.0, np.zeros(count)
+    for _ in range(JOINT_SHUFFLES):
+        order = rng.permutation(count)
+        batches = np.resize(order, (-(-count // rows), rows))  # The first rows fill the last.
+        ratios = (log_probs - alone)[:, batches]
+        # Sums from each end, since a draw's -inf could not be taken out of a total again.
+        padded = np.pad(ratios, [(0, 0), (0, 0), (1, 1)])
+        before, after = padded.cumsum(axis=-1), padded[..., ::-1].cumsum(axis=-1)[..., ::-1]
+        whole = special.logsumexp(before[..., -1] + log_weights, axis=0)
+        if not np.isfinite(whole).all():
+            return np.full(count, np.inf)
+        rest = special.logsumexp(before[..., :-2] + after[..., 2:] + log_weights[..., None], axis=0)
+        gain += whole.mean() / rows / JOINT_SHUFFLES
+        given_rest[order] += (whole[:, None] - rest).ravel()[:count] / JOINT_SHUFFLES
+    return -alone - _with_mean(given_rest, gain)
+
+
+def aurc_terms(p: Any, y: Any) -> np.ndarray:
+    """Each row's term in `aurc`: its own loss, less that of the rows that it pushes back."""
+    doubt, loss = _doubt_and_loss(p, y)
+    order, inverse_ranks = np.argsort(doubt), 1 / np.arange(1, len(loss) + 1)
+
+    def from_here_on(values: np.ndarray) -> np.ndarray:
+        sums = np.empty(len(order))
+        sums[order] = (values * inverse_ranks)[::-1].cumsum()[::-1]
+        return _shared_by_ties(sums, doubt)
+
+    own = loss * from_here_on(np.ones(len(loss)))
+    return _with_mean(own - from_here_on(_shared_by_ties(loss, doubt)[order]), own.mean())
+
+
+def ood_terms(familiar: Any, unfamiliar: Any) -> tuple[Terms, Terms]:
+    """Each side's terms in `ood_scores`. Either side's mean is the score, and their variances add.
+
+    Those of `auroc` are the placements of DeLong, DeLong and Clarke-Pearson (1988).
+    """
+    usual, odd = _uncertainties(familiar, "familiar"), _uncertainties(unfamiliar, "unfamiliar")
+    usual_in_order, odd_in_order = np.sort(usual), np.sort(odd)
+
+    def reaching(in_order: np.ndarray, thresholds: Any) -> np.ndarray:
+        return len(in_order) - in_order.searchsorted(thresholds)
+
+    def below(in_order: np.ndarray, values: np.ndarray) -> np.ndarray:
+        ends = in_order.searchsorted(values) + in_order.searchsorted(values, "right")
+        return ends / (2 * len(in_order))
+
+    # A row moves the precision at each threshold that it reaches.
+    true, false = reaching(odd_in_order, odd_in_order), reaching(usual_in_order, odd_in_order)
+    up, down = (np.append(0, (each / (true + false) ** 2).cumsum()) for each in (false, true))
+    precision = true / (true + false)
+    raises = precision[odd_in_order.searchsorted(odd)] + up[odd_in_order.searchsorted(odd, "right")]
+    lowers = down[odd_in_order.searchsorted(usual, "right")] * len(usual) / len(odd)
+
+    # The unfamiliar rows move the threshold, along the slope of the ROC curve (Woodruff 1952).
+    last = len(odd) - int(np.ceil(round(RECALL * len(odd), 6)))
+    is_false = usual >= odd_in_order[last]
+    reach = int(np.ceil(2 * np.sqrt(len(odd) * RECALL * (1 - RECALL))))
+    ends = np.clip([last - reach, last + reach], 0, len(odd) - 1)
+    slope = np.ptp(false[ends]) / len(usual) * len(odd) / max(np.ptp(ends), 1)
+    is_lowest = _shared_by_ties(odd.argsort().argsort() <= last, odd)
+    return {
+        "auroc": 1 - below(odd_in_order, usual),
+        "aupr": _with_mean(-lowers, precision.mean()),
+        "fpr95": is_false.astype(float),
+    }, {
+        "auroc": below(usual_in_order, odd),
+        "aupr": _with_mean(raises, precision.mean()),
+        "fpr95": _with_mean(slope * is_lowest, is_false.mean()),
+    }
+
+
+def estimates(terms: Terms, units: Any = None) -> Scores:
+    """The mean of each score's terms, and its standard error."""
+    units = _numbered(units, len(next(iter(terms.values()))))
+    pairs = (_estimate(name, values, units=units) for name, values in terms.items())
+    return {key: value for pair in pairs for key, value in pair.items()}
+
+
 def by_unit(terms: np.ndarray, units: np.ndarray) -> np.ndarray:
     """(units,) values with the mean of the terms, whose plain standard error is the clustered one.
 
@@ -158,6 +342,66 @@ def by_unit(terms: np.ndarray, units: np.ndarray) -> np.ndarray:
     """
     totals = np.bincount(units, terms - terms.mean())
     return terms.mean() + totals * len(totals) / len(terms)
+
+
+def _with_mean(values: np.ndarray, mean: float) -> np.ndarray:
+    return values - values.mean() + mean
+
+
+def _shared_by_ties(values: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """Each value replaced by the mean of those that have the same key."""
+    tie = pd.factorize(keys)[0]
+    return (np.bincount(tie, values) / np.bincount(tie))[tie]
+
+
+def _is_predictive(p: Any) -> bool:
+    return hasattr(p, "require_flat")
+
+
+def _has_classes(p: "Predictive") -> bool:
+    return hasattr(p, "classes")
+
+
+def _one_a_row(values: Any, name: str) -> np.ndarray:
+    values = as_floats(values, name)
+    if values.ndim != 1 or not len(values):
+        raise InputError(f"{name} has shape {values.shape}. Give one value for each row.")
+    _require_present(**{name: values})
+    return values
+
+
+def _uncertainties(p: Any, name: str) -> np.ndarray:
+    return _one_a_row(uncertainty(p) if _is_predictive(p) else p, name)
+
+
+def _doubt_and_loss(p: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    if not _is_predictive(p):
+        require_same_rows(uncertainty=p, loss=y)
+        doubt, loss = _one_a_row(p, "uncertainty"), _one_a_row(y, "loss")
+        if len(doubt) != len(loss):
+            raise InputError(f"There are {len(doubt):,} uncertainties, but {len(loss):,} losses.")
+        return doubt, loss
+    p.require_flat()
+    if _has_classes(p):
+        return -p.probs.max(axis=1), (p.probs.argmax(axis=1) != p.indices(y)).astype(float)
+    if p.targets > 1:
+        raise InputError("Each target has its own risk. Pass one's sds and its squared errors.")
+    return p.std.ravel(), _one_a_row(p.as_matrix(y).ravel() - p.mean.ravel(), "y") ** 2
+
+
+def _by_draw(p: Any, y: Any) -> tuple[np.ndarray, np.ndarray]:
+    """(draws, rows) log probabilities of the truth, and the draws' (draws, 1) log weights."""
+    if not _is_predictive(p):
+        log_probs = as_floats(p, "p")
+        if y is not None or log_probs.ndim != 2 or not log_probs.size:
+            raise InputError("Give a Predictive and y, or (draws, rows) log probabilities alone.")
+        _require_present(p=log_probs)
+        return log_probs, np.full((len(log_probs), 1), -np.log(len(log_probs)))
+    p.require_flat()
+    _require_present(y=p.as_matrix(y))
+    if np.ptp(weights := p.draw_weights, axis=1).any():
+        raise InputError("A joint prediction needs the same draws for every row.")
+    return p.draw_log_probs(y), np.log(weights[:, :1])
 
 
 def _by_class(indices: Any, table: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -184,12 +428,6 @@ def _numbered(units: Any, rows: int) -> np.ndarray | None:
     ):
         raise InputError(f"units must hold a label for each of {rows:,} rows.")
     return numbers
-
-
-def _estimates(terms: Terms, units: Any) -> Scores:
-    units = _numbered(units, len(next(iter(terms.values()))))
-    pairs = (_estimate(name, values, units=units) for name, values in terms.items())
-    return {key: value for pair in pairs for key, value in pair.items()}
 
 
 def _estimate(

@@ -43,6 +43,8 @@ class Evidence:
     units: np.ndarray | None = None  # integers, equal for rows that depend on each other
     times: np.ndarray | None = None  # each row's place in time
     has_positions: bool = False  # Each row here is a token or pixel of the example at its line.
+    # What `terms_of` needs beyond the other fields, since only the draws can give it.
+    terms: Columns = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -13,7 +13,7 @@ from uqflax.conformal.intervals import Band, Bounds, widen
 from uqflax.conformal.sets import SetRule
 from uqflax.conformal.thresholds import each_target, one_for_each_unit
 from uqflax.data.dataset import Dataset
-from uqflax.data.inputs import Inputs, num_rows, take_rows
+from uqflax.data.inputs import Inputs, num_rows
 from uqflax.data.rare_classes import thin_note
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
@@ -69,7 +69,7 @@ class Fold(NamedTuple):
         return np.ones(len(self.y), bool) if self.is_extra is None else ~self.is_extra
 
     def predict(self) -> Predictive:
-        return self.predictor.predict(self.x, self.errors).take(self.places)
+        return self.predictor.predict(self.x, self.errors).take(self.places).kept()
 
     def scores(self, score: str, coverage: float) -> np.ndarray:
         """(rows, targets) conformal scores."""
@@ -105,8 +105,10 @@ class Calibration(NamedTuple):
         """
         if p is not None and len(self.folds) == 1:
             return Conformal(self.folds, x, [p.uncalibrated()])
-        predictions = [fold.predictor.predict(x, errors).take(places) for fold in self.folds]
-        return Conformal(self.folds, x, predictions)
+        predictions = (fold.predictor.predict(x, errors).take(places) for fold in self.folds)
+        return Conformal(
+            self.folds, x, [each if p is None else each.kept() for each in predictions]
+        )
 
 
 def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
@@ -118,7 +120,7 @@ def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
     most = most_positions(data.schema, MOST_POSITIONS) // len(held_out)
     for without_rows, rows in held_out:
         places, y = data.sample_positions(rows, most)
-        p = without_rows.predict_rows(data, rows).take(places) if len(rows) else None
+        p = without_rows.predict_rows(data, rows).take(places).kept() if len(rows) else None
         is_extra = np.isin(rows, split.oversampled) if len(split.oversampled) else None
         examples = data.inputs_of(rows), y, data.errors_of(rows), data.row_hashes[rows]
         folds.append(Fold(without_rows, *examples, _summary(data.schema, p, y), is_extra, places))
@@ -137,10 +139,7 @@ def recalibrate_on(folds: Sequence[Fold], predictions: Sequence[Any], kind: str)
     sampled, truths = [], []
     for fold, p in zip(folds, predictions, strict=True):
         if fold.is_random.any():
-            is_whole = fold.is_extra is None
-            sampled.append(
-                p if is_whole else fold.predictor.predict(take_rows(fold.x, fold.is_random))
-            )
+            sampled.append(p if fold.is_extra is None else p.take(np.flatnonzero(fold.is_random)))
             truths.append(fold.predictor.schema.truth(fold.y[fold.is_random]))
     return fit_recalibration(kind, sampled, truths)
 

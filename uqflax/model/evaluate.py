@@ -12,18 +12,21 @@ import pandas as pd
 from uqflax.conformal.thresholds import rows_needed, shortfall
 from uqflax.data import preprocessing
 from uqflax.data.dataset import Dataset
+from uqflax.data.inputs import Inputs
 from uqflax.data.splits import NO_ROWS, Split, Splits
 from uqflax.diagnostics.evaluation import Evaluation, score_evidence
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.independence import find_independent_rows
+from uqflax.diagnostics.terms import terms_of
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.errors import warn
 from uqflax.model.calibrate import Calibration, Conformal, Fold, most_positions, recalibrate_on
 from uqflax.model.posterior_checks import PosteriorChecks
-from uqflax.model.predictor import Predictor
+from uqflax.model.predictor import Flags, Predictor
 from uqflax.model.remedies import accepts
 from uqflax.model.train import check_targets
 from uqflax.predictive import ClassPredictive
+from uqflax.scores import Terms, diversity, joint_nll_terms, member_terms, uncertainty
 from uqflax.tables.names import match
 
 LEVELS = (0.68, 0.9, 0.95, 0.99)  # of the conformal intervals and sets that are always scored
@@ -44,6 +47,16 @@ class Overlap(NamedTuple):
         return bool(self.repeats / self.rows - self.by_chance > 0.5)
 
 
+class Predicted(NamedTuple):
+    """Some rows of a data set, after one pass of the network."""
+
+    x: Inputs
+    places: np.ndarray | None  # this and `y` come from `Dataset.sample_positions`
+    y: np.ndarray
+    p: Any
+    flags: Flags
+
+
 def evaluate(
     predictor: Predictor,
     calibration: Calibration,
@@ -52,15 +65,16 @@ def evaluate(
     posterior: PosteriorChecks | None = None,
     coverage: float = COVERAGE,
     overlap: Overlap | None = None,
+    evidence: Evidence | None = None,
 ) -> Evaluation:
     """On `split.test`; if that is empty, on each of `split.folds` as predicted without it.
 
-    `posterior` holds the checks of the draws, and a broken chain fails the verdict.
+    `posterior` holds the checks of the draws, and a broken chain fails the verdict. The `evidence`
+    of `split.test` may be given, so that they are not predicted again.
     """
-    evidence = None
-    if len(split.test):
+    if evidence is None and len(split.test):
         evidence = evidence_for(predictor, calibration, data, split, coverage)
-    elif split.folds:
+    elif evidence is None and split.folds:
         evidence = _out_of_fold_evidence(predictor, calibration, data, split)
 
     posterior = posterior or PosteriorChecks()
@@ -96,15 +110,19 @@ def evaluate_new_rows(
     data: Dataset,
     posterior: PosteriorChecks | None = None,
     coverage: float = COVERAGE,
+    evidence: Evidence | None = None,
 ) -> Evaluation:
     """`evaluate` on all rows of further data, with a warning for any that the fit has seen."""
     overlap = check_new_rows(predictor, data, calibration.folds)
-    # What the fit was told of groups applies here only if these rows have that column.
-    splits = predictor.config.splits
+    split = split_of_new_rows(predictor.config.splits, data)
+    return evaluate(predictor, calibration, data, split, posterior, coverage, overlap, evidence)
+
+
+def split_of_new_rows(splits: Splits, data: Dataset) -> Split:
+    """All rows test. What a fit was told of groups applies only if these rows have that column."""
     column = match(splits.groups, data.table.names) if isinstance(splits.groups, str) else None
     dependence = Splits(groups=column, independent=splits.independent).dependence(data)
-    split = Split(NO_ROWS, NO_ROWS, data.usable, dependence=dependence)
-    return evaluate(predictor, calibration, data, split, posterior, coverage, overlap)
+    return Split(NO_ROWS, NO_ROWS, data.usable, dependence=dependence)
 
 
 def check_new_rows(predictor: Predictor, data: Dataset, folds: Sequence[Fold] = ()) -> Overlap:
@@ -134,16 +152,44 @@ def evidence_for(
     coverage: float = COVERAGE,
 ) -> Evidence:
     """The rows of `split.test`, beside their calibrated predictions."""
-    rows, recalibration = split.test, calibration.recalibration
-    x, errors = data.inputs_of(rows), data.errors_of(rows)
-    places, y = data.sample_positions(rows, most_positions(data.schema, MOST_POSITIONS))
-    p = recalibration.apply(predictor.predict(x, errors).take(places))
-    conformal = calibration.conformal(x, errors, p, places)
-    levels = _levels(calibration.folds, coverage)
-    evidence = _evidence(predictor, p, conformal, levels, data, split, rows, places, y)
-    fitted_on = round(calibration.rows * len(y) / len(rows))  # in positions, if there are any
-    is_tempered = np.any(recalibration.temperature != 1)
-    return dataclasses.replace(evidence, temperature_rows=fitted_on if is_tempered else None)
+    predicted = _predicted(predictor, calibration, data, split.test)
+    return _test_evidence(predictor, calibration, data, split, predicted, coverage)
+
+
+def score_rows(
+    predictor: Predictor,
+    calibration: Calibration,
+    data: Dataset,
+    split: Split,
+    coverage: float = COVERAGE,
+) -> tuple[Evidence | None, Terms]:
+    """`evidence_for`, and its `terms_of` with every score, from one pass of the network.
+
+    Scores are (predictions, targets). "row", "uncertainty" and "distance" are (predictions,).
+    Data that have no targets give no evidence, and only the terms that need none.
+    """
+    _, places, y, p, flags = predicted = _predicted(predictor, calibration, data, split.test)
+    row, spread = _row_of(places, data, split.test), diversity(p)
+    terms = {
+        "row": split.test[row],
+        "uncertainty": uncertainty(p),
+        "distance": flags.distance[row],
+        "diversity": spread,
+        "flagged": flags.is_extrapolating[row, None] * np.ones_like(spread),
+    }
+    if not data.schema.targets:
+        return None, terms
+
+    truth, raw = data.schema.truth(y), p.uncalibrated()
+    terms |= member_terms(p, truth)
+    terms["joint_nll"] = joint_nll_terms(p, truth)[:, None].repeat(y.shape[1], axis=1)
+    terms["raw_nll"] = -raw.log_prob(truth).reshape(y.shape)
+    if not data.schema.classes:
+        terms["raw_mse"] = (y - raw.as_matrix(raw.mean)) ** 2
+        terms["raw_crps"] = raw.as_matrix(raw.crps(y))
+    evidence = _test_evidence(predictor, calibration, data, split, predicted, coverage)
+    evidence = dataclasses.replace(evidence, terms=terms)
+    return evidence, terms_of(evidence, coverage)
 
 
 def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, Any]:
@@ -168,6 +214,8 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         kept = history.step[history.kept]
         span = " to ".join(f"{step:,}" for step in sorted({kept.min(), kept.max()}))
         facts["Trained"] = f"to step {span}, of at most {config.training.steps:,}"
+    if predictor.devices:
+        facts["Devices"] = predictor.devices
     by_target = np.full(len(predictor.schema.targets), temperature)
     then = "" if cdf_map is None else ", then a map of the CDF"
     facts["Temperature"] = ", ".join(f"{value:.2f}" for value in by_target) + then
@@ -180,12 +228,46 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
     }
 
 
+def _predicted(
+    predictor: Predictor, calibration: Calibration, data: Dataset, rows: np.ndarray
+) -> Predicted:
+    x = data.inputs_of(rows)
+    places, y = data.sample_positions(rows, most_positions(predictor.schema, MOST_POSITIONS))
+    p, flags = predictor.predict_and_flag(x, data.errors_of(rows))
+    return Predicted(x, places, y, calibration.apply(p.take(places).kept()), flags)
+
+
+def _row_of(places: np.ndarray | None, data: Dataset, rows: np.ndarray) -> np.ndarray:
+    """(predictions,) which of these rows each is about."""
+    return np.arange(len(rows)) if places is None else places // math.prod(data.schema.positions)
+
+
+def _test_evidence(
+    predictor: Predictor,
+    calibration: Calibration,
+    data: Dataset,
+    split: Split,
+    predicted: Predicted,
+    coverage: float,
+) -> Evidence:
+    rows, (x, places, _, p, _) = split.test, predicted
+    conformal = calibration.conformal(x, data.errors_of(rows), p, places)
+    levels = _levels(calibration.folds, coverage)
+    evidence = _evidence(predictor, predicted, conformal, levels, data, split, rows)
+    fitted_on = round(
+        calibration.rows * len(evidence) / len(rows)
+    )  # in positions, if there are any
+    is_tempered = np.any(calibration.recalibration.temperature != 1)
+    return dataclasses.replace(evidence, temperature_rows=fitted_on if is_tempered else None)
+
+
 def _out_of_fold_evidence(
     predictor: Predictor, calibration: Calibration, data: Dataset, split: Split
 ) -> Evidence:
     """Every training row, as predicted without its fold and calibrated by the other folds alone."""
     folds, has_classes = calibration.folds, bool(data.schema.classes)
-    predictions = [fold.predict() for fold in folds]
+    flagged = [fold.predictor.predict_and_flag(fold.x, fold.errors) for fold in folds]
+    predictions = [p.take(fold.places).kept() for fold, (p, _) in zip(folds, flagged, strict=True)]
     parts = []
     for k, (fold, p, rows) in enumerate(zip(folds, predictions, split.folds, strict=True)):
         others, of_others = folds[:k] + folds[k + 1 :], predictions[:k] + predictions[k + 1 :]
@@ -196,9 +278,9 @@ def _out_of_fold_evidence(
             # A class's own threshold takes its rows from all folds, as the model's sets do.
             peers = fold, *(each._replace(is_extra=np.ones(len(each.y), bool)) for each in others)
         conformal = Conformal(peers, fold.x, [p] * len(peers))
-        levels, calibrated = _levels([fold] if has_classes else others), recalibration.apply(p)
-        held_out = data, split, rows, fold.places, fold.y
-        parts.append(_evidence(fold.predictor, calibrated, conformal, levels, *held_out))
+        levels = _levels([fold] if has_classes else others)
+        predicted = Predicted(fold.x, fold.places, fold.y, recalibration.apply(p), flagged[k][1])
+        parts.append(_evidence(fold.predictor, predicted, conformal, levels, data, split, rows))
     return type(parts[0]).concatenate(parts)  # which keeps the levels that all folds have
 
 
@@ -210,17 +292,15 @@ def _levels(folds: Sequence[Fold], coverage: float = COVERAGE) -> list[float]:
 
 def _evidence(
     predictor: Predictor,
-    p: Any,
+    predicted: Predicted,
     conformal: Conformal,
     levels: list[float],
     data: Dataset,
     split: Split,
     rows: np.ndarray,
-    places: np.ndarray | None,
-    encoded: np.ndarray,
 ) -> Evidence:
-    """`p` is the calibrated prediction for these rows of the data, or for `places` in them. The
-    last two arguments come from `Dataset.sample_positions`."""
+    """From the calibrated predictions for these rows of the data."""
+    _, places, encoded, p, flags = predicted
     schema, y, uncalibrated = data.schema, data.schema.truth(encoded), p.uncalibrated()
     features = schema.frame(conformal.x) if schema.is_table else pd.DataFrame()
     labelled = [feature.name for feature in schema.features if feature.categories is not None]
@@ -230,11 +310,11 @@ def _evidence(
         "joint_log_prob": p.joint_log_prob(y),
         "inputs": {name: features[name].to_numpy() for name in features if name not in labelled},
         "groups": {name: features[name].fillna("missing").to_numpy(str) for name in labelled},
-        "distance": predictor.distance(conformal.x),
+        "distance": flags.distance,
         **split.dependence.evidence_fields(rows),
     }
     if places is not None:
-        row = places // math.prod(schema.positions)
+        row = _row_of(places, data, rows)
         clusters = split.dependence.clusters(rows)
         units = rows[np.unique(clusters, return_index=True)[1]][clusters]  # unlike other folds'
         by_row = {"lines": common["lines"], "distance": common["distance"], "units": units}

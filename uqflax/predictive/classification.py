@@ -45,6 +45,26 @@ class ClassMixture(WeightedParts):
         """(rows, 1)"""
         return self.joint_log_prob(y)[:, None]
 
+    def member_scores(self, y: jax.Array) -> dict[str, jax.Array]:
+        """(rows, 1) the means over the draws of their own scores."""
+
+        def of_part(part: Part) -> dict[str, jax.Array]:
+            probs = jnp.exp(self._log_probs(part))
+            is_true = y == jnp.arange(probs.shape[-1])
+            return {
+                "nll": part.average(-self._draw_log_probs(part, y)),
+                "accuracy": (self._votes(part) * is_true).sum(axis=-1),
+                "brier": part.average(((probs - is_true) ** 2).sum(axis=-1)),
+            }
+
+        return jax.tree.map(lambda *each: self.average(each)[:, None], *map(of_part, self.parts))
+
+    def diversity(self) -> jax.Array:
+        """(rows, 1) the chance that two distinct draws predict different classes."""
+        votes = self.average([self._votes(part) for part in self.parts])
+        differ, are_distinct = (1 - (a**2).sum(axis=1) for a in (votes, self.draw_weights()))
+        return (differ / are_distinct)[:, None]
+
     def draw_summaries(self) -> dict[str, jax.Array]:
         return self.by_draw(lambda part: part.likelihood.summaries(part.outputs / part.temperature))
 
@@ -62,6 +82,12 @@ class ClassMixture(WeightedParts):
 
     def _draw_locations(self) -> jax.Array:
         return self.by_draw(lambda part: jnp.exp(self._log_probs(part) / 2))
+
+    @staticmethod
+    def _votes(part: Part) -> jax.Array:
+        """(rows, classes) the share of the draws that predict each."""
+        logits = part.outputs
+        return part.average(jax.nn.one_hot(logits.argmax(-1), logits.shape[-1], dtype=logits.dtype))
 
     @staticmethod
     def _log_probs(part: Part) -> jax.Array:

@@ -16,6 +16,7 @@ from uqflax.likelihoods import Support
 from uqflax.likelihoods.likelihood import float64_device, float64_on_cpu
 from uqflax.predictive.part import Part
 from uqflax.tables.containers import as_array, as_floats, require_same_rows
+from uqflax.tables.memory import concatenate
 
 CHUNK_VALUES = 1 << 20
 HELD_VALUES = 1 << 26  # Larger outputs are computed again for each use.
@@ -162,6 +163,11 @@ class Predictive:
         )
         return dataclasses.replace(self, parts=parts, positions=(), index=None)
 
+    def kept(self) -> Self:
+        """This prediction with its outputs stored, so that no later use runs the network again."""
+        parts = tuple(part._replace(outputs=part.outputs.kept()) for part in self.parts)
+        return dataclasses.replace(self, parts=parts)
+
     @property
     def flat(self) -> Self:
         """This prediction with a row for each position."""
@@ -290,6 +296,18 @@ class Outputs(NamedTuple):
         if np.prod(shape) <= HELD_VALUES:
             return cls.held(read(slice(None)))
         return cls(shape, lambda rows: _check_finite(read(rows), rows.start))
+
+    def kept(self) -> Self:
+        """These outputs read once, into memory or, if they are too large for it, onto disk."""
+        if (size := math.prod(self.shape)) <= HELD_VALUES:
+            return self
+        rows = self.shape[1]
+        step = max(HELD_VALUES * rows // (4 * size), 1)
+        blocks = (
+            self.read(slice(first, min(first + step, rows))) for first in range(0, rows, step)
+        )
+        array = concatenate((block.swapaxes(0, 1) for block in blocks), 4 * size)
+        return self._replace(read=lambda part: array[part].swapaxes(0, 1))
 
     def flat(self) -> Self:
         draws, rows, *positions, width = self.shape

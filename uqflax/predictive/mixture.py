@@ -170,6 +170,15 @@ class Mixture(WeightedParts):
         mean, std, *_ = self.moments()
         return jnp.where(self._is_logged, centre, mean), jnp.where(self._is_logged, spread, std)
 
+    def member_scores(self, y: jax.Array) -> dict[str, jax.Array]:
+        """The means over the draws of their own scores."""
+        mean, _, epistemic, _ = self.moments()
+        nll = -self.average([part.mean_log_prob(y) for part in self.parts])
+        return {"nll": nll, "mse": (y - mean) ** 2 + epistemic**2}
+
+    def diversity(self) -> jax.Array:
+        return self.moments().epistemic_std
+
     def offsets(self) -> list[Array | None]:
         return [part.offset for part in self.parts]
 

@@ -51,6 +51,11 @@ class Part(NamedTuple):
     def log_prob(self, y: jax.Array) -> jax.Array:
         return self._in_units(self._own_log_prob(self.to_own(y)), y)
 
+    def mean_log_prob(self, y: jax.Array) -> jax.Array:
+        """The average of the draws' own."""
+        by_draw = self.likelihood.log_prob(self.observed, self._for_each_draw(self.to_own(y)))
+        return self._in_units(self.average(by_draw), y)
+
     def mass(self, k: jax.Array) -> jax.Array:
         """The probability of whole numbers, under a discrete likelihood.
 

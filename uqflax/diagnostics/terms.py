@@ -1,0 +1,64 @@
+"""Each prediction's term in each score, from which differences between models are paired."""
+
+from typing import Any
+
+import numpy as np
+
+from uqflax import scores
+from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.scores import Terms
+
+
+def terms_of(evidence: Evidence, coverage: float = 0.9) -> Terms:
+    """(predictions, targets) floats whose means are the scores, and any (predictions,) `terms`.
+
+    Some scores are no plain means, so join the evidence of folds first, and not their terms.
+    Coverage and its extent are NaN if too few rows calibrated for them.
+    """
+    of_target: Any = _of_classes if isinstance(evidence, ClassEvidence) else _of_numbers
+    by_target = []
+    for t in range(len(evidence.names)):
+        given = {name: values[:, t] for name, values in evidence.terms.items() if values.ndim > 1}
+        by_target.append(scores.with_roots(of_target(evidence, t, coverage) | given))
+    by_row = {name: values for name, values in evidence.terms.items() if values.ndim == 1}
+    return {
+        n: np.stack([each[n] for each in by_target], 1, dtype=float) for n in by_target[0]
+    } | by_row
+
+
+def detection_terms(test: Terms, unfamiliar: Terms) -> tuple[Terms, Terms]:
+    """`scores.ood_terms` of two sets' "uncertainty", with the AUROC of their "distance"."""
+    sides, by_distance = (
+        scores.ood_terms(test[n], unfamiliar[n]) for n in ("uncertainty", "distance")
+    )
+    for side, other in zip(sides, by_distance, strict=True):
+        side["distance_auroc"] = other["auroc"]
+    return sides
+
+
+def _of_classes(e: ClassEvidence, _: int, coverage: float) -> Terms:
+    terms = scores.class_terms(e.y, e.probs, e.joint_log_prob)
+    terms |= dict.fromkeys(("coverage", "size"), np.full(len(e), np.nan))
+    if coverage in e.sets:
+        terms |= scores.set_terms(e.sets[coverage], e.y)
+    terms["aurc"] = scores.aurc_terms(-e.probs.max(axis=1), ~terms["accuracy"])
+    if e.probs_before is not None and "raw_nll" in e.terms:
+        raw = scores.class_terms(e.y, e.probs_before, -e.terms["raw_nll"][:, 0])
+        terms |= {f"raw_{name}": values for name, values in raw.items()}
+    return terms
+
+
+def _of_numbers(e: RegressionEvidence, t: int, coverage: float) -> Terms:
+    terms = {
+        "nll": -e.log_prob[:, t],
+        "mse": (e.y[:, t] - e.mean[:, t]) ** 2,
+        "crps": e.crps[:, t],
+        "calibration_error": scores.coverage_gaps(e.pit[:, t]),
+        **dict.fromkeys(("coverage", "width"), np.full(len(e), np.nan)),
+    }
+    if coverage in e.lower:
+        terms |= scores.interval_terms(e.lower[coverage][:, t], e.upper[coverage][:, t], e.y[:, t])
+    terms["aurc"] = scores.aurc_terms(e.std[:, t], terms["mse"])
+    if e.pit_before is not None:
+        terms["raw_calibration_error"] = scores.coverage_gaps(e.pit_before[:, t])
+    return terms
