@@ -21,7 +21,7 @@ from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
 from uqflax.report.score_tables import score_section
-from uqflax.report.set_tables import MOST_TARGETS, by_target, frame_of, tables_of_sets
+from uqflax.report.set_tables import COVERED_NOTE, MOST_TARGETS, by_target, frame_of, tables_of_sets
 from uqflax.report.typeset import Table, spell_controls
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 FLAG = re.compile(r"(?<![\w-])(--[a-z_]+(?:=\w+)?)")
 SETS_CAPTION = (
     "± is one standard error. These sets had no part in training, calibration or the verdict. Raw "
-    "is before calibration, coverage is at 90%, and flagged rows are extrapolating."
+    f"is before calibration. {COVERED_NOTE}"
 )
 
 

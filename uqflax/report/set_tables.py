@@ -23,15 +23,17 @@ LABELS = SCORE_LABELS | {
     "flagged": "Flagged",
     "auroc": "AUROC",
     "aupr": "AUPR",
+    "distance_auroc": "AUROC by distance",
     "fpr95": "FPR at 95%",
 }
-HIGHER_IS_BETTER = "accuracy", "auroc", "aupr"
+HIGHER_IS_BETTER = "accuracy", "auroc", "aupr", "distance_auroc"
 UNRANKED = "coverage", "diversity", "flagged"
 MAIN = "accuracy", "rmse", "nll", "ece", "calibration_error"
-OOD = "auroc", "aupr", "fpr95", "flagged"
-OOD_SETS_A_TABLE = 2
+COVERED = "coverage", "width", "size", "flagged"
+OOD = "auroc", "aupr", "fpr95", "distance_auroc", "flagged"
 MOST_TARGETS = 20  # with tables of their own
 TIED_WITHIN = 2  # standard errors
+COVERED_NOTE = "Coverage is of 90% conformal intervals or sets. Flagged rows are extrapolating."
 MEAN_NOTE = "A mean over sets has the mean of their errors, an upper bound, as they may share rows."
 
 
@@ -46,23 +48,21 @@ def further_tables(rows: pd.DataFrame) -> Iterator[Table]:
     both, test = _test_and_shifted(rows), {"": _test(rows)}
     members = [f"member_{key}" for key in (*MAIN, "brier", "crps")]
     further = "brier", "raw_brier", "crps", "raw_crps", "aurc", "joint_nll"
-    conformal = "Coverage is of 90% conformal intervals or sets. Flagged rows are extrapolating."
     tables = [
         _table("Before calibration", rows, both, [f"raw_{key}" for key in MAIN]),
-        _table("Coverage and flags", rows, both, ["coverage", "width", "size", "flagged"]),
+        _table("Coverage and flags", rows, both, COVERED)._replace(note=COVERED_NOTE),
         _table("Further scores on the test set", rows, test, further),
         _table("Single members on the test set", rows, test, [*members, "diversity"]),
+        *(
+            _table(f"Unfamiliar inputs: {name}", rows, {"": own.set_index("method")}, OOD)
+            for name, own in rows[rows.kind == "ood"].groupby("set", sort=False)
+        ),
     ]
-    tables[1] = tables[1]._replace(note=conformal)
-    ood = list(rows[rows.kind == "ood"].groupby("set", sort=False))
-    for start in range(0, len(ood), OOD_SETS_A_TABLE):
-        parts = {str(name): mean_over_sets(own) for name, own in ood[start:][:OOD_SETS_A_TABLE]}
-        tables.append(_table("Unfamiliar inputs", rows, parts, OOD))
     yield from (table for table in [*tables, *_by_shift(rows)] if table.columns)
 
 
 def frame_of(sets: Scores) -> pd.DataFrame:
-    """One model's scores on each set, from its evaluation, as a comparison's table of one method."""
+    """An evaluation's `sets`, in the form of a comparison's table with one method."""
     keys = ["method", "set", "kind", "shift", "severity", "target"]
     rows = [
         dict(zip(keys, ["", name, s["kind"], s["shift"], s["severity"], target], strict=True)) | own
@@ -76,7 +76,7 @@ def frame_of(sets: Scores) -> pd.DataFrame:
 
 def tables_of_sets(rows: pd.DataFrame) -> Iterator[Table]:
     """For one method, with a row for each set."""
-    shifted = [*MAIN, "raw_nll", "coverage", "width", "size", "flagged"]
+    shifted = [*MAIN, "raw_nll", *COVERED]
     for title, kind, keys in (
         ("Shifted data", "shifted", shifted),
         ("Unfamiliar inputs", "ood", OOD),
