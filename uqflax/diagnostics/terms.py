@@ -19,11 +19,19 @@ def terms_of(evidence: Evidence, coverage: float = 0.9) -> Terms:
     by_target = []
     for t in range(len(evidence.names)):
         given = {name: values[:, t] for name, values in evidence.terms.items() if values.ndim > 1}
+        given["aurc"] = scores.aurc_terms(*doubt_and_loss(evidence, t))
         by_target.append(scores.with_roots(of_target(evidence, t, coverage) | given))
     by_row = {name: values for name, values in evidence.terms.items() if values.ndim == 1}
     return {
         n: np.stack([each[n] for each in by_target], 1, dtype=float) for n in by_target[0]
     } | by_row
+
+
+def doubt_and_loss(e: Any, target: int) -> tuple[np.ndarray, np.ndarray]:
+    """(predictions,) what `scores.risk_coverage` takes, from some evidence."""
+    if isinstance(e, ClassEvidence):
+        return -e.probs.max(axis=1), e.probs.argmax(axis=1) != e.y
+    return e.std[:, target], (e.y - e.mean)[:, target] ** 2
 
 
 def detection_terms(test: Terms, unfamiliar: Terms) -> tuple[Terms, Terms]:
@@ -41,7 +49,6 @@ def _of_classes(e: ClassEvidence, _: int, coverage: float) -> Terms:
     terms |= dict.fromkeys(("coverage", "size"), np.full(len(e), np.nan))
     if coverage in e.sets:
         terms |= scores.set_terms(e.sets[coverage], e.y)
-    terms["aurc"] = scores.aurc_terms(-e.probs.max(axis=1), ~terms["accuracy"])
     if e.probs_before is not None and "raw_nll" in e.terms:
         raw = scores.class_terms(e.y, e.probs_before, -e.terms["raw_nll"][:, 0])
         terms |= {f"raw_{name}": values for name, values in raw.items()}
@@ -58,7 +65,6 @@ def _of_numbers(e: RegressionEvidence, t: int, coverage: float) -> Terms:
     }
     if coverage in e.lower:
         terms |= scores.interval_terms(e.lower[coverage][:, t], e.upper[coverage][:, t], e.y[:, t])
-    terms["aurc"] = scores.aurc_terms(e.std[:, t], terms["mse"])
     if e.pit_before is not None:
         terms["raw_calibration_error"] = scores.coverage_gaps(e.pit_before[:, t])
     return terms

@@ -131,7 +131,7 @@ def fit_dataset(
     split = config.split(data, has_test_set=test is not None)
     config = config.resolve(data, [split])
     if test is not None:
-        _check_test_targets(config, test)
+        check_test_targets(config, test)
     provenance = migration.as_saved(provenance_of(config, data, test, start), saved)
     if store.holds(provenance):
         kept, given = store.read(runtime.hardware), config.own_code()
@@ -191,7 +191,7 @@ def identity_of(
     )
 
 
-def _check_test_targets(config: Config, test: Dataset) -> None:
+def check_test_targets(config: Config, test: Dataset) -> None:
     """Evaluation would refuse them too, but only after all the training."""
     logged = logged_targets(config, test)
     try:

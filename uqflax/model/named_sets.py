@@ -85,7 +85,7 @@ def read_sets(
     Args:
         shifted, ood: Each a dict by name, the text of its flag, or a list of that text's items.
         source: Its `data_dir` and `image_size` apply to every set.
-        configs: Resolved ones, whose likelihoods must take the targets of every set.
+        configs: Those whose likelihoods must take the targets of every set.
     """
     sets: dict[str, NamedSet] = {}
     for kind, given in ("shifted", shifted), ("ood", ood):
@@ -160,7 +160,7 @@ def _checked(
     if kind == "ood":
         return NamedSet(name, kind, None, None, data.fingerprint, read)
     for config in configs:
-        check_targets(config.likelihood, logged_targets(config, data), data)
+        check_targets(config.with_choices(data).likelihood, logged_targets(config, data), data)
     corruption = re.match(r"tfds:\w+_corrupted/(\w+)", value) if isinstance(value, str) else None
     graded = GRADED.fullmatch(name) or (corruption and GRADED.fullmatch(corruption[1]))
     place = (graded["shift"], float(graded["severity"])) if graded else (None, None)
