@@ -1,5 +1,7 @@
 """The flag on inputs that are no table."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -27,6 +29,7 @@ def sentences(rows, seed, topics=(0, 2)):
 
 
 FRESH, UNSEEN = sentences(2000, 1)[0], sentences(2000, 2, topics=(1, 3))[0]
+pytestmark = pytest.mark.filterwarnings("ignore:No temperature was fitted")
 
 
 def fit(rows=1500, **changes):
@@ -101,3 +104,40 @@ def test_networks_from_elsewhere_have_the_flag(model):
         model.networks(), x, y, likelihood="categorical", classes=[0, 2]
     )
     assert_flags_the_unseen(external, most=0.04)
+
+
+@pytest.mark.slow
+def test_sharded_weights_and_draws_that_take_turns_give_the_same_distances(model):
+    expected = model.predictor.flags(UNSEEN).distance
+    for hardware in uq.Hardware(model_axis=3), uq.Hardware(memory_gb=1e-5):
+        _, flags = model.predictor.replace(hardware=hardware).predict_and_flag(UNSEEN)
+        np.testing.assert_allclose(flags.distance, expected, rtol=1e-3)
+
+
+class Doubled(uq.Method):
+    """Its draws are not laid out as weights."""
+
+    def fit(self, data, tasks, runtime):
+        fitted = super().fit(data, tasks, runtime)
+        return [dataclasses.replace(draws, arrays={"own": draws.arrays}) for draws in fitted]
+
+    def outputs(self, recipe, arrays, x, key):
+        return 2 * super().outputs(recipe, arrays["own"], x, key)
+
+
+@pytest.mark.slow
+def test_a_method_of_your_own_has_the_flag():
+    assert fit(method=Doubled()).extrapolating(UNSEEN).mean() > 0.5
+
+
+@pytest.mark.slow
+def test_sequences_of_another_frequency_are_flagged_in_a_regression():
+    def waves(rows, seed, frequency):
+        rng = np.random.default_rng(seed)
+        size, phase = rng.uniform(1, 2, (2, rows, 1))
+        x = size * np.sin(frequency * np.arange(16) + 6.3 * phase) + rng.normal(0, 0.2, (rows, 16))
+        return x[..., None], size[:, 0] + rng.normal(0, 0.1, rows)
+
+    model = small.fit(*waves(1500, 0, 0.5))
+    assert model.extrapolating(waves(2000, 1, 0.5)[0]).mean() < 0.025
+    assert model.extrapolating(waves(2000, 2, 0.8)[0]).mean() > 0.9
