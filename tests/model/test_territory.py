@@ -109,8 +109,10 @@ def test_networks_from_elsewhere_have_the_flag(model):
 @pytest.mark.slow
 def test_sharded_weights_and_draws_that_take_turns_give_the_same_distances(model):
     expected = model.predictor.flags(UNSEEN).distance
-    for hardware in uq.Hardware(model_axis=3), uq.Hardware(memory_gb=1e-5):
-        _, flags = model.predictor.replace(hardware=hardware).predict_and_flag(UNSEEN)
+    for hardware in uq.Hardware(model_axis=3), uq.Hardware(memory_gb=1e-5, model_axis=1):
+        predictor = model.predictor.replace(hardware=hardware)
+        assert bool(predictor._plan.groups) == (hardware.model_axis != 3)
+        _, flags = predictor.predict_and_flag(UNSEEN)
         np.testing.assert_allclose(flags.distance, expected, rtol=1e-3)
 
 

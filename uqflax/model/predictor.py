@@ -149,10 +149,6 @@ class Predictor:
     def default_key(self) -> jax.Array:
         return _prediction_key(np.uint32(self.config.seed))
 
-    def distance(self, x: Inputs) -> np.ndarray:
-        """(rows,) how far the inputs are from the training rows; above 1 is extrapolating."""
-        return self.flags(x).distance
-
     def is_extrapolating(self, x: Inputs) -> np.ndarray:
         return self.flags(x).is_extrapolating
 

@@ -65,8 +65,10 @@ def with_features(predictors: Sequence[Predictor], data: Dataset, split: Split) 
         return predictor.replace(territory=predictor.territory.with_features(features, groups))
 
     def widened(predictor: Predictor) -> Predictor:
-        radius = np.asarray(factor * predictor.territory.feature_radius)
-        return predictor.replace(territory=predictor.territory._replace(feature_radius=radius))
+        territory = predictor.territory
+        assert territory.feature_radius is not None
+        radius = np.asarray(factor * territory.feature_radius)
+        return predictor.replace(territory=territory._replace(feature_radius=radius))
 
     predictors = list(map(with_reference, predictors, split.training_sets))
     held_out = split.folds or [np.setdiff1d(split.calibration, split.oversampled)]
