@@ -2,8 +2,10 @@
 
     python -m experiments.speed.memory
 
-A member's training state is three times what each device may hold. The figures are the compiler's
-own, for one device: a program's arguments, results and temporaries.
+In the first fits a member's training state is three times what each device may hold. In the others
+the devices are larger, and the draws are nearly twice what each may hold. The figures are the compiler's
+own, for one device: a program's
+arguments, results and temporaries.
 """
 
 import contextlib
@@ -44,14 +46,25 @@ class Deep(nnx.Module):
         return self.head(x)
 
 
-FITS: dict[str, dict[str, Any]] = {
+LARGE_MEMBERS: dict[str, dict[str, Any]] = {
     "ensemble": {"method": uq.Ensemble(members=2)},
     "laplace": {"method": uq.Laplace(draws=8)},
     "mcmc": {  # of both ends, about a frozen trunk
         "method": uq.MCMC(chains=2, draws=8, warmup=8, thin=1, step_size=0.02),
         "training": TRAINING.replace(trainable=["head.*", "stem.bias"]),
     },
+    "diagonal": {"method": uq.Laplace(curvature="diagonal", draws=4, prior_scale=0.01)},
 }
+MANY_DRAWS = {
+    "mcmc": uq.MCMC(chains=1, draws=4, warmup=8, thin=1, step_size=0.02),  # and 20 to warm up
+    "sghmc": uq.SGHMC(chains=2, draws=12, thin=2, warmup_cycles=0),
+    "laplace": uq.Laplace(curvature="diagonal", draws=48, prior_scale=0.01),
+    "swag": uq.SWAG(draws=24, snapshots=6, snapshot_every=2),
+    "variational": uq.Variational(draws=24),
+    "sngp": uq.SNGP(members=24, draws=8, random_features=64),
+}
+FITS = LARGE_MEMBERS | {f"{name} draws": {"method": m} for name, m in MANY_DRAWS.items()}
+ROOMS = {name: ROOM if name in LARGE_MEMBERS else 10 * ROOM for name in FITS}
 
 
 def rows(count: int = 200, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -93,13 +106,13 @@ def peaks() -> Iterator[dict[str, int]]:
 def main() -> None:
     jax.config.update("jax_num_cpu_devices", DEVICES)
     print(f"A member's state: {STATE_BYTES / 1e6:.2f} MB. A device's memory: {ROOM / 1e6:.2f} MB.")
-    for name in FITS:
+    for name, room in ROOMS.items():
         with peaks() as found, tempfile.TemporaryDirectory() as workdir:
-            sharded = outcome(fit(name, DEVICES * ROOM, workdir=workdir, checkpoint_every=0))
+            sharded = outcome(fit(name, DEVICES * room, workdir=workdir, checkpoint_every=0))
         means, sds = np.abs(sharded - outcome(fit(name, None))).max(axis=1)
         print(f"\n{name}: means are within {means:.1e} of an unsharded fit's, and sds {sds:.1e}")
         for program, size in sorted(found.items(), key=lambda item: -item[1])[:8]:
-            print(f"  {program:24} {size / 1e6:5.2f} MB, {size / ROOM:4.0%} of the plan")
+            print(f"  {program:24} {size / 1e6:5.2f} MB, {size / room:4.0%} of the plan")
 
 
 if __name__ == "__main__":

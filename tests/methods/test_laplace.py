@@ -9,6 +9,7 @@ from tests import small
 from tests.tasks import architecture, make_task
 from uqflax.methods import Batch, DeviceData, Recipe, curvature, laplace, prior
 from uqflax.methods.laplace import Curvature
+from uqflax.methods.vector import ravel
 
 
 class Own(nnx.Module):
@@ -146,7 +147,7 @@ def test_chunks_add_up_to_the_gauss_newton_matrix_of_a_classifier(diagonal, monk
     recipe, x = tasks[1].recipe, tasks[1].x_scaler.to_float32(X[:31])
     weights, paths = recipe.architecture.init(jax.random.key(0)), curvature.all_layers(recipe)
 
-    flat, unravel = prior.ravel(weights.params)
+    flat, unravel = ravel(weights.params)
 
     def logits(flat):
         return prior.predict(recipe, weights._replace(params=unravel(flat)), x)

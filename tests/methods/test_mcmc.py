@@ -70,7 +70,7 @@ def test_a_chain_that_is_nan_is_named():
 
 
 @pytest.mark.parametrize(
-    ("folds", "message"), [(0, r"^4 chains.*13\.8 GB"), (5, r"^6 fits of 4 chains.*83\.0 GB")]
+    ("folds", "message"), [(0, r"^400,080 draws.*13\.8 GB"), (5, r"^2,400,480 draws.*83\.0 GB")]
 )
 def test_draws_that_cannot_be_held_are_refused_with_their_size(folds, message):
     method, splits = uq.MCMC(draws=100_000), uq.Splits(folds=folds)

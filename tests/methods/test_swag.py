@@ -5,17 +5,22 @@ from scipy import stats
 import uqflax as uq
 from tests import small
 from tests.methods.test_mcmc import normalised
+from uqflax.methods import Placement
 from uqflax.methods.swag import sample
 
 X, Y = small.curve()
 
 
-def test_draws_have_half_the_covariance_and_half_its_diagonal():
+@pytest.mark.parametrize("memory_gb", [None, 1e-3])  # in one chunk, and in several
+def test_draws_have_half_the_covariance_and_half_its_diagonal(memory_gb):
     random = np.random.default_rng(0)
     snapshots = random.normal(size=(4, 6)) * np.arange(1, 7) + 10
     covariance = np.cov(snapshots.T)
     covariance = (covariance + np.diag(np.diag(covariance))) / 2
-    values, log_q = sample(snapshots, 20_000, random)
+    placement = Placement(None, uq.Hardware(memory_gb=memory_gb), 20_000, {"weights": (6,)})
+    chunks = list(sample(snapshots, 20_000, random, placement))
+    assert (len(chunks) > 1) == bool(memory_gb)
+    values, log_q = map(np.concatenate, zip(*chunks, strict=True))
     expected = stats.multivariate_normal(snapshots.mean(axis=0), covariance)
     np.testing.assert_allclose(log_q, expected.logpdf(values))
     whitened = np.linalg.solve(np.linalg.cholesky(covariance), (values - expected.mean).T)

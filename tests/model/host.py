@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
 import uqflax as uq
 from experiments.speed import memory
@@ -17,6 +20,7 @@ from uqflax.report import page
 
 MCMC = uq.MCMC(chains=3, draws=8, warmup=8, thin=1, step_size=0.02)
 SHORT = {"training": SETTINGS["training"].replace(steps=60)}
+SQUARE = SHORT | {"method": MCMC, "network": uq.MLP(width=32, depth=2)}  # 1,024 values are split
 
 
 class Signal(uq.Listener):
@@ -30,14 +34,73 @@ class Signal(uq.Listener):
             signal.raise_signal(self.number)
 
 
+class Kernels(Signal):
+    """Also keeps the members' square kernels, as they were when it last saw them."""
+
+    def networks(self, block, networks):
+        self.seen = np.stack([network.hidden[1].kernel[...] for network in networks])
+
+
+@contextlib.contextmanager
+def gathered():
+    """A list of the bytes of each array that hosts gather meanwhile."""
+    sizes, gather = [], multihost_utils.process_allgather
+
+    def recording(array, **options):
+        sizes.append(array.nbytes)
+        return gather(array, **options)
+
+    with mock.patch.object(multihost_utils, "process_allgather", recording):
+        yield sizes
+
+
+def held(model):
+    """The bytes of a model's draws that this host can reach, and those of all."""
+    arrays = jax.tree.leaves(model.predictor.draws.arrays)
+    own = [
+        sum({str(shard.index): shard.data.nbytes for shard in a.addressable_shards}.values())
+        if isinstance(a, jax.Array)
+        else a.nbytes
+        for a in arrays
+    ]
+    return sum(own), sum(array.nbytes for array in arrays)
+
+
 def outcome(model):
     p = model.predict(curve(20, seed=1)[0])
     return np.stack([p.mean, p.std])
 
 
+def fit_sharded(root, process):
+    """Chains that span both hosts are stopped while they sample, resumed, saved and loaded."""
+    saved = {"hardware": uq.Hardware(model_axis=4), "workdir": root / "sharded"}
+    log = Kernels(signal.SIGTERM, 1, 22)  # Only the first host is told of blocks.
+    with gathered() as sizes:
+        try:
+            fit(*curve(), **SQUARE, **saved, log=log)
+        except uq.Stopped as stop:
+            status = stop.status
+        if not process:
+            shutil.copytree(root / "sharded", root / "stopped")
+        model = fit(*curve(), **SQUARE, **saved)
+        loaded = uq.load(root / "sharded", hardware=saved["hardware"])
+    found = {"outcome": outcome(model), "held": [held(model), held(loaded)], "gathered": sizes}
+    np.savez(root / f"sharded-{process}", **found, status=status, seen=getattr(log, "seen", []))
+
+
+def fit_many_draws(root, process):
+    for name in (f"{name} draws" for name in memory.MANY_DRAWS):
+        limit = jax.local_device_count() * memory.ROOMS[name]
+        with memory.peaks() as peaks, gathered() as sizes:
+            model = memory.fit(name, limit, workdir=root / name)
+            loaded = uq.load(root / name, network=memory.Deep, hardware=model.predictor.hardware)
+            found = {"outcome": memory.outcome(loaded), "held": [held(model), held(loaded)]}
+        np.savez(root / f"{name}-{process}", **found, gathered=sizes, peaks=[*peaks.values()])
+
+
 def fit_large(root):
     limit = 8 * memory.ROOM
-    for name in memory.FITS:
+    for name in memory.LARGE_MEMBERS:
         with memory.peaks() as peaks:
             model = memory.fit(name, limit, workdir=root / name, checkpoint_every=0)
             np.save(root / name, memory.outcome(model))
@@ -82,6 +145,10 @@ def main(directory, job, devices, port=None, process=0):
         keep("never", log=Signal(signal.SIGKILL, 1, 5), **saved)
     elif job == "again":
         keep("mcmc", **saved)
+    elif job == "sharded":
+        fit_sharded(root, int(process))
+    elif job == "draws":
+        fit_many_draws(root, process)
     elif job == "large":
         fit_large(root)
     elif job == "resume":

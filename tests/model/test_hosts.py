@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import uqflax as uq
-from tests.model.host import MCMC, SHORT, outcome
+from tests.model.host import MCMC, SHORT, SQUARE, Kernels, outcome
 from tests.small import curve, fit
 
 ROUNDING = {"rtol": 1e-4}
@@ -38,6 +38,46 @@ def run_two_hosts(directory, job, devices=2):
 
 
 @pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    """The directory of `fit_sharded`, what each of its hosts found, and the same fit on one."""
+    directory = tmp_path_factory.mktemp("sharded")
+    assert run_two_hosts(directory, "sharded") == [0, 0]
+    found = [dict(np.load(directory / f"sharded-{process}.npz")) for process in (0, 1)]
+    whole = outcome(fit(*curve(), **SQUARE, log=(log := Kernels(0, None, None))))
+    return directory, found, {"outcome": whole, "seen": log.seen}
+
+
+def test_two_hosts_stop_resume_and_end_with_the_chains_of_one(sharded):
+    _, (first, second), whole = sharded
+    assert first["status"] == second["status"] == 143
+    np.testing.assert_array_equal(first["outcome"], second["outcome"])
+    np.testing.assert_allclose(first["outcome"], whole["outcome"], rtol=1e-3)
+
+
+def test_neither_host_holds_all_draws(sharded):
+    kernel = 4 * 32 * 32
+    for host in sharded[1]:
+        for own, everything in host["held"]:  # as fitted, and as loaded
+            assert everything - own == MCMC.chains * MCMC.draws * kernel / 2
+        assert host["gathered"].max() <= MCMC.chains * kernel  # for the callback
+
+
+def test_the_first_host_sees_whole_networks(sharded):
+    _, (first, second), whole = sharded
+    np.testing.assert_allclose(first["seen"], whole["seen"], atol=1e-4)
+    assert not second["seen"].size
+
+
+def test_one_host_loads_and_resumes_the_shards_of_two(sharded):
+    directory, (first, _), _ = sharded
+    resumed = fit(*curve(), **SQUARE, workdir=directory / "stopped")
+    lines = [json.loads(line) for line in (directory / "stopped/log.jsonl").open()]
+    assert [line["step"] for line in lines if line["stage"]] == list(range(1, 29))
+    for model in (resumed, uq.load(directory / "sharded")):
+        np.testing.assert_allclose(outcome(model), first["outcome"], rtol=1e-3)
+
+
+@pytest.fixture(scope="module")
 def hosts(tmp_path_factory):
     """Two hosts fit, are stopped, resume, lose one of them to kill -9, and resume again."""
     directory = tmp_path_factory.mktemp("hosts")
@@ -53,6 +93,7 @@ def alone():
     return outcome(fit(*curve(), **SHORT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ensemble", "streamed"])
 def test_both_hosts_get_the_result_of_one(hosts, alone, name):
     first, second = (np.load(hosts / f"first-{name}-{process}.npy") for process in (0, 1))
@@ -60,10 +101,12 @@ def test_both_hosts_get_the_result_of_one(hosts, alone, name):
     np.testing.assert_allclose(first, alone, **ROUNDING)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_stops_both(hosts):
     assert [file.read_text() for file in hosts.glob("stopped-*")] == ["143", "143"]
 
 
+@pytest.mark.slow
 def test_killed_chains_resume_to_the_same_bits(hosts):
     assert list((hosts / "killed/checkpoints/progress").glob("run-1-*/[0-9]"))
     whole = np.load(hosts / "first-mcmc-0.npy")
@@ -71,6 +114,7 @@ def test_killed_chains_resume_to_the_same_bits(hosts):
     np.testing.assert_allclose(outcome(uq.load(hosts / "mcmc")), whole, **ROUNDING)
 
 
+@pytest.mark.slow
 def test_one_host_writes_the_log_and_only_the_last_steps_are_done_twice(hosts):
     lines = map(json.loads, (hosts / "mcmc/log.jsonl").read_text().splitlines())
     steps = [line["total_step"] for line in lines]
@@ -79,6 +123,7 @@ def test_one_host_writes_the_log_and_only_the_last_steps_are_done_twice(hosts):
     assert not (hosts / "mcmc/unfinished.json").exists()
 
 
+@pytest.mark.slow
 def test_one_host_resumes_the_chains_of_two(hosts):
     resumed = fit(*curve(), **SHORT, method=MCMC, workdir=hosts / "killed")
     np.testing.assert_allclose(outcome(resumed), np.load(hosts / "first-mcmc-0.npy"), rtol=1e-3)

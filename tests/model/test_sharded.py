@@ -118,15 +118,50 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", memory.FITS)
+@pytest.mark.parametrize("name", memory.LARGE_MEMBERS)
 def test_a_member_larger_than_a_device_keeps_to_the_plan(large, name):
     peaks = json.loads((large / f"{name}.json").read_text())
-    own = {"ensemble": "_stack", "laplace": "_chunk_factors", "mcmc": "advance"}[name]
+    own = {"ensemble": "_stack", "mcmc": "advance"}.get(name, "_chunk_factors")
     assert {"start", "advance", "_outputs", own} <= peaks.keys()
     assert max(peaks.values()) <= memory.ROOM, peaks
     found, expected = np.load(large / f"{name}.npy"), memory.outcome(memory.fit(name, None))
     compared = slice(1 if name == "laplace" else 2)  # Its few draws may be others, and so its sd.
     np.testing.assert_allclose(found[compared], expected[compared], atol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def many_draws(tmp_path_factory):
+    """Fits on two hosts, whose draws are nearly twice what one of their 8 devices may hold."""
+    directory = tmp_path_factory.mktemp("draws")
+    assert run_two_hosts(directory, "draws", devices=4) == [0, 0]
+    return directory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [f"{name} draws" for name in memory.MANY_DRAWS])
+def test_draws_stay_sharded_over_hosts_and_keep_to_the_plan(many_draws, name):
+    expected = memory.outcome(memory.fit(name, None))
+    for process in (0, 1):
+        host = np.load(many_draws / f"{name}-{process}.npz")
+        own, everything = host["held"].T
+        assert (own < 0.51 * everything).all()
+        assert host["gathered"].max() <= 4 * 8 * memory.WIDTH**2  # one layer, with its padding
+        assert host["peaks"].max() <= memory.ROOMS[name]
+        np.testing.assert_allclose(host["outcome"], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["variational", "swag"])
+def test_flat_and_split_weights_resume_each_other(name, tmp_path):
+    """A model axis splits their vectors by path, and so numbers a checkpoint's arrays otherwise."""
+    method = uq.SWAG(draws=8, snapshots=8, snapshot_every=10) if name == "swag" else name
+    longer = {"training": SHORT["training"].replace(steps=160), "method": method}
+    settings, stage = WIDE | longer | {"workdir": tmp_path}, int(name == "swag")
+    for hardware, step in (None, 20), (SHARDED, 60):
+        with pytest.raises(uq.Stopped):
+            fit(*curve(), **settings, hardware=hardware, log=Signal(signal.SIGTERM, stage, step))
+    resumed, whole = fit(*curve(), **settings), fit(*curve(), **WIDE | longer)
+    np.testing.assert_allclose(outcome(resumed), outcome(whole), rtol=1e-3)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from uqflax.engine.hosts import max_over_hosts
 from uqflax.engine.mesh import Layout, put_as
 from uqflax.engine.partition import MODEL_AXIS, shardings
+from uqflax.engine.placement import Placement
 from uqflax.errors import InputError, Stopped
 
 SAVE = 1  # below any signal's number, so that a stop wins among hosts
@@ -57,12 +59,7 @@ class Checkpoints:
         If `is_due` met a signal, wait for the write and raise `Stopped`.
         """
         # Stacking copies the states, so the next block may overwrite them during the write.
-        arrays = {
-            f"{name}-{i}": leaf
-            for name, tree in {"state": _stack(states), "history": history}.items()
-            for i, leaf in enumerate(jax.tree.leaves(tree))
-            if leaf.size  # Orbax cannot store the others.
-        }
+        arrays = _numbered("state", _stack(states)) | _numbered("history", history)
         with self._writing():
             checkpointer = self._checkpointer(stage)
             checkpointer.wait()
@@ -80,11 +77,13 @@ class Checkpoints:
             is_begun = self.is_resumed and (self.directory / stage).exists()
             return is_begun and self._checkpointer(stage).latest is not None
 
-    def restore(self, stage: str, layout: Layout, state: Any, record: Any) -> tuple[list, list]:
+    def restore(
+        self, stage: str, layout: Layout, state: Any, record: Any, placement: Placement
+    ) -> tuple[list, list]:
         """The states by wave and the history by block, given the shapes of one wave's.
 
-        Those of the state have shardings. In any layout, a host reads only its share of the large
-        arrays.
+        Those of the state have shardings, and the history goes to its `placement`. In any layout,
+        a host reads only its share of the large arrays.
         """
         count = layout.replicas
 
@@ -92,8 +91,8 @@ class Checkpoints:
             sharding = NamedSharding(layout.mesh, PartitionSpec(None, *spec.sharding.spec))
             return jax.ShapeDtypeStruct((layout.waves, *spec.shape), spec.dtype, sharding=sharding)
 
-        placed = {f"state-{i}": by_wave(spec) for i, spec in enumerate(jax.tree.leaves(state))}
-        saved = self._load(stage, placed, layout.mesh)
+        placed = _numbered("state", jax.tree.map(by_wave, state))
+        saved = self._load(stage, {"state": state, "history": record}, placed, layout, placement)
         blocks = saved["history-0"].shape[1]
 
         def take(name: str, spec: jax.ShapeDtypeStruct, *leading: int) -> Any:
@@ -103,7 +102,7 @@ class Checkpoints:
             return array if isinstance(array, jax.Array) else array.astype(spec.dtype, copy=False)
 
         def on_devices(i: int, spec: jax.ShapeDtypeStruct) -> jax.Array:
-            array, wanted = take(f"state-{i}", spec, 1, count), placed[f"state-{i}"]
+            array, wanted = take(f"state-{i}", spec, 1, count), by_wave(spec)
             if array.shape != wanted.shape:
                 array = array[np.divmod(layout.padded(), array.shape[1])]
             return put_as(array, wanted.sharding)
@@ -111,7 +110,8 @@ class Checkpoints:
         stacked = _map_numbered(on_devices, state)
         history = _map_numbered(lambda i, spec: take(f"history-{i}", spec, count, blocks), record)
         states = _unstack(stacked, tuple(a.sharding for a in jax.tree.leaves(state)), layout.waves)
-        return states, [jax.tree.map(lambda a, b=b: a[:, b], history) for b in range(blocks)]
+        by_block = (jax.tree.map(lambda a, b=b: a[:, b], history) for b in range(blocks))
+        return states, list(map(placement.put, by_block))
 
     def close(self) -> None:
         """Wait for all writes, and raise if one has failed."""
@@ -141,27 +141,47 @@ class Checkpoints:
             raise Stopped(late)
 
     def _load(
-        self, stage: str, placed: dict[str, jax.ShapeDtypeStruct], mesh: Mesh
+        self,
+        stage: str,
+        wanted: dict[str, Any],
+        placed: dict[str, jax.ShapeDtypeStruct],
+        layout: Layout,
+        placement: Placement,
     ) -> dict[str, Any]:
-        """The latest arrays, as `placed` if they have its shapes.
+        """The latest arrays of the `wanted` trees, as `placed` if they have its shapes.
 
-        Another layout's are split over all the mesh's devices, or else go to the host.
+        Another layout's states are split over all its devices, or else go to the host.
         """
-        devices = Mesh(mesh.devices.ravel(), (MODEL_AXIS,))
-
-        def target(name: str, saved: Any) -> jax.ShapeDtypeStruct | np.ndarray:
-            shape = tuple(saved.shape)
-            if name in placed and placed[name].shape == shape:
-                return placed[name]
-            sharding = shardings(saved, devices, PartitionSpec(None, None), {})
-            if name not in placed or sharding.is_fully_replicated:
-                return np.empty(shape, saved.dtype)
-            return jax.ShapeDtypeStruct(shape, saved.dtype, sharding=sharding)
-
+        devices = Mesh(layout.mesh.devices.ravel(), (MODEL_AXIS,))
         with self._reading(stage), ORBAX_LOCK:
             checkpointer = self._checkpointer(stage)
             shapes = checkpointer.metadata().metadata
-            return checkpointer.load(None, {name: target(name, a) for name, a in shapes.items()})
+        recut = {
+            name: specs
+            for name, tree in wanted.items()
+            if len(specs := _numbered(name, tree)) != sum(key.startswith(name) for key in shapes)
+        }
+
+        def target(key: str, saved: Any) -> jax.ShapeDtypeStruct | np.ndarray:
+            spec = jax.ShapeDtypeStruct(tuple(saved.shape), saved.dtype)
+            if key.partition("-")[0] in recut or not (key in placed or placement.mesh):
+                return np.empty(spec.shape, spec.dtype)
+            if key not in placed:
+                sharding = placement.shardings(spec, stacked=2)
+            elif placed[key].shape == spec.shape:
+                return placed[key]
+            else:
+                sharding = shardings(spec, devices, PartitionSpec(None, None), {})
+            if sharding.is_fully_replicated:
+                return np.empty(spec.shape, spec.dtype)
+            return spec.update(sharding=sharding)
+
+        with self._reading(stage), ORBAX_LOCK:
+            arrays = checkpointer.load(None, {key: target(key, a) for key, a in shapes.items()})
+            for name, specs in recut.items():
+                keys = sorted((key for key in arrays if key.startswith(name)), key=_number)
+                arrays |= _cut([arrays.pop(key) for key in keys], specs)
+        return arrays
 
     def _unusable(self, stage: str) -> InputError:
         return InputError(
@@ -193,6 +213,30 @@ class Checkpoints:
         except Exception as error:
             cause = " ".join(str(error).split())[:200]
             raise OSError(f"Cannot write a checkpoint in {self.directory}: {cause}") from error
+
+
+def _numbered(name: str, tree: Any) -> dict[str, Any]:
+    """Its arrays by their keys in a checkpoint. Orbax cannot store those of size 0."""
+    return {f"{name}-{i}": leaf for i, leaf in enumerate(jax.tree.leaves(tree)) if leaf.size}
+
+
+def _number(key: str) -> int:
+    return int(key.partition("-")[2])
+
+
+def _cut(saved: list[np.ndarray], specs: dict[str, Any]) -> dict[str, np.ndarray]:
+    """The same values in other arrays, since weights that one layout splits are flat in another.
+
+    The saved arrays have two leading axes, and the specs one.
+    """
+    arrays, leading = {}, saved[0].shape[:2]
+    for dtype in {array.dtype for array in [*saved, *specs.values()]}:
+        values = np.concat([a.reshape(*leading, -1) for a in saved if a.dtype == dtype], axis=2)
+        shapes = {key: spec.shape[1:] for key, spec in specs.items() if spec.dtype == dtype}
+        parts = np.split(values, np.cumsum([*map(math.prod, shapes.values())])[:-1], axis=2)
+        for (key, shape), part in zip(shapes.items(), parts, strict=True):
+            arrays[key] = part.reshape(*leading, *shape)
+    return arrays
 
 
 def _map_numbered(function: Callable, tree: Any) -> Any:

@@ -27,12 +27,12 @@ from uqflax.engine.mesh import (
     check_host,
     compiler_options,
     holding_mesh,
-    mesh_to_hold,
     plan,
     put,
     share,
 )
-from uqflax.engine.partition import MODEL_AXIS, device_bytes, shapes_on, shardings
+from uqflax.engine.partition import MODEL_AXIS, device_bytes, model_axis_of, shapes_on, shardings
+from uqflax.engine.placement import Placement, concatenate
 from uqflax.engine.task import Recipe, Replica, Task, replicate
 from uqflax.errors import InputError
 from uqflax.likelihoods.likelihood import float64_device
@@ -95,10 +95,11 @@ class Program(Options):
     def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
         """What one replica needs. By default, what gradient descent with Adam does."""
         profile, rows = recipe.architecture.profile, recipe.training.batch_size or 0
+        weights = recipe.method.weight_factor * profile.weights
         return Cost(
-            state_bytes=4 * 4 * profile.weights,  # the weights, the best ones and two moments
+            state_bytes=4 * 4 * weights,  # the weights, the best ones and two moments
             activation_bytes=4 * rows * profile.activations,
-            result_bytes=4 * profile.weights,
+            result_bytes=4 * weights,
             rows=rows,
             flops=6 * rows * (profile.weights + profile.activations),
             convolves=profile.convolves,
@@ -106,7 +107,7 @@ class Program(Options):
 
 
 class LoopResult(NamedTuple):
-    """What the replicas of one task gave: NumPy arrays, or large results if the method `shards`."""
+    """What the replicas of one task gave: NumPy arrays, or as a `Placement` has them."""
 
     results: Any  # (replicas, ...) from `Program.result`
     records: Any  # (replicas, blocks, ...) from `Program.advance`; meaningless where not active
@@ -120,11 +121,16 @@ def run(
     count: int,
     blocks: Sequence[int],
     runtime: Runtime | None = None,
+    placement: Placement | None = None,
 ) -> list[LoopResult]:
-    """Run a program on `count` replicas of each task. `blocks` gives the steps in each block."""
+    """Run a program on `count` replicas of each task. `blocks` gives the steps in each block.
+
+    The results go to the `placement`, and so do the records if the program's `Cost` says that they
+    hold results. By default it is the host, or that of so many members if the method `shards`.
+    """
     runtime, recipe, replicas = runtime or Runtime(), tasks[0].recipe, replicate(tasks, count)
     float64_device()  # Scores need one, so refuse now and not after training.
-    layouts, holder = _plan(program, data, tasks[0], replicas, blocks, runtime)
+    layouts, placement = _plan(program, data, tasks[0], replicas, blocks, runtime, placement)
     shared = _Shared.on(layouts[0].mesh, data, recipe)
     # Format 1 trained frozen weights, so its checkpoints of such networks must not be resumed.
     suffix = "-frozen" if recipe.architecture.analysis.frozen else ""
@@ -133,10 +139,10 @@ def run(
         part = slice(first, first := first + layout.replicas)
         name = f"run-{runtime.runs}-replicas-{part.start}-{part.stop}{suffix}"
         chosen = jax.tree.map(lambda array, part=part: array[part], replicas)
-        stage = _Stage(program, layout, shared, tasks[0], chosen, blocks, runtime)
+        stage = _Stage(program, layout, shared, tasks[0], chosen, blocks, runtime, placement)
         checkpoints = runtime.checkpoints
         with checkpoints.catching_signals() if checkpoints else contextlib.nullcontext():
-            finished.append(stage.finish(name, holder))
+            finished.append(stage.finish(name))
         del stage  # The next one needs its memory.
         runtime.stages, runtime.steps = runtime.stages + 1, runtime.steps + sum(blocks)
     runtime.runs += 1
@@ -153,8 +159,9 @@ def _plan(
     replicas: Replica,
     blocks: Sequence[int],
     runtime: Runtime,
-) -> tuple[list[Layout], Mesh | None]:
-    """The layout of each stage, and the mesh that keeps the results unless the host does."""
+    placement: Placement | None,
+) -> tuple[list[Layout], Placement]:
+    """The layout of each stage, and where the results have room."""
     architecture, hardware, count = task.recipe.architecture, runtime.hardware, len(replicas.index)
     frozen, partitioning = architecture.frozen, architecture.partitioning
     resident = data.on_device if isinstance(data, StreamedData) else data
@@ -163,37 +170,34 @@ def _plan(
         replica, steps = jax.tree.map(lambda a: a[0], one), np.arange(blocks[0], dtype=np.int32)
         rows = jax.eval_shape(program.positions, replica, steps).size
         cost = cost._replace(state_bytes=cost.state_bytes + 2 * rows * _bytes(data.first_row))
-    weights = {
-        path: jax.ShapeDtypeStruct((count, *shape), np.float32)
-        for path, shape in architecture.shapes.items()
-    }
-
-    def held(model_axis: int) -> int:
-        return device_bytes(weights, model_axis, partitioning, stacked=1)
+    on_host = Placement(architecture, hardware, count, architecture.shapes)
+    placement = placement or (on_host.planned() if task.recipe.method.shards else on_host)
+    split = model_axis_of(replicas.start)
+    start_bytes = device_bytes(replicas.start, split, partitioning, stacked=1) if split > 1 else 0
 
     @functools.cache
     def measure(mesh: Mesh) -> int:
         shared, layout = _Shared.on(mesh, data, task.recipe), Layout(mesh, 1, 1, 1)
-        return _Stage(program, layout, shared, task, one, blocks, runtime).peak_bytes()
+        return _Stage(program, layout, shared, task, one, blocks, runtime, on_host).peak_bytes()
 
     def layouts_beside(kept: float) -> list[Layout]:
         def sharded(model_axis: int) -> tuple[float, float]:
-            part = held(model_axis) / held(1) if held(1) else 1
-            return part, kept + device_bytes(frozen, model_axis, partitioning)
+            part = on_host.device_bytes(model_axis) / (on_host.device_bytes(1) or 1) or 1
+            return part, kept + start_bytes + device_bytes(frozen, model_axis, partitioning)
 
         return plan(count, cost, _bytes(resident), hardware, sharded, measure)
 
     layouts = layouts_beside(0)
-    holder, spare = mesh_to_hold(weights, frozen, hardware, partitioning)
-    if task.recipe.method.shards and MODEL_AXIS in holder.shape and spare >= 0:
-        if len(layouts) == 1:
-            return layouts, holder
-        # A stage runs beside the earlier ones' results, which may have to be spread more thinly.
-        for size in (n for n in hardware.model_axes() if n >= holder.shape[MODEL_AXIS]):
+    # A stage runs beside the earlier ones' results, or beside all records and their copy for a
+    # checkpoint. Those may have to be spread more thinly.
+    copies = 2 if cost.is_recorded else (count - 1) / count if len(layouts) > 1 else 0
+    for size in hardware.model_axes():
+        if placement.mesh and size >= placement.model_axis:
             with contextlib.suppress(InputError):
-                return layouts_beside(held(size) * (count - 1) / count), holding_mesh(size)
+                beside = layouts_beside(copies * placement.device_bytes(size))
+                return beside, placement.replace(mesh=holding_mesh(size))
     check_host(count, cost.result_bytes)
-    return layouts, None
+    return layouts, on_host
 
 
 class _Shared(NamedTuple):
@@ -225,9 +229,13 @@ class _Stage:
         replicas: Replica,
         blocks: Sequence[int],
         runtime: Runtime,
+        placement: Placement,
     ):
         self.program, self.layout, self.task, self.runtime = program, layout, task, runtime
         self.data, self.frozen, self.stream = shared
+        is_recorded = placement.mesh and program.cost(self.data, task.recipe).is_recorded
+        self.of_results = placement
+        self.of_records = placement if is_recorded else placement.replace(mesh=None)
         self.partitioning = task.recipe.architecture.partitioning
         pairs = zip(replicas.task.tolist(), replicas.index.tolist(), strict=True)
         self.labels = np.array([f"task {task}/{i}" if task else str(i) for task, i in pairs])
@@ -249,14 +257,16 @@ class _Stage:
         total = arguments + figures.output_size_in_bytes + figures.temp_size_in_bytes
         return total - frozen - _bytes(self.data)
 
-    def finish(self, name: str, holder: Mesh | None) -> LoopResult:
-        """`name` is that of its checkpoints. Large results stay on the `holder`, if it is given."""
+    def finish(self, name: str) -> LoopResult:
+        """`name` is that of its checkpoints."""
         checkpoints = self.runtime.checkpoints
         self.runtime.report_progress(self.program.activity, 0, self.edges[-1])
         if checkpoints and checkpoints.holds(name):
             call = self._first_call()
             _, report = self.compiled.advance.eval_shape(*call)
-            self.states, self.history = checkpoints.restore(name, self.layout, call[3], report)
+            self.states, self.history = checkpoints.restore(
+                name, self.layout, call[3], report, self.of_records
+            )
         else:
             self.states = [self.compiled.start(self.data, w, self.frozen) for w in self.waves]
         self.clock = time.perf_counter()
@@ -278,7 +288,9 @@ class _Stage:
         self._read(unread)
         if checkpoints and checkpoints.is_due(stage_ends=True):
             checkpoints.save(name, len(self.history), self.states, self._stacked_history())
-        results = self._results(holder)
+        waves, self.states = [self.program.result(state) for state in self.states], []
+        results = self._gather(waves, self.of_results)
+        del waves
         self.runtime.report_progress(self.program.activity, self.edges[-1], self.edges[-1])
         was_active, records = self._stacked_history()
         return LoopResult(results, records, was_active)
@@ -319,7 +331,7 @@ class _Stage:
         """Wait for a launched block, add it to the history, and tell the callbacks."""
         if reports is None:
             return
-        active, records = self.layout.gather(reports)
+        active, records = self._gather(reports, self.of_records)
         self.history.append((active, records))
         runtime, activity = self.runtime, self.program.activity
         before, done = self.edges[len(self.history) - 1 : len(self.history) + 1]
@@ -337,25 +349,19 @@ class _Stage:
                 listener.block(self.block)
 
     def _stacked_history(self) -> tuple[np.ndarray, Any]:
-        return jax.tree.map(lambda *by_block: np.stack(by_block, axis=1), *self.history)
+        return self.of_records.map(_stack_blocks, *self.history, stacked=2)
 
     def _show(self, watchers: Sequence[Listener]) -> None:
         weights = self.layout.gather([self.program.weights(state) for state in self.states])
         if self.block and weights:
             show_networks(watchers, self.block, self.task, weights, self.history[-1][0])
 
-    def _results(self, holder: Mesh | None) -> Any:
-        waves, self.states = [self.program.result(state) for state in self.states], []
-        if holder is None:
+    def _gather(self, waves: list, placement: Placement) -> Any:
+        """(replicas, ...) arrays in their place, from those of each wave."""
+        if placement.mesh is None:
             return self.layout.gather(waves)
-
-        def join(sharding: NamedSharding, *parts: jax.Array) -> Any:
-            if sharding.is_fully_replicated:
-                return self.layout.gather(list(parts))
-            return jnp.concatenate(jax.device_put(parts, sharding))[: self.layout.replicas]
-
-        kept = shardings(waves[0], holder, PartitionSpec(None), self.partitioning)
-        return jax.tree.map(join, kept, *waves)
+        real = (self.layout.slots() < self.layout.replicas).sum(axis=1).tolist()
+        return placement.concatenate(map(placement.put, waves, real))
 
     def _first_call(self) -> tuple:
         """The arguments of `advance` for the first wave and block, with shapes for the states."""
@@ -455,12 +461,17 @@ def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
+def _stack_blocks(*by_block: Any) -> Any:
+    return by_block[0].__array_namespace__().stack(by_block, axis=1)
+
+
 def _concatenate(stages: list[LoopResult]) -> LoopResult:
     """Stages may have stopped after different numbers of blocks."""
     blocks = max(stage.was_active.shape[1] for stage in stages)
 
-    def pad(array: np.ndarray) -> np.ndarray:
-        return np.pad(array, [(0, 0), (0, blocks - array.shape[1]), *[(0, 0)] * (array.ndim - 2)])
+    def pad(array: Any) -> Any:
+        widths = [(0, 0), (0, blocks - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]
+        return array if array.shape[1] == blocks else array.__array_namespace__().pad(array, widths)
 
     padded = [LoopResult(stage.results, *jax.tree.map(pad, stage[1:])) for stage in stages]
-    return jax.tree.map(lambda *parts: parts[0].__array_namespace__().concat(parts), *padded)
+    return jax.tree.map(concatenate, *padded)

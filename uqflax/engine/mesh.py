@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
@@ -102,6 +103,7 @@ class Cost(NamedTuple):
     rows: int = 1  # of one step
     flops: int = 0  # of one step
     convolves: bool = False
+    is_recorded: bool = False  # whether the results pile up in the blocks' records
 
     @property
     def best_chunk(self) -> int | None:
@@ -140,7 +142,13 @@ class Layout(NamedTuple):
         return np.minimum(self.slots(), self.replicas - 1)
 
     def scatter(self, stacked: Any, partitioning: Partitioning | None = None) -> list[Any]:
-        """A pytree of (replicas, ...) host arrays as one sharded pytree for each wave."""
+        """A pytree of (replicas, ...) arrays as one sharded pytree for each wave."""
+        if model_axis_of(stacked) > 1:
+            wanted = shardings(stacked, self.mesh, PartitionSpec(AXIS), partitioning)
+            return [
+                jax.tree.map(lambda a, s, wave=wave: take_as(a, wave, s), stacked, wanted)
+                for wave in self.padded()
+            ]
         waves = [jax.tree.map(lambda a, wave=wave: a[wave], stacked) for wave in self.padded()]
         return put(waves, self.mesh, PartitionSpec(AXIS), partitioning)
 
@@ -222,20 +230,21 @@ def check_host(replicas: int, size: int) -> None:
 
 
 def mesh_to_hold(
-    stacked: Any, shared: Any, hardware: Hardware, partitioning: Partitioning
+    stacked: Any, shared: Any, hardware: Hardware, partitioning: Partitioning, least: int = 1
 ) -> tuple[Mesh, float]:
     """Where trained weights lie, and the bytes that they leave of their half of a device's memory.
 
     It is the `holding_mesh` with the smallest model axis that holds the (draws, ...) `stacked`
     arrays and the `shared` ones, or that comes nearest. What is sharded already is never gathered.
+    The axis is below `least` only if it must be.
     """
-    room, least = hardware.room / 2, model_axis_of(stacked)
+    room, now = hardware.room / 2, model_axis_of(stacked)
 
     def spare(size: int) -> float:
         held = device_bytes(stacked, size, partitioning, stacked=1)
         return room - held - device_bytes(shared, size, partitioning)
 
-    sizes = [size for size in hardware.model_axes() if size >= least] or [least]
+    sizes = [size for size in hardware.model_axes() if size >= max(least, now)] or [now]
     size = max(sizes, key=lambda size: min(spare(size), 0))
     return holding_mesh(size), spare(size)
 
@@ -280,6 +289,24 @@ def put_as(array: Any, sharding: NamedSharding) -> jax.Array:
         return jax.device_put(array, sharding, may_alias=True)
     array = np.asarray(array)
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def take_as(array: Any, indices: np.ndarray, sharding: NamedSharding) -> jax.Array:
+    """`put_as` for `array[indices]`, between devices that split it along different axes."""
+    if isinstance(array, jax.Array) and array.sharding.device_set == sharding.device_set:
+        return _take_in_turn(array, indices, sharding)
+    return put_as(array[indices], sharding)
+
+
+@functools.partial(jax.jit, static_argnames="sharding")
+def _take_in_turn(array: jax.Array, indices: jax.Array, sharding: NamedSharding) -> jax.Array:
+    """Asked to move all at once, XLA gives each device a whole copy, and `device_put` the host."""
+
+    def move(place: jax.Array, moved: jax.Array) -> jax.Array:
+        return put_as(moved.at[place[None]].set(array[indices[place[None]]]), sharding)
+
+    empty = put_as(jnp.zeros((len(indices), *array.shape[1:]), array.dtype), sharding)
+    return put_as(jax.lax.fori_loop(0, len(indices), move, empty), sharding)
 
 
 def share(arrays: Any, mesh: Mesh, partitioning: Partitioning | None = None) -> Any:

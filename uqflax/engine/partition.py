@@ -77,4 +77,6 @@ def model_axis_of(arrays: Any) -> int:
 
 
 def _names(path: tuple, partitioning: Partitioning) -> tuple | None:
-    return partitioning.get(getattr(path[-1], "key", "")) if path else None
+    """Those of a weight also serve a method's own array, such as "prior:" and the weight's path."""
+    key = str(getattr(path[-1], "key", "")) if path else ""
+    return partitioning.get(key, partitioning.get(key.rpartition(":")[2]))

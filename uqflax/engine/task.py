@@ -8,6 +8,8 @@ import jax
 import numpy as np
 
 from uqflax.data.scaling import Scaler
+from uqflax.engine.partition import model_axis_of
+from uqflax.engine.placement import concatenate
 from uqflax.engine.training import Training
 from uqflax.likelihoods import Likelihood
 from uqflax.networks.architecture import Architecture, Arrays, Weights
@@ -82,6 +84,7 @@ class Draws:
     Attributes:
         arrays: Nested dicts of all that `Method.outputs` needs, which are saved with the model.
             By default "params" and "state", those of `Weights` stacked as (draws, ...).
+            They are NumPy's, or sharded as a `Placement` leaves them.
         history: Columns of equal length, for history.csv.
         failure: Why the draws cannot be used, if they cannot.
         unseen: (draws, training rows) True where a draw never saw the row.
@@ -142,9 +145,13 @@ INIT_KEY, ORDER_KEY, NOISE_KEY = range(3)  # the purposes of a replica's keys in
 def replicate(tasks: Sequence[Task], count: int) -> Replica:
     """`count` replicas of each task, stacked as (tasks × count, ...), task by task.
 
-    Their recipes have no frozen weights, which are never stacked.
+    Their recipes have no frozen weights, which are never stacked. A sharded start stays so.
     """
     index = np.arange(count, dtype=np.int32)
+
+    def in_turn(stacked: Any) -> Any:
+        stacked = stacked if model_axis_of(stacked) > 1 else np.asarray(stacked)
+        return stacked if len(stacked) == count else stacked[index % len(stacked)]
 
     def replicas(number: int, task: Task) -> Replica:
         return Replica(
@@ -156,9 +163,9 @@ def replicate(tasks: Sequence[Task], count: int) -> Replica:
             np.full(count, task.seed, np.uint32),
             np.full(count, task.stream, np.uint32),
             index,
-            jax.tree.map(lambda stacked: np.asarray(stacked)[index % len(stacked)], task.start),
+            jax.tree.map(in_turn, task.start),
             *task.validation_windows(count),
         )
 
     by_task = [replicas(number, task) for number, task in enumerate(tasks)]
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *by_task)
+    return jax.tree.map(concatenate, *by_task)

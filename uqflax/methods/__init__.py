@@ -3,6 +3,7 @@
 from uqflax.engine.feed import DeviceData, scan_batches
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost
+from uqflax.engine.placement import Placement
 from uqflax.engine.sgd import SGD, TrainState, accumulate, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.methods.bootstrap import Bootstrap
@@ -12,7 +13,7 @@ from uqflax.methods.laplace import Laplace
 from uqflax.methods.last_layer import with_features
 from uqflax.methods.mcmc import MCMC
 from uqflax.methods.method import Method, fit_tasks, map_draws
-from uqflax.methods.prior import check_draws, draw_weights, posterior_loss
+from uqflax.methods.prior import check_draws, draw_weights, place_draws, posterior_loss
 from uqflax.methods.sghmc import SGHMC
 from uqflax.methods.sngp import SNGP
 from uqflax.methods.swag import SWAG
@@ -28,6 +29,7 @@ __all__ = [
     "Draws",
     "LoopResult",
     "Method",
+    "Placement",
     "Program",
     "Recipe",
     "Replica",
@@ -40,6 +42,7 @@ __all__ = [
     "draw_weights",
     "fit_tasks",
     "map_draws",
+    "place_draws",
     "posterior_loss",
     "run",
     "scan_batches",

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.extend.core import Var
 
 from uqflax.data.inputs import Inputs, take_rows
@@ -15,8 +16,16 @@ from uqflax.engine.feed import DeviceData
 from uqflax.engine.hosts import fetch
 from uqflax.engine.task import Recipe
 from uqflax.likelihoods.likelihood import FISHER_SAMPLES, is_unmasked
-from uqflax.methods.prior import count, param_shapes, predict, ravel, row_chunks, unravel_draws
-from uqflax.networks.architecture import SHARED, Weights
+from uqflax.methods.prior import (
+    count,
+    param_shapes,
+    predict,
+    ravel_draws,
+    row_chunks,
+    unravel_draws,
+)
+from uqflax.methods.vector import ravel
+from uqflax.networks.architecture import SHARED, Arrays, Weights
 from uqflax.networks.trunk import AfterTrunk
 
 # A row's positions take this many sets of gradients, and not one set each, which is quadratic.
@@ -86,8 +95,8 @@ def gauss_newton(
     for positions in _chunks(network, jacobian_size, limit):
         part = fetch(_chunk_factors(network, positions, paths, "diagonal" if diagonal else "full"))
         # Products in float32 would bury the weakest directions under the strongest's rounding.
-        part = np.asarray(part, np.float64).reshape(-1, size)
-        total += part.sum(axis=0) if diagonal else part.T @ part
+        part = ravel_draws(part, 0).reshape(-1, size)
+        total += part[0] if diagonal else part.T @ part
     return total
 
 
@@ -141,22 +150,30 @@ def _chunk_factors(
 ) -> Any:
     """Factors of JᵀFJ for the rows at these positions.
 
-    In the form "full", (outputs, rows, weights) roots. In "diagonal", (outputs, weights) sums of
-    their squares. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F.
+    In the form "full", (outputs, rows, weights) roots. In "diagonal", the sums of their squares
+    by path. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F.
     """
     recipe, weights, data, task, rows = network
     chosen, width = {path: weights.params[path] for path in paths}, recipe.architecture.outputs
     batch = data.take(task, jnp.minimum(positions, rows - 1))
-    centre, unravel = ravel(chosen)
+    centre = optax.tree.cast(chosen, jnp.float32)
+    zeros = optax.tree.zeros_like(centre)
 
-    def along(values: jax.Array, row: Inputs, direction: jax.Array) -> jax.Array:
-        moved = weights._replace(params=weights.params | unravel(values))
+    def along(values: Arrays, row: Inputs, direction: jax.Array) -> jax.Array:
+        moved = weights._replace(params=weights.params | values)
         return jnp.vdot(predict(recipe, moved, take_rows(row, None))[0, ..., :width], direction)
 
-    def gradients(directions: jax.Array) -> jax.Array:
+    def gradients(directions: jax.Array) -> Any:
         roots = jax.vmap(jax.grad(along), (None, 0, 0))(centre, batch.x, directions)
-        roots = jnp.where(positions[:, None] < rows, roots, 0)
-        return (roots**2).sum(axis=0) if form == "diagonal" else roots
+        roots = jax.vmap(optax.tree.where, (0, 0, None))(positions < rows, roots, zeros)
+        if form == "diagonal":  # A flat vector could not be split as the weights are.
+            return jax.tree.map(lambda array: (array**2).sum(axis=0), roots)
+        return jax.vmap(lambda of_row: ravel(of_row)[0])(roots)
+
+    def for_each(function: Callable, stacked: jax.Array) -> Any:
+        if form != "diagonal":
+            return jax.lax.map(function, stacked)
+        return jax.lax.scan(lambda s, a: (optax.tree.add(s, function(a)), None), zeros, stacked)[0]
 
     def fisher(outputs: jax.Array, errors: jax.Array | None, position: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(0), position)
@@ -170,18 +187,20 @@ def _chunk_factors(
         spectrum, vectors = jnp.linalg.eigh(information[..., :width, :width])
         directions = vectors * jnp.sqrt(jnp.maximum(spectrum, 0))[..., None, :]
         if recipe.architecture.positions:
-            return _by_group(gradients, directions, is_unmasked(batch.y), positions)
+            of_group, numbers = _by_group(directions, is_unmasked(batch.y), positions)
+            return for_each(lambda number: gradients(of_group(number)), numbers)
         if form == "parts":
             probes = jnp.stack([jnp.ones(width, jnp.float32), _probe(width)])[:, None]
             return *jax.lax.map(gradients, probes.repeat(len(positions), 1)), directions
-        return jax.lax.map(gradients, jnp.moveaxis(directions, -1, 0))
+        return for_each(gradients, jnp.moveaxis(directions, -1, 0))
 
 
 def _by_group(
-    gradients: Callable, directions: jax.Array, counts: jax.Array, rows: jax.Array
-) -> jax.Array:
-    """`gradients` for each output and each group of the positions that a (rows, ...) mask `counts`.
+    directions: jax.Array, counts: jax.Array, rows: jax.Array
+) -> tuple[Callable, jax.Array]:
+    """The direction for each output and group of positions, as a function and the numbers it takes.
 
+    Only the positions that a (rows, ...) mask `counts` are in a group.
     `directions` are (rows, positions, outputs, outputs). Those of a group are added with random
     signs, so that the products of two positions' gradients cancel on average.
     """
@@ -193,6 +212,6 @@ def _by_group(
         key = jax.random.fold_in(jax.random.key(1), number)
         signs = jax.vmap(lambda row: jax.random.rademacher(jax.random.fold_in(key, row), (size,)))
         signed = signs(rows)[..., None] * directions[..., number % width]
-        return gradients(jnp.where((group_of == number // width)[..., None], signed, 0))
+        return jnp.where((group_of == number // width)[..., None], signed, 0)
 
-    return jax.lax.map(of, jnp.arange(groups * width))
+    return of, jnp.arange(groups * width)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,7 +15,8 @@ from uqflax.data.inputs import Inputs, num_rows
 from uqflax.engine.feed import DeviceData
 from uqflax.engine.hosts import fetch
 from uqflax.engine.loop import Runtime
-from uqflax.engine.mesh import Hardware, place
+from uqflax.engine.mesh import place
+from uqflax.engine.placement import Placement
 from uqflax.engine.sgd import train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
@@ -61,7 +62,8 @@ class Laplace(Method):
         return training if self.prior_scale is None else prior.without_decay(training)
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
-        paths = self._paths(tasks[0].recipe, len(tasks), runtime.hardware)
+        recipe, pairs = tasks[0].recipe, math.ceil(self.draws / 2)
+        placement = prior.place_draws(recipe, len(tasks) * pairs, runtime, self._shapes(recipe))
         if _is_given(tasks[0]):
             trained = list(map(_as_given, tasks))
         else:
@@ -69,7 +71,7 @@ class Laplace(Method):
         data, fitted = jax.device_put(data), []
         for index, (task, network) in enumerate(zip(tasks, trained, strict=True)):
             runtime.report_progress("Curvature", index, len(tasks))
-            fitted.append(_draws(data, index, task, network, paths, runtime.hardware))
+            fitted.append(_draws(data, index, task, network, placement))
         return fitted
 
     def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
@@ -89,8 +91,8 @@ class Laplace(Method):
         changes = map_draws(linear, optax.tree.cast_like(offsets, chosen), recipe, num_rows(x))
         return centre + jnp.concatenate([changes, -changes])
 
-    def _paths(self, recipe: Recipe, tasks: int, hardware: Hardware) -> tuple[str, ...]:
-        """Those of the weights that get a distribution, if that fits in memory."""
+    def _shapes(self, recipe: Recipe) -> dict[str, tuple[int, ...]]:
+        """Those of the weights that get a distribution, if its curvature fits in memory."""
         is_full = self.curvature == "last_layer"
         paths = curvature.last_layer(recipe) if is_full else curvature.all_layers(recipe)
         shapes = prior.param_shapes(recipe)
@@ -103,13 +105,7 @@ class Laplace(Method):
                 f"The full curvature of the last layer's {size:,} weights",
                 "Set curvature to diagonal, or narrow the last hidden layer.",
             )
-        if 3 * 4 * size > hardware.room:  # A row's gradient is one flat vector.
-            raise InputError(
-                f"The curvature of {size:,} weights does not fit on one device. "
-                "Set curvature to last_layer, or narrow trainable."
-            )
-        prior.check_draws(tasks * self.draws, size)
-        return paths
+        return {path: shapes[path].shape for path in paths}
 
 
 class Curvature(NamedTuple):
@@ -156,17 +152,11 @@ def _as_given(task: Task) -> Draws:
     return Draws(task.start._asdict(), {"member": np.empty(0, int), "step": np.empty(0, int)})
 
 
-def _draws(
-    data: DeviceData,
-    index: int,
-    task: Task,
-    trained: Draws,
-    paths: tuple[str, ...],
-    hardware: Hardware,
-) -> Draws:
+def _draws(data: DeviceData, index: int, task: Task, trained: Draws, placement: Placement) -> Draws:
     if trained.failure:
         return Draws({}, trained.history, trained.failure)
     method, rows, architecture = task.recipe.method, len(task.rows), task.recipe.architecture
+    paths, hardware = tuple(placement.shapes), placement.hardware
     weights, limit = prior.first(trained.weights), hardware.chunk_values(prior.CHUNK_VALUES)
     frozen, placed = place((architecture.frozen, weights), hardware, architecture.partitioning)
     recipe = jax.tree.map(np.float32, task.recipe.with_frozen({})).with_frozen(frozen)
@@ -179,18 +169,23 @@ def _draws(
         return Draws({}, trained.history, f"{failure} Check its weights and its inputs.")
 
     chosen = {path: weights.params[path] for path in paths}
-    centre, spectrum = np.asarray(prior.ravel(chosen)[0], np.float64), Curvature.from_matrix(matrix)
+    centre, spectrum = prior.ravel_draws(chosen, 0), Curvature.from_matrix(matrix)
     prior_scale = method.prior_scale or spectrum.best_prior_scale(centre)
     sds = spectrum.sds(prior_scale)
-    along = sds * prior.generator(task).standard_normal((math.ceil(method.draws / 2), len(sds)))
-    offsets = along if spectrum.vectors is None else along @ spectrum.vectors.T
-    arrays = jax.tree.map(lambda array: array[None], weights)._asdict() | {
-        "offsets": prior.unravel_draws(offsets.astype(np.float32), chosen),
-        "log_q": np.tile(prior.log_normal(along, sds, np), 2),
-        "log_prior": prior.log_normal(
-            centre + np.concatenate([offsets, -offsets]), prior_scale, np
-        ),
-    }
+
+    def chunks(generator: np.random.Generator) -> Iterator[tuple]:
+        for pairs in placement.chunks(math.ceil(method.draws / 2)):
+            along = sds * generator.standard_normal((pairs, len(sds)))
+            offsets = along if spectrum.vectors is None else along @ spectrum.vectors.T
+            yield (
+                prior.unravel_draws(offsets.astype(np.float32), chosen),
+                prior.log_normal(along, sds, np),
+                [prior.log_normal(centre + sign * offsets, prior_scale, np) for sign in (1, -1)],
+            )
+
+    offsets, log_q, log_priors = placement.concatenate(chunks(prior.generator(task)))
+    arrays = placement.put(jax.tree.map(lambda array: array[None], weights)._asdict())
+    arrays |= {"offsets": offsets, "log_q": np.tile(log_q, 2), "log_prior": np.hstack(log_priors)}
     evidence = float(fit.log_likelihood) + spectrum.log_occam_factor(centre, prior_scale)
     report = {"weights": list(paths), "prior_scale": prior_scale, "log_evidence": float(evidence)}
     report |= {name: values.tolist() for name, values in fit.noise.items()}

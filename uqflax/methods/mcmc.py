@@ -4,6 +4,7 @@ The kernels are BlackJAX's, and both share one warm-up.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -16,14 +17,16 @@ import optax
 from uqflax.engine.feed import DeviceData
 from uqflax.engine.loop import Program, Runtime, run
 from uqflax.engine.mesh import Cost, on_cpu
+from uqflax.engine.placement import Placement
 from uqflax.engine.sgd import train
 from uqflax.engine.task import INIT_KEY, Draws, Recipe, Replica, Task, replicate
 from uqflax.errors import InputError
-from uqflax.methods import prior
+from uqflax.methods import isokinetic, prior
 from uqflax.methods.method import MAX_REPLICAS, Method
 from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
+from uqflax.methods.vector import Vector, as_vector, ravel, total
 from uqflax.networks import MLP
-from uqflax.networks.architecture import Weights
+from uqflax.networks.architecture import Arrays, Weights
 from uqflax.options import option
 
 # The most gradients × rows × weights of one task, unless the user has chosen `thin`.
@@ -68,6 +71,7 @@ class MCMC(Method):
     )
     step_size: float | None = option(None, "A chain's step size. Default: tuned.", above=0)
     streams = False
+    shards = True
     kind = "chains"
     default_network: ClassVar = MLP(width=32)  # Every step passes over all rows.
 
@@ -75,27 +79,25 @@ class MCMC(Method):
         return prior.draw_weights(recipe, key, self.prior_scale)
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
-        recipe = tasks[0].recipe
+        recipe, rounds = tasks[0].recipe, WARMUP_ROUNDS + self.draws
+        placement = prior.place_draws(recipe, len(tasks) * self.chains * rounds, runtime)
         self.check_cost(recipe, data.rows.shape[1], len(tasks))
         if recipe.architecture.analysis.has_constants:
-            tasks = [dataclasses.replace(task, start=self._first_weights(task)) for task in tasks]
+            tasks = list(map(_with_one_state, tasks))
         trained = train(data, tasks, self.chains, runtime)
         started = [
             dataclasses.replace(task, start=_one_state(members.weights))
             for task, members in zip(tasks, trained, strict=True)
         ]
-        limit = runtime.hardware.chunk_values(prior.CHUNK_VALUES)
-        chain = self._chain(_weight_count(recipe)).replace(chunk_values=limit)
-        rounds = [1] * (WARMUP_ROUNDS + self.draws)
-        sampled = run(chain, data, started, self.chains, rounds, runtime)
+        chain = self._chain(_weight_count(recipe)).replace(
+            chunk_values=runtime.hardware.chunk_values(prior.CHUNK_VALUES),
+            is_flat=placement.mesh is None,
+        )
+        sampled = run(chain, data, started, self.chains, [1] * rounds, runtime, placement)
         return [
-            _draws(members, result.records, self.draws * chain.thin)
+            _draws(members, result.records, self.draws * chain.thin, placement)
             for members, result in zip(trained, sampled, strict=True)
         ]
-
-    def _first_weights(self, task: Task) -> Weights:
-        """Chains must be trained with the same frozen weights and random features, too."""
-        return _one_state(jax.device_get(_initialised(replicate([task], self.chains))))
 
     def _chain(self, weights: int) -> "Chain":
         is_nuts = self.sampler == "nuts"
@@ -108,12 +110,6 @@ class MCMC(Method):
         chain = self._chain(weights)
         if self.sampler == "mclmc" and weights < 2:
             raise InputError("The mclmc sampler needs 2 weights or more. Set sampler to nuts.")
-        fits = f"{tasks:,} fits of " if tasks > 1 else ""
-        prior.check_size(
-            4 * tasks * self.chains * (WARMUP_ROUNDS + self.draws) * weights,
-            f"{fits}{self.chains:,} chains of {self.draws:,} draws of {weights:,} weights",
-            "Lower draws or chains, or use a smaller network.",
-        )
         steps = self.chains * (WARMUP_ROUNDS * chain.warmup_steps + self.draws * chain.thin)
         gradients = steps * (2**MAX_DOUBLINGS if self.sampler == "nuts" else 2)
         limit = CPU_WORK if on_cpu() else ACCELERATOR_WORK
@@ -129,7 +125,7 @@ class Tuning(NamedTuple):
     """What the warm-up adapts."""
 
     step_size: jax.Array
-    metric: jax.Array  # (weights,) posterior variances, over their geometric mean
+    metric: Vector  # posterior variances, over their geometric mean
     length: jax.Array  # how far MCLMC goes before it forgets its direction
 
 
@@ -137,17 +133,18 @@ class Window(NamedTuple):
     """Running moments of the position (Welford 1962)."""
 
     steps: jax.Array
-    mean: jax.Array
-    squares: jax.Array
+    mean: Vector
+    squares: Vector
 
     @classmethod
-    def empty(cls, position: jax.Array) -> "Window":
-        return cls(jnp.float32(0), position, jnp.zeros_like(position))
+    def empty(cls, position: Vector) -> "Window":
+        return cls(jnp.float32(0), position, optax.tree.zeros_like(position))
 
-    def including(self, position: jax.Array) -> "Window":
-        mean = self.mean + (position - self.mean) / (self.steps + 1)
-        squares = self.squares + (position - self.mean) * (position - mean)
-        return Window(self.steps + 1, mean, squares)
+    def including(self, position: Vector) -> "Window":
+        before = optax.tree.sub(position, self.mean)
+        mean = jax.tree.map(lambda m, gap: m + gap / (self.steps + 1), self.mean, before)
+        products = optax.tree.mul(before, optax.tree.sub(position, mean))
+        return Window(self.steps + 1, mean, optax.tree.add(self.squares, products))
 
 
 class ChainState(NamedTuple):
@@ -161,7 +158,7 @@ class ChainState(NamedTuple):
 class Record(NamedTuple):
     """One round."""
 
-    position: Any  # (weights,) at its end
+    position: Vector  # at its end
     log_density: Any
     step_size: Any
     divergences: Any
@@ -182,24 +179,24 @@ class Chain(Program):
     warmup_steps: int  # in a round
     thin: int
     chunk_values: int = prior.CHUNK_VALUES  # the most that one chunk of rows computes
+    is_flat: bool = True  # whether positions are recorded so; sharded draws are by path
     activity = "Sampling"
 
     def start(self, data: DeviceData, replica: Replica) -> ChainState:
         import blackjax
 
-        assert replica.start
-        method, (position, _) = replica.recipe.method, prior.ravel(replica.start.params)
+        method, (position, _) = replica.recipe.method, _as_position(replica)
         with jax.default_matmul_precision("highest"):
             log_density = _log_posterior(data, replica, self.chunk_values)
             if method.sampler == "nuts":
                 point = blackjax.mcmc.nuts.init(position, log_density)
             else:
-                point = blackjax.mcmc.mclmc.init(position, log_density, replica.key(MOMENTUM_KEY))
+                point = isokinetic.first_point(position, log_density, replica.key(MOMENTUM_KEY))
         step_size = FIRST_STEP_SIZE if method.step_size is None else method.step_size
         tuning = Tuning(
             step_size=jnp.float32(step_size),
-            metric=jnp.ones_like(position),
-            length=jnp.float32(method.prior_scale * position.size**0.5),
+            metric=optax.tree.ones_like(position),
+            length=jnp.float32(method.prior_scale * optax.tree.size(position) ** 0.5),
         )
         return ChainState(point, tuning, Window.empty(position))
 
@@ -233,7 +230,9 @@ class Chain(Program):
         ends_window = adapts & jnp.isin(number + 1, jnp.array(WINDOW_ENDS))
         state = optax.tree.where(ends_window, _rescaled(state), state)
         point, step_size = state.point, state.tuning.step_size
-        record = Record(point.position, point.logdensity, step_size, divergences, movement / length)
+        params = _as_position(replica)[1](point.position)
+        position = ravel(point.position)[0] if self.is_flat else params
+        record = Record(position, point.logdensity, step_size, divergences, movement / length)
         return state, record
 
     def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
@@ -247,23 +246,21 @@ class Chain(Program):
             rows=rows,
             flops=6 * rows * (weights + profile.activations),
             convolves=profile.convolves,
+            is_recorded=True,
         )
 
 
 def mclmc(key: jax.Array, point: Any, log_density: Callable, tuning: Tuning) -> Move:
     """Microcanonical Langevin (Robnik et al. 2023). It has no accept step, so it has a bias."""
-    from blackjax.mcmc import integrators
-
     # BlackJAX's own kernel draws four normal vectors a step, which cost as much as a gradient.
-    momentum = integrators.partially_refresh_momentum(
-        point.momentum, key, tuning.step_size, tuning.length
-    )
-    integrate = integrators.isokinetic_mclachlan(log_density, tuning.metric)
+    momentum = isokinetic.refreshed(point.momentum, key, tuning.step_size, tuning.length)
+    integrate = isokinetic.integrator(log_density, tuning.metric)
     moved, kinetic_change = integrate(point._replace(momentum=momentum), tuning.step_size)
     energy_change = kinetic_change - (moved.logdensity - point.logdensity)
-    excess = energy_change**2 / (point.position.size * ENERGY_VARIANCE)
-    diverged = ~((excess < DIVERGENCE_RATIO) & jnp.isfinite(moved.momentum).all())
-    moved = optax.tree.where(diverged, point._replace(momentum=-momentum), moved)
+    excess = energy_change**2 / (optax.tree.size(momentum) * ENERGY_VARIANCE)
+    diverged = ~((excess < DIVERGENCE_RATIO) & jnp.isfinite(optax.tree.sum(moved.momentum)))
+    back = point._replace(momentum=jax.tree.map(jnp.negative, momentum))
+    moved = optax.tree.where(diverged, back, moved)
     return Move(moved, diverged, jnp.where(diverged, -10, jnp.maximum(1 - excess, -10)))
 
 
@@ -276,18 +273,22 @@ def nuts(key: jax.Array, point: Any, log_density: Callable, tuning: Tuning) -> M
     return Move(moved, info.is_divergent, 6 * (jnp.nan_to_num(info.acceptance_rate) - ACCEPTANCE))
 
 
-def _log_posterior(
-    data: DeviceData, replica: Replica, limit: int
-) -> Callable[[jax.Array], jax.Array]:
-    """Of (weights,) positions, less the log evidence."""
-    start, prior_scale = replica.start, replica.recipe.method.prior_scale
-    assert start
-    _, unravel = prior.ravel(start.params)
+def _as_position(replica: Replica) -> tuple[Vector, Callable[[Vector], Arrays]]:
+    """A chain's first position, and what gives the parameters at any. NUTS needs a flat one."""
+    assert replica.start
+    return (ravel if replica.recipe.method.sampler == "nuts" else as_vector)(replica.start.params)
 
-    def log_density(position: jax.Array) -> jax.Array:
+
+def _log_posterior(data: DeviceData, replica: Replica, limit: int) -> Callable[[Vector], jax.Array]:
+    """Of positions, less the log evidence."""
+    start, (_, unravel) = replica.start, _as_position(replica)
+    assert start
+    log_prior = functools.partial(prior.log_normal, scale=replica.recipe.method.prior_scale)
+
+    def log_density(position: Vector) -> jax.Array:
         weights = start._replace(params=unravel(position))
         log_likelihood = prior.log_likelihood(data, replica, weights, limit)
-        return log_likelihood + prior.log_normal(position, prior_scale)
+        return log_likelihood + total(log_prior, jax.tree.map(jnp.atleast_1d, position))
 
     return log_density
 
@@ -295,10 +296,14 @@ def _log_posterior(
 def _rescaled(state: ChainState) -> ChainState:
     """Tune to the spread of the window that has ended, and open a new one."""
     point, tuning, window = state
-    variance = window.squares / window.steps
-    variance += 5e-3 * variance.mean() / window.steps  # A short window may miss a weight's spread.
-    typical = jnp.exp(jnp.log(variance).mean())
-    measured = tuning._replace(metric=variance / typical, length=jnp.sqrt(typical * variance.size))
+    variance = jax.tree.map(lambda squares: squares / window.steps, window.squares)
+    size = float(optax.tree.size(variance))
+    # A short window may miss a weight's spread.
+    least = 5e-3 * (optax.tree.sum(variance) / size) / window.steps
+    variance = jax.tree.map(lambda array: array + least, variance)
+    typical = jnp.exp(total(jnp.log, variance) / size)
+    metric = jax.tree.map(lambda array: array / typical, variance)
+    measured = tuning._replace(metric=metric, length=jnp.sqrt(typical * size))
     is_usable = (window.steps >= 10) & (typical > 0)
     tuning = optax.tree.where(is_usable, measured, tuning)
     return ChainState(point, tuning, Window.empty(point.position))
@@ -308,26 +313,34 @@ def _weight_count(recipe: Recipe) -> int:
     return prior.count(prior.param_shapes(recipe))
 
 
+def _with_one_state(task: Task) -> Task:
+    """Chains must be trained with the same frozen weights and random features, too."""
+    state = jax.device_get(_first_state(replicate([task], 1)))
+    return dataclasses.replace(task, start=Weights(task.start.params if task.start else {}, state))
+
+
 @jax.jit
 @jax.vmap
-def _initialised(replica: Replica) -> Weights:
-    return replica.recipe.method.init(replica.recipe, replica.key(INIT_KEY), replica.start)
+def _first_state(replica: Replica) -> Arrays:
+    return replica.recipe.method.init(replica.recipe, replica.key(INIT_KEY), replica.start).state
 
 
 def _one_state(stacked: Weights) -> Weights:
     """All chains take the first one's batch statistics, so that they have one posterior."""
-    params, state = stacked
-    return Weights(params, {path: array[[0] * len(array)] for path, array in state.items()})
+    return stacked._replace(state={path: array[:1] for path, array in stacked.state.items()})
 
 
-def _draws(members: Draws, records: Record, steps: int) -> Draws:
+def _draws(members: Draws, records: Record, steps: int, placement: Placement) -> Draws:
     """`records` are (chains, rounds, ...), and `steps` are those of one chain after its warm-up."""
-    records = jax.tree.map(lambda array: array[:, WARMUP_ROUNDS:], records)
-    chains, draws, weights = records.position.shape
-    shapes, state = prior.first(members.weights).params, _one_state(members.weights).state
+    positions = placement.flatten(records.position, skip=WARMUP_ROUNDS)
+    if not isinstance(positions, dict):
+        positions = prior.unravel_draws(positions, prior.first(members.weights).params)
+    records = jax.tree.map(lambda a: a[:, WARMUP_ROUNDS:], records._replace(position=None))
+    chains, draws = records.log_density.shape
+    state = placement.put(_one_state(members.weights).state)
     arrays = {
-        "params": prior.unravel_draws(records.position.reshape(chains * draws, weights), shapes),
-        "state": {path: np.repeat(array, draws, axis=0) for path, array in state.items()},
+        "params": positions,
+        "state": placement.map(lambda array: array.repeat(chains * draws, axis=0), state),
         "log_density": records.log_density,
     }
     divergences = records.divergences.sum(axis=1)
@@ -349,9 +362,9 @@ def _draws(members: Draws, records: Record, steps: int) -> Draws:
 def _failure(records: Record, steps: int) -> str | None:
     """Names the chains whose draws are not from the posterior at all."""
     faults = []
-    for number, chain in enumerate(map(Record._make, zip(*records, strict=True))):
+    for number, chain in enumerate(Record(None, *c) for c in zip(*records[1:], strict=True)):
         at_size = f"at step size {chain.step_size[-1]:.2g}"
-        if not (np.isfinite(chain.log_density).all() and np.isfinite(chain.position).all()):
+        if not np.isfinite(chain.log_density).all():  # nor is it if a position is not
             faults.append(f"chain {number} has no finite log density")
         elif (share := chain.divergences.sum() / steps) > STUCK_SHARE:
             faults.append(f"chain {number} is stuck in {share:.0%} of its steps {at_size}")

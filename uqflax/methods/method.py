@@ -61,6 +61,7 @@ class Method(Options):
             of weights with these densities.
         default_network: For tables, if the user names none.
         step_factor: Multiplies the default number of training steps.
+        weight_factor: How many values it trains for each of the network's weights.
         streams: False if `fit` reads rows other than through `train` or `scan_batches`, and so
             needs all of them on each device.
         shards: Whether `fit` can take its members' weights as sharded `jax.Array`s, as `train`
@@ -71,6 +72,7 @@ class Method(Options):
     kind: ClassVar[Literal["members", "chains", "approximation"]] = "members"
     default_network: ClassVar[Network | str] = "mlp"
     step_factor: ClassVar[int] = 1
+    weight_factor: ClassVar[int] = 1
     streams: ClassVar[bool] = True
     shards: ClassVar[bool] = False
     resample: ClassVar[bool] = False

@@ -1,26 +1,27 @@
-"""What the Bayesian methods share: the prior, the likelihood of a task's rows, and flat weights."""
+"""What the Bayesian methods share: the prior, the likelihood of a task's rows, and the draws."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax.flatten_util import ravel_pytree
 
 from uqflax.data.inputs import Inputs
 from uqflax.engine.feed import DeviceData
+from uqflax.engine.loop import Runtime
+from uqflax.engine.placement import Placement
 from uqflax.engine.task import Batch, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
+from uqflax.methods.vector import as_vector, total
 from uqflax.networks.architecture import Arrays, Weights
 
 PRIOR_HELP = "The sd of each weight's prior. If not given, laplace fits it."
 DRAWS_HELP = "Draws kept; for mcmc, of each chain. Unless it is given, laplace keeps 1,000."
 MAX_DRAWS = 100_000
-MAX_BYTES = 4e9  # of one fit's largest arrays
+MAX_BYTES = 4e9  # of one fit's largest arrays on a host
 CHUNK_VALUES = 1 << 21  # held at once on a CPU by one replica as it goes through its rows
 
 
@@ -84,7 +85,8 @@ def posterior_loss(
     """
     recipe = replica.recipe
     outputs, state = recipe.method.apply(recipe, weights, batch.x, key, "train")
-    penalty = ((ravel(weights.params)[0] / recipe.method.prior_scale) ** 2).sum() / 2
+    vector, _ = as_vector(weights.params)
+    penalty = total(lambda values: (values / recipe.method.prior_scale) ** 2, vector) / 2
     return penalty / replica.rows - recipe.log_likelihood(outputs, batch).mean(), state
 
 
@@ -94,20 +96,29 @@ def without_decay(training: Training) -> Training:
 
 
 def generator(task: Task) -> np.random.Generator:
-    """For the draws of an approximation, which are made on the host in float64."""
+    """For the draws of an approximation, which hosts make in float64, a chunk at a time."""
     return np.random.default_rng([task.seed, task.stream, 1])  # [seed, 0] would repeat the split's
 
 
 def independent_draws(
-    values: np.ndarray, log_q: np.ndarray, network: Weights, prior_scale: float
+    chunks: Iterable[tuple[np.ndarray, np.ndarray]],
+    network: Weights,
+    prior_scale: float,
+    placement: Placement,
 ) -> dict[str, Any]:
-    """The `Draws.arrays` of (draws, weights) values. All draws take this network's state."""
-    return {
-        "params": unravel_draws(values.astype(np.float32), network.params),
-        "state": {path: np.stack([array] * len(values)) for path, array in network.state.items()},
-        "log_q": log_q,
-        "log_prior": log_normal(values, prior_scale, np),
-    }
+    """The `Draws.arrays` of chunks of (draws, weights) values and their (draws,) log densities.
+
+    All draws take this network's state.
+    """
+    return placement.concatenate(
+        {
+            "params": unravel_draws(values.astype(np.float32), network.params),
+            "state": {path: np.stack([a] * len(values)) for path, a in network.state.items()},
+            "log_q": log_q,
+            "log_prior": log_normal(values, prior_scale, np),
+        }
+        for values, log_q in chunks
+    )
 
 
 def first(stacked: Weights) -> Weights:
@@ -125,13 +136,14 @@ def count(params: Arrays) -> int:
     return sum(array.size for array in params.values())
 
 
-def ravel(params: Arrays) -> tuple[jax.Array, Callable[[jax.Array], Arrays]]:
-    """(weights,) in float32 and in the order of their paths, and the function that undoes this."""
-    return ravel_pytree(optax.tree.cast(params, jnp.float32))
+def ravel_draws(arrays: Any, stacked: int = 1) -> np.ndarray:
+    """(draws, weights) in float64, from (draws, ...) host arrays, or with no `stacked` axis."""
+    flat = [np.reshape(a, (*a.shape[:stacked], -1)) for a in jax.tree.leaves(arrays)]
+    return np.concatenate(flat, axis=-1, dtype=np.float64)
 
 
 def unravel_draws(values: Any, shapes: Arrays) -> Arrays:
-    """The inverse of `ravel` for (..., weights) values. Of a NumPy array it copies nothing."""
+    """The inverse of `ravel_draws` for (..., weights) values. It copies no NumPy array."""
     paths = sorted(shapes)
     ends = np.cumsum([shapes[path].size for path in paths]).tolist()
     return {
@@ -150,6 +162,22 @@ def check_size(size: float, what: str, remedy: str) -> None:
 
 
 def check_draws(draws: int, weights: int) -> None:
-    """Refuse more float32 draws of the weights than fit in memory."""
+    """Refuse more float32 draws of the weights than a host may hold."""
     what = f"{draws:,} draws of {weights:,} weights"
-    check_size(4 * draws * weights, what, "Lower draws, or use a smaller network.")
+    check_size(4 * draws * weights, what, "Lower draws, or use a smaller network or more devices.")
+
+
+def place_draws(
+    recipe: Recipe, draws: int, runtime: Runtime, shapes: dict[str, Any] | None = None
+) -> Placement:
+    """Where this many draws of the weights go, counting all tasks. It refuses what fits nowhere.
+
+    Draws of something else, which lie beside the weights, have these `shapes` by name.
+    """
+    architecture = recipe.architecture
+    on_host = Placement(architecture, runtime.hardware, draws, shapes or architecture.shapes)
+    beside = param_shapes(recipe) if shapes else None
+    placement = on_host.planned(beside, least=2 if on_host.host_bytes > MAX_BYTES else 1)
+    if placement.host_bytes > MAX_BYTES:
+        check_draws(draws, sum(map(math.prod, on_host.shapes.values())))
+    return placement

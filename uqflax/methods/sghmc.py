@@ -1,6 +1,7 @@
 """Cyclical stochastic gradient HMC (Chen et al. 2014; Zhang et al. 2020), on public names alone."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -13,11 +14,12 @@ import optax
 from uqflax.engine.feed import DeviceData, scan_batches
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost
+from uqflax.engine.placement import Placement
 from uqflax.engine.sgd import accumulate, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.errors import NotAssessableError
 from uqflax.methods.method import Method
-from uqflax.methods.prior import check_draws, draw_weights, posterior_loss
+from uqflax.methods.prior import draw_weights, place_draws, posterior_loss
 from uqflax.networks import MLP, Weights
 from uqflax.options import option
 
@@ -49,6 +51,7 @@ class SGHMC(Method):
         None, "Sample the posterior to the power 1 / this, such as 0.01 for a cold one.", above=0
     )
     kind = "chains"
+    shards = True
     default_network: ClassVar = MLP(width=32)
 
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
@@ -60,15 +63,15 @@ class SGHMC(Method):
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         recipe = tasks[0].recipe
-        check_draws(len(tasks) * self.chains * self.draws, recipe.architecture.profile.weights)
+        placement = place_draws(recipe, len(tasks) * self.chains * self.draws, runtime)
         trained = train(data, tasks, self.chains, runtime)
         started = list(map(_continued, tasks, trained))
         epoch = max(len(task.rows) for task in tasks) / (recipe.training.batch_size or 1)
         cycle = self.thin or LEAST_CYCLE * math.ceil(CYCLE_EPOCHS * epoch / LEAST_CYCLE)
         blocks = [min(BLOCK_STEPS, cycle - done) for done in range(0, cycle, BLOCK_STEPS)]
         blocks *= self.warmup_cycles + self.draws
-        sampled = run(Cycles(cycle=cycle), data, started, self.chains, blocks, runtime)
-        return list(map(_draws, trained, sampled))
+        sampled = run(Cycles(cycle=cycle), data, started, self.chains, blocks, runtime, placement)
+        return list(map(functools.partial(_draws, placement), trained, sampled))
 
 
 class Particle(NamedTuple):
@@ -170,11 +173,11 @@ def _continued(task: Task, trained: Draws) -> Task:
     )
 
 
-def _draws(trained: Draws, sampled: LoopResult) -> Draws:
-    weights, log_density = jax.tree.map(np.asarray, sampled.results)
+def _draws(placement: Placement, trained: Draws, sampled: LoopResult) -> Draws:
+    weights, log_density = sampled.results[0], placement.fetch(sampled.results[1])
     diverged = np.flatnonzero(~np.isfinite(log_density).all(axis=1))
     if trained.failure or len(diverged):
         failure = f"SGHMC diverged in chains {diverged.tolist()}. Try a lower step_size."
         return Draws({}, trained.history, trained.failure or failure)
-    arrays = jax.tree.map(lambda array: array.reshape(-1, *array.shape[2:]), weights)._asdict()
+    arrays = placement.flatten(weights)._asdict()
     return Draws(arrays | {"log_density": log_density}, trained.history)

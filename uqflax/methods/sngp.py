@@ -1,8 +1,9 @@
 """Spectral-normalised neural Gaussian processes (Liu et al. 2020), on public names alone."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ from scipy.linalg import solve_triangular
 from uqflax.engine.feed import DeviceData, scan_batches
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost
+from uqflax.engine.placement import Placement
 from uqflax.engine.sgd import train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.methods.last_layer import with_features
 from uqflax.methods.method import Method, map_draws
-from uqflax.methods.prior import check_draws
+from uqflax.methods.prior import place_draws
 from uqflax.networks import Weights
 from uqflax.options import option
 
@@ -51,6 +53,7 @@ class SNGP(Method):
         None, "The process's prior sd. Default: 1, or 2 for logits.", above=0
     )
     spectral_bound: float = option(2.0, "The largest norm of a layer's kernel.", above=0)
+    shards = True
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
         params, state = weights = super().init(recipe, key, start)
@@ -117,8 +120,9 @@ class SNGP(Method):
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
         recipe = tasks[0].recipe
-        size = self.random_features * recipe.likelihood.locations(recipe.targets)
-        check_draws(len(tasks) * self.members * math.ceil(self.draws / 2), size)
+        shapes = {"offsets": (recipe.likelihood.locations(recipe.targets), self.random_features)}
+        pairs = len(tasks) * self.members * math.ceil(self.draws / 2)
+        placement = place_draws(recipe, pairs, runtime, shapes)
         trained = train(data, tasks, self.members, runtime)
         on_all_rows = [
             dataclasses.replace(task, recipe=_without_validation(task.recipe), start=draws.weights)
@@ -129,7 +133,7 @@ class SNGP(Method):
         blocks = min(steps, math.ceil(steps * _batch_positions(recipe) / BLOCK_ROWS))
         epoch = [math.ceil(steps / blocks)] * blocks
         roots = run(Precision(), data, on_all_rows, self.members, epoch, runtime)
-        return list(map(_draws, tasks, trained, roots))
+        return list(map(functools.partial(_draws, placement), tasks, trained, roots))
 
     def outputs(self, recipe: Recipe, arrays: dict, x: Any, key: jax.Array) -> jax.Array:
         """A member's draws come in mirrored pairs, so their mean is the trained network's."""
@@ -241,9 +245,10 @@ class Precision(Program):
 
     def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
         cost, size = super().cost(data, recipe), recipe.method.random_features
-        roots, rows = 4 * _precisions(recipe) * size**2, BLOCK_ROWS + _batch_positions(recipe)
+        roots = 4 * _precisions(recipe) * size**2
+        rows = min(math.prod(data.y.shape[1:-1]), BLOCK_ROWS) + _batch_positions(recipe)
         return cost._replace(
-            state_bytes=cost.state_bytes + roots,
+            state_bytes=cost.result_bytes + roots,
             activation_bytes=cost.activation_bytes + 3 * 4 * (rows + size) * size,
             result_bytes=roots,
         )
@@ -266,17 +271,25 @@ def _information(recipe: Recipe, outputs: jax.Array, batch: Batch, key: jax.Arra
     return jax.vmap(diagonal)(outputs, batch.errors, jax.random.split(key, len(outputs)))
 
 
-def _draws(task: Task, trained: Draws, precision: LoopResult) -> Draws:
+def _draws(placement: Placement, task: Task, trained: Draws, precision: LoopResult) -> Draws:
     """The trained arrays, and (members, pairs of draws, means, random_features) offsets."""
-    roots = np.asarray(precision.results)
-    if trained.failure or not np.isfinite(roots).all():
+    roots = precision.results
+    if trained.failure or not np.isfinite(placement.fetch(roots.sum())):
         failure = "The network's outputs are not finite on every training row. Check its inputs."
         return Draws({}, trained.history, trained.failure or failure)
     members, size, means = trained.weights.params[COEFFICIENTS].shape
-    shape = members, math.ceil(task.recipe.method.draws / 2), means, size
+    pairs = math.ceil(task.recipe.method.draws / 2)
     generator = np.random.default_rng([task.seed, task.stream, DRAWS_STREAM])
-    offsets = generator.standard_normal(shape, np.float32)
-    for member, mean in np.ndindex(members, means):
-        root = roots[member, mean % roots.shape[1]]
-        offsets[member, :, mean] = solve_triangular(root, offsets[member, :, mean].T).T
+
+    def chunks() -> Iterator[np.ndarray]:
+        for member in range(members):
+            own = placement.fetch(roots[member])
+            for count in placement.chunks(pairs):
+                chunk = generator.standard_normal((count, means, size), np.float32)
+                for mean in range(means):
+                    chunk[:, mean] = solve_triangular(own[mean % len(own)], chunk[:, mean].T).T
+                yield chunk
+
+    offsets = placement.concatenate(chunks())
+    offsets = placement.map(lambda a: a.reshape(members, pairs, means, size), offsets, stacked=2)
     return dataclasses.replace(trained, arrays=trained.arrays | {"offsets": offsets})

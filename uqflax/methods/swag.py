@@ -1,20 +1,28 @@
 """SWAG: a normal distribution fitted to the optimiser's path (Maddox et al. 2019)."""
 
+import copy
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from uqflax.engine.feed import DeviceData
+from uqflax.engine.hosts import fetch
 from uqflax.engine.loop import LoopResult, Runtime, run
+from uqflax.engine.mesh import Cost
+from uqflax.engine.placement import Placement
 from uqflax.engine.sgd import SGD, TrainState, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.methods import prior
 from uqflax.methods.method import Method
 from uqflax.methods.prior import DRAWS_HELP, MAX_DRAWS, PRIOR_HELP
+from uqflax.methods.vector import Vector, ravel
 from uqflax.networks.architecture import Arrays, Weights
 from uqflax.options import option
 
@@ -45,13 +53,15 @@ class SWAG(Method):
         return prior.without_decay(training)
 
     def fit(self, data: DeviceData, tasks: Sequence[Task], runtime: Runtime) -> list[Draws]:
-        profile = tasks[0].recipe.architecture.profile
-        prior.check_draws(len(tasks) * (self.draws + self.snapshots), profile.weights)
+        count = len(tasks) * (self.draws + self.snapshots)
+        placement = prior.place_draws(tasks[0].recipe, count, runtime)
         trained = train(data, tasks, 1, runtime)
         continued = list(map(_continued, tasks, trained))
         blocks = [self.snapshot_every] * self.snapshots
-        collected = run(Snapshots(), data, continued, 1, blocks, runtime)
-        return list(map(_draws, tasks, trained, collected))
+        program = Snapshots(is_flat=placement.mesh is None)
+        of_snapshots = placement.replace(count=len(tasks) * self.snapshots)
+        collected = run(program, data, continued, 1, blocks, runtime, of_snapshots)
+        return list(map(functools.partial(_draws, placement), tasks, trained, collected))
 
 
 class ConstantRate(Training):
@@ -62,15 +72,22 @@ class ConstantRate(Training):
 
 
 class Snapshots(SGD):
-    """Gradient descent that records the (weights,) at the end of each block."""
+    """Gradient descent that records the parameters at the end of each block."""
 
+    is_flat: bool = True  # or else by path, for draws that are sharded
     activity = "Collecting"
 
     def advance(
         self, data: DeviceData, replica: Replica, state: TrainState, steps: jax.Array
-    ) -> tuple[TrainState, jax.Array]:
+    ) -> tuple[TrainState, tuple[Vector]]:
         state, _ = super().advance(data, replica, state, steps)
-        return state, prior.ravel(state.weights.params)[0]
+        params = optax.tree.cast(state.weights.params, np.float32)
+        return state, (ravel(params)[0] if self.is_flat else params,)
+
+    def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
+        cost = super().cost(data, recipe)
+        recorded = (1 + recipe.method.snapshots) * cost.result_bytes
+        return cost._replace(result_bytes=recorded, is_recorded=True)
 
 
 def _continued(task: Task, trained: Draws) -> Task:
@@ -84,13 +101,14 @@ def _continued(task: Task, trained: Draws) -> Task:
     )
 
 
-def _draws(task: Task, trained: Draws, collected: LoopResult) -> Draws:
+def _draws(placement: Placement, task: Task, trained: Draws, collected: LoopResult) -> Draws:
     method, (last, _, diverged_at) = task.recipe.method, collected.results
     if trained.failure or diverged_at.any():
         diverged = "Training diverged between snapshots. Try a lower snapshot_rate."
         return Draws({}, trained.history, trained.failure or diverged)
-    values, log_q = sample(collected.records[0], method.draws, prior.generator(task))
-    arrays = prior.independent_draws(values, log_q, prior.first(last), method.prior_scale)
+    (snapshots,) = placement.flatten(collected.records)
+    drawn = sample(snapshots, method.draws, prior.generator(task), placement)
+    arrays = prior.independent_draws(drawn, prior.first(fetch(last)), method.prior_scale, placement)
     note = (
         "Each batch holds nearly all rows, so SWAG's snapshots barely differ and it understates "
         "the epistemic spread. Lower batch_size."
@@ -100,21 +118,53 @@ def _draws(task: Task, trained: Draws, collected: LoopResult) -> Draws:
 
 
 def sample(
-    snapshots: np.ndarray, draws: int, generator: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """(snapshots, weights) -> (draws, weights) values, and their (draws,) log densities.
+    snapshots: Vector, draws: int, generator: np.random.Generator, placement: Placement
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """(snapshots, ...) -> chunks of (draws, weights) values and their (draws,) log densities.
 
-    The covariance is half that of the snapshots, plus half of its diagonal.
+    The covariance is half that of the snapshots, plus half of its diagonal. Sharded snapshots stay
+    on the devices, where all products with them are taken.
     """
-    count, weights = snapshots.shape
-    mean = snapshots.mean(axis=0, dtype=np.float64)
-    deviations = (snapshots - mean) / np.sqrt(2 * (count - 1))
-    sd = np.maximum(np.linalg.norm(deviations, axis=0), MIN_SD)
-    factor = deviations / sd  # Over `sd`, the covariance is I + factor.T @ factor.
-    noise = generator.standard_normal((draws, weights))
-    noise += generator.standard_normal((draws, count)) @ factor
+    snapshots = jax.tree.map(
+        lambda a: a if isinstance(a, jax.Array) else a.astype(float), snapshots
+    )
+    count = len(jax.tree.leaves(snapshots)[0])
+    mean = jax.tree.map(lambda a: a.mean(axis=0), snapshots)
+    snapshots = jax.tree.map(lambda a, m: (a - m) / (2 * (count - 1)) ** 0.5, snapshots, mean)
+    sd = jax.tree.map(lambda a: ((a**2).sum(axis=0) ** 0.5).clip(MIN_SD), snapshots)
+    # Over `sd`, the covariance is I + factor.T @ factor.
+    factor = jax.tree.map(lambda a, s: a / s, snapshots, sd)
+    like, mean, sd = fetch(mean), *(prior.ravel_draws(fetch(each), 0) for each in (mean, sd))
+    del snapshots
     # Woodbury's identity leaves only a (snapshots, snapshots) matrix to factorise.
-    root = np.linalg.cholesky(np.eye(count) + factor @ factor.T)
-    explained = (np.linalg.solve(root, factor @ noise.T) ** 2).sum(axis=0)
-    log_q = prior.log_normal(sd * noise, sd, np) + explained / 2 - np.log(np.diag(root)).sum()
-    return mean + sd * noise, log_q
+    root = np.linalg.cholesky(np.eye(count) + _products(factor, factor))
+    # The generator gives all noise for the weights, and then all for the snapshots.
+    chunks, ahead = placement.chunks(draws), copy.deepcopy(generator)
+    for size in chunks:
+        ahead.standard_normal((size, len(sd)))
+    for size in chunks:
+        own, mixing = (
+            generator.standard_normal((size, len(sd))),
+            ahead.standard_normal((size, count)),
+        )
+        mixed = jax.tree.map(functools.partial(_contract, mixing, axes=1), factor)
+        noise = own + prior.ravel_draws(mixed)
+        by_path = placement.put(prior.unravel_draws(own, like)) if isinstance(like, dict) else own
+        # The squared distance of `noise`, in a form in which no large terms cancel.
+        unused = np.linalg.solve(root, mixing.T - _products(factor, by_path))
+        extra = (mixing**2).sum(axis=1) - (unused**2).sum(axis=0)
+        log_q = prior.log_normal(sd * own, sd, np) - extra / 2 - np.log(np.diag(root)).sum()
+        yield mean + sd * noise, log_q
+
+
+def _products(first: Vector, second: Vector) -> np.ndarray:
+    """(m, ...) and (n, ...) vectors -> (m, n) on the host."""
+    by_array = jax.tree.map(lambda a, b: _contract(a, b, [[*range(1, a.ndim)]] * 2), first, second)
+    return np.sum(jax.tree.leaves(by_array), axis=0, dtype=float)
+
+
+def _contract(first: Any, second: Any, axes: Any) -> np.ndarray:
+    """`tensordot` where the arrays lie, with the result on the host."""
+    on_device = isinstance(first, jax.Array) or isinstance(second, jax.Array)
+    with jax.default_matmul_precision("highest"):
+        return fetch((jnp if on_device else np).tensordot(first, second, axes))
