@@ -3,9 +3,8 @@
     python -m experiments.speed.memory
 
 In the first fits a member's training state is three times what each device may hold. In the others
-the devices are larger, and the draws are nearly twice what each may hold. The figures are the compiler's
-own, for one device: a program's
-arguments, results and temporaries.
+the devices are larger, and the draws are nearly twice what each may hold. The figures are the
+compiler's own, for one device: a program's arguments, results and temporaries.
 """
 
 import contextlib

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import signal
 import threading
 import time
@@ -155,7 +156,7 @@ class Checkpoints:
         devices = Mesh(layout.mesh.devices.ravel(), (MODEL_AXIS,))
         with self._reading(stage), ORBAX_LOCK:
             checkpointer = self._checkpointer(stage)
-            shapes = checkpointer.metadata().metadata
+            shapes = dict(checkpointer.metadata().metadata)
         recut = {
             name: specs
             for name, tree in wanted.items()
@@ -211,8 +212,13 @@ class Checkpoints:
         try:
             yield
         except Exception as error:
-            cause = " ".join(str(error).split())[:200]
+            cause = cause_of(error)
             raise OSError(f"Cannot write a checkpoint in {self.directory}: {cause}") from error
+
+
+def cause_of(error: Exception) -> str:
+    """Of a failed write. TensorStore gives it after the paths, and before a payload in brackets."""
+    return re.split(r" \[(?!Errno)", " ".join(str(error).split()))[0][-200:]
 
 
 def _numbered(name: str, tree: Any) -> dict[str, Any]:

@@ -52,11 +52,15 @@ def last_layer(recipe: Recipe) -> tuple[str, ...]:
         recipe = recipe.replace(architecture=recipe.architecture.whole)
     weights = jax.eval_shape(lambda: recipe.architecture.init(jax.random.key(0)))
     row = recipe.architecture.batch_spec(1)
+
+    def call(weights: Weights, row: Inputs, frozen: Arrays) -> jax.Array:
+        return predict(recipe.with_frozen(frozen), weights, row)
+
     with jax.disable_jit():  # or a module's own `jit` would hide its layers
-        jaxpr = jax.make_jaxpr(functools.partial(predict, recipe))(weights, row).jaxpr
+        jaxpr = jax.make_jaxpr(call)(weights, row, recipe.architecture.frozen).jaxpr
     # For each value: the latest weights that went into it, and whether the input did.
     latest = {var: {path} for var, path in zip(jaxpr.invars, sorted(weights.params), strict=False)}
-    from_input = set(jaxpr.invars[len(jax.tree.leaves(weights)) :])
+    from_input = set(jaxpr.invars[len(jax.tree.leaves(weights)) :][: len(jax.tree.leaves(row))])
     for equation in jaxpr.eqns:
         operands = [var for var in equation.invars if isinstance(var, Var)]
         carried = {path for var in operands if var in from_input for path in latest.get(var, ())}

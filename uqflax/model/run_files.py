@@ -16,7 +16,7 @@ from etils import epath
 from flax import traverse_util
 from jax.sharding import PartitionSpec
 
-from uqflax.engine.checkpoints import ORBAX_LOCK
+from uqflax.engine.checkpoints import ORBAX_LOCK, cause_of
 from uqflax.engine.hosts import max_over_hosts, sum_over_hosts, write_once
 from uqflax.engine.mesh import Hardware, mesh_to_hold
 from uqflax.engine.partition import MODEL_AXIS, model_axis_of, shapes_on
@@ -31,6 +31,7 @@ from uqflax.files import (
     Directory,
     Pointer,
     StrPath,
+    is_local,
 )
 
 FORMAT = 3
@@ -178,6 +179,8 @@ class RunDirectory(Directory):
     def pointer(self) -> Pointer:
         """Format 1 had no pointer, so this adds the files whose content shows them to be ours."""
         entries, discarded = super().pointer()
+        if not is_local(self.path) and (entries or discarded):  # Each look would be a request.
+            return Pointer(entries, discarded)
         recorded = {*entries, *discarded}
         has_cells = any(name.startswith(f"{CELLS}/") for name in recorded)
         cells = {} if has_cells else self._unrecorded_cells()
@@ -281,7 +284,7 @@ def _write_arrays(path: epath.Path, arrays: dict[str, Any]) -> None:
         with in_place, ORBAX_LOCK:
             ocp.save(path, arrays)
     except Exception as error:  # Orbax and TensorStore raise errors of many kinds.
-        cause = " ".join(str(error).split())[:200]
+        cause = cause_of(error)
         raise OSError(f"Cannot write {path}: {cause}") from error
 
 
