@@ -3,6 +3,7 @@
 import shlex
 import signal
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -46,6 +47,15 @@ def test_a_killed_fit_resumes_and_loads(machine_with_data):
     predicted = np.genfromtxt(machine.root / "out/predicted.csv", delimiter=",", names=True)
     np.testing.assert_allclose(predicted["energy_mean"], expected, rtol=1e-4)
     assert not (machine.root / "out/checkpoints/progress").exists()
+
+
+def test_every_source_of_data_is_read(bucket):
+    """Those tests use a file system in memory, unless they are given an emulator."""
+    tests = Path(__file__).parents[1] / "data/test_buckets.py"
+    done = bucket.call(
+        "pytest", "-n0", "-q", f"--basetemp={bucket.root}/tests", tests, UQFLAX_TEST_ALL="1"
+    )
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_host_sees_what_another_wrote_after_it_had_listed_the_folder(bucket):
