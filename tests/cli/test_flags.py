@@ -130,6 +130,6 @@ def test_a_search_tells_a_methods_option_from_the_flag_of_that_name(tmp_path, mo
 
 def test_a_comparison_gives_a_prefixed_option_to_the_methods_that_have_it():
     values = parse("compare", ["--method.steps=3", "--steps=30"], compare.FLAGS)
-    methods = {"ours": CLASHING, "plain": "ensemble"}
+    methods = compare.Study(methods={"ours": CLASHING, "plain": "ensemble"}).variants()
     ours, plain = compare.configs_for(values, small.dataset(*small.curve()), methods).values()
     assert (ours.method.steps, ours.training.steps, plain.method) == (3, 30, uq.Ensemble())

@@ -215,7 +215,7 @@ def test_two_kills_of_a_command_leave_one_whole_result(uqflax, workdir, name, mo
     shutil.copytree(workdir, "run")
     for number in range(3):
         small.table(40, number + 1).assign(sd=1.0).to_csv(f"new{number}.csv", index=False)
-    for module in ("report.page", "cli.check", "cli.sbc", "cli.compare"):
+    for module in ("report.page", "cli.check", "cli.sbc", "report.comparison"):
         quick = lambda _: f"report {next(count)}"  # noqa: E731
         monkeypatch.setattr(importlib.import_module(f"uqflax.{module}"), "render", quick)
     count = itertools.count()
@@ -385,7 +385,7 @@ def test_names_stay_text_in_the_files_of_a_comparison(uqflax, monkeypatch):
     formula, markup = "=SUM(A1)", "<img src=x onerror=f()>![a](b)"
     table = small.table().rename(columns={"energy": formula})
     table.assign(**{markup: table[formula] ** 2}).to_csv("runs.csv", index=False)
-    monkeypatch.setattr("uqflax.cli.compare.render", lambda _: "")
+    monkeypatch.setattr("uqflax.report.comparison.render", lambda _: "")
     line = "compare --data=runs.csv --methods=ensemble --folds=2 --steps=20 --workdir=out"
     assert uqflax(line, "--members=2", "--depth=0", f"--target={formula},{markup}").status == 0
     assert set(pd.read_csv("out/comparison.csv").target) == {f"'{formula}", markup}

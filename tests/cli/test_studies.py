@@ -21,7 +21,7 @@ def test_compare_writes_one_table_in_every_form_and_overwrites_nothing(uqflax):
     assert done.status == 0 and "needs a network with a dropout layer" in table.failure["dropout"]
     for text in (done.out, *(Path("cmp", n).read_text() for n in ("comparison.md", "report.html"))):
         assert f"{table.nll['ensemble']:.2f}" in text and "dropout failed" in text
-    assert uqflax(line, *FLAGS).refuses("--overwrite")
+    assert uqflax(line, *FLAGS, "--steps=20").refuses("--overwrite")
 
 
 def test_compare_takes_given_splits_and_classes(uqflax):
@@ -50,7 +50,7 @@ def test_compare_never_replaces_the_report_of_a_fit(uqflax):
 def test_a_flag_goes_to_the_methods_that_leave_it_open():
     methods = compare.Study(
         methods="laplace, ensemble(members=2, prior_function=1),dropout"
-    ).methods
+    ).variants()
     data = small.dataset(*small.curve())
     configs = compare.configs_for({"method.members": 5}, data, methods).values()
     assert [getattr(config.method, "members", None) for config in configs] == [None, 2, 5]

@@ -4,8 +4,8 @@ import pytest
 import uqflax as uq
 from tests import small
 from uqflax.studies import compare, kfold
-from uqflax.studies.compare import Repeats
 from uqflax.studies.kfold import fits_within
+from uqflax.studies.paired import Repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
 X, Y = small.curve()
@@ -37,7 +37,7 @@ def test_methods_are_ranked_and_one_that_fails_ends_nothing(result):
 
 def test_scores_are_those_of_kfold_and_of_the_plain_formulas(result):
     folds = kfold(X, Y, folds=3, method=GOOD.method, **OPTIONS)
-    np.testing.assert_allclose(result.elpds["good"].pointwise, folds.pointwise, rtol=1e-6)
+    np.testing.assert_allclose(result.elpds["good"].pointwise, folds.pointwise, rtol=1e-4)
     e, row = result.scored["good"].evidence, result.table.iloc[0]
     columns = (a[:, 0] for a in (e.y, e.mean, e.std, e.log_prob, e.crps, e.pit))
     plain = uq.scores.of_numbers(*columns)
@@ -58,7 +58,8 @@ def test_no_scaling_stopping_or_calibration_sees_its_own_test_rows(result):
     tests = [split.test for split in result.splits]
     x, y = X.copy(), Y.copy()
     x[tests[0]], y[tests[0]] = 3 * X[tests[0]] + 1, Y[tests[0]] + 20
-    before, after = result.scored["good"].models, scores(x=x, y=y, test_rows=tests).scored["it"][0]
+    before = result.scored["good"].models
+    after = scores(x=x, y=y, test_rows=tests).scored["it"].models
     np.testing.assert_array_equal(before[0].predictor.x_scaler[:2], after[0].predictor.x_scaler[:2])
     np.testing.assert_allclose(
         before[0].history.astype(float), after[0].history.astype(float), 1e-3

@@ -29,11 +29,12 @@ Setting = dict[str, Any]  # values by the names of their flags
 BARE_NAMES = {*CHOICES, *option_types(Training), *option_types(Scaling)}
 
 
-def _space(given: Any) -> dict[str, Any]:
+def read_space(given: Any, what: str = "search") -> dict[str, Any]:
+    """The values of each option, from a dict or its text. `what` names it in messages."""
     try:
         space = dict(ast.literal_eval(given) if isinstance(given, str) else given)
     except (SyntaxError, TypeError, ValueError):
-        raise InputError("search must be a dict, such as {'width': [32, 64]}.") from None
+        raise InputError(f"{what} must be a dict, such as {{'width': [32, 64]}}.") from None
     space = flatten(space)
     for name, values in space.items():
         if name not in BARE_NAMES and full_name(name).partition(".")[0] not in CHOICES:
@@ -55,7 +56,7 @@ class Search(Options):
     search: Any = option(
         None,
         "Values for each option: a list, or a range such as {'min': 1e-3, 'max': 1, 'log': True}.",
-        convert=_space,
+        convert=read_space,
     )
     trials: int | None = option(
         None, "Settings to draw at random. Default: the whole grid.", at_least=1, at_most=100_000
@@ -77,6 +78,10 @@ class Search(Options):
         if any(map(_is_range, space.values())):
             raise InputError("A grid takes lists. To draw from a range, set trials.")
         return [dict(zip(space, each, strict=True)) for each in itertools.product(*space.values())]
+
+
+def in_words(setting: Setting) -> str:
+    return ", ".join(f"{name}={value}" for name, value in setting.items())
 
 
 def configured(config: Config, data: Dataset, setting: Setting) -> Config:

@@ -1,0 +1,261 @@
+"""A comparison with a work directory, a test set, and shifted and unfamiliar sets."""
+
+import dataclasses
+import shutil
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+from flax import nnx
+from sklearn import metrics
+
+import uqflax as uq
+from tests import small
+from uqflax.model.comparison_store import model_folder
+from uqflax.studies import compare, fits
+from uqflax.studies.paired import SetTerms, paired_scores
+from uqflax.studies.variants import Study
+
+pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
+(X, Y), TEST, NEW = small.curve(), small.curve(60, 1), small.curve(60, 2)
+NOISY, FAR = (NEW[0] + np.random.default_rng(0).normal(0, 0.3, (60, 2)), NEW[1]), 2 * NEW[0]
+METHODS = {
+    "fast": {"method": "ensemble", "members": 3},
+    "slow": {"method": "ensemble", "members": 3, "learning_rate": 1e-3},
+}
+OPTIONS = {name: small.SETTINGS[name] for name in ("network", "training")}
+OPTIONS |= {"methods": METHODS, "test": TEST, "shifted": {"noisy": NOISY}, "ood": {"far": FAR}}
+
+
+def study(workdir, **changes):
+    return compare(X, Y, workdir=workdir, **OPTIONS | changes)
+
+
+def scores_of(result):
+    return result.table.drop(columns=result.table.filter(like="seconds").columns)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_pictures():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("uqflax.report.page._sections", lambda *_: [])
+        yield
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    return study(workdir := tmp_path_factory.mktemp("study")), workdir
+
+
+@pytest.fixture
+def workdir(first, tmp_path):
+    return shutil.copytree(first[1], tmp_path / "study")
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The (learning rate, seed) of each fit in each batch that trains."""
+    seen, train = [], fits.train_batch
+
+    def recording(data, plans, *rest):
+        seen.append([(config.training.learning_rate, config.seed) for config, _ in plans])
+        return train(data, plans, *rest)
+
+    monkeypatch.setattr(fits, "train_batch", recording)
+    return seen
+
+
+def test_each_row_of_the_table_is_what_the_saved_model_gives(first):
+    result, workdir = first
+    table = pd.read_csv(workdir / "comparison.csv").set_index(["method", "set"])
+    assert list(table.index) == [(m, s) for m in METHODS for s in ("test", "noisy", "far")]
+    nlls = {}
+    for method in METHODS:
+        model = uq.load(workdir / "models" / method / "seed-0")
+        assert model.metrics["nll"] == pytest.approx(table.nll[method, "test"])
+        nlls[method] = -model.predict(NOISY[0]).log_prob(NOISY[1])
+        assert table.nll[method, "noisy"] == pytest.approx(nlls[method].mean(), rel=1e-5)
+        raw = -model.predict(TEST[0]).uncalibrated().log_prob(TEST[1]).mean()
+        assert table.raw_nll[method, "test"] == pytest.approx(raw)
+        doubt = np.concatenate([uq.scores.uncertainty(model.predict(x)) for x in (TEST[0], FAR)])
+        auroc = metrics.roc_auc_score(np.arange(120) >= 60, doubt)
+        assert table.auroc[method, "far"] == pytest.approx(auroc)
+        assert table.flagged[method, "far"] == pytest.approx(model.extrapolating(FAR).mean())
+    error = (nlls["slow"] - nlls["fast"]).std(ddof=1) / 60**0.5
+    assert table.nll_difference_se["slow", "noisy"] == pytest.approx(error, rel=1e-4)
+    assert result.by_seed.nll.dropna().tolist() == pytest.approx(table.nll.dropna().tolist())
+
+
+def test_its_model_is_the_one_that_fit_gives_and_no_set_touches_it(first):
+    alone = small.fit(X, Y, test=TEST, splits=uq.Splits(folds=0))
+    (model,) = first[0].scored["fast"].models
+    np.testing.assert_allclose(model.interval(FAR), alone.interval(FAR), rtol=1e-3)
+
+
+def test_a_repeat_neither_trains_nor_loads(first, workdir, batches, monkeypatch):
+    monkeypatch.setattr(fits, "from_run", None)
+    again = study(workdir)
+    pd.testing.assert_frame_equal(again.table, first[0].table)
+    assert again.scored["fast"].verdict == first[0].scored["fast"].verdict and not batches
+
+
+def test_a_larger_study_trains_only_what_is_new_and_in_one_batch(first, workdir, batches):
+    sets = {"ood": {"far": FAR, "farther": 2 * FAR}}
+    larger = study(workdir, seeds=2, **sets)
+    assert batches == [[(0.02, 1), (1e-3, 1)]]
+    old = larger.by_seed.query("seed == 0 and set != 'farther'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(old, first[0].by_seed)
+    by_seed = larger.by_seed.query("method == 'fast' and set == 'farther'").auroc
+    row = larger.table.query("method == 'fast' and set == 'farther'").iloc[0]
+    assert row.auroc == pytest.approx(by_seed.mean()) and row.auroc_se > by_seed.sem()
+
+
+def test_a_stopped_batch_resumes_although_a_seed_is_added(first, tmp_path, batches):
+    with pytest.raises(uq.Stopped):
+        study(tmp_path, log=Terminating())
+    assert not (tmp_path / "comparison.csv").exists()
+    resumed = study(tmp_path, seeds=2, log=(heard := Steps()))
+    assert batches[1:] == [[(0.02, 0), (1e-3, 0)], [(0.02, 1), (1e-3, 1)]]
+    assert heard.first_steps[::2] == [100, 100] and not (tmp_path / "batches").exists()
+    old = resumed.by_seed.query("seed == 0").reset_index(drop=True)
+    pd.testing.assert_frame_equal(old, first[0].by_seed)
+
+
+@dataclasses.dataclass
+class Terminating(uq.Listener):
+    """With these fields, a listener hears each run live."""
+
+    group: str = ""
+    name: str = ""
+
+    def block(self, block):
+        if block.step == 60:
+            signal.raise_signal(signal.SIGTERM)
+
+
+class Steps(uq.Listener):
+    def __init__(self):
+        self.first_steps, self.is_new = [], False
+
+    def start(self, *_):
+        self.is_new = True
+
+    def block(self, block):
+        self.first_steps += [block.step] * self.is_new
+        self.is_new = False
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"methods": {"fast": METHODS["fast"]}}, "models/slow/seed-0, it is no part"),
+        ({"methods": METHODS | {"slow": METHODS["fast"]}}, "learning_rate was 0.001, not 0.02"),
+        ({"ood": None}, "the ood set 'far', which this study leaves out"),
+        ({"ood": {"far": FAR + 1}}, "the ood set 'far', which this study changes"),
+        ({"test": NEW}, "its test data differ"),
+    ],
+)
+def test_another_study_is_refused_and_changes_nothing(workdir, batches, changes, words):
+    before = {file: file.read_bytes() for file in workdir.rglob("*") if file.is_file()}
+    with pytest.raises(uq.InputError, match=words):
+        study(workdir, **changes)
+    assert all(file.read_bytes() == content for file, content in before.items()) and not batches
+
+
+def test_a_method_whose_folder_is_deleted_is_trained_again_alone(first, workdir, batches):
+    shutil.rmtree(workdir / "models" / "slow")
+    changed = study(workdir, methods=METHODS | {"slow": METHODS["fast"]})
+    assert batches == [[(0.02, 0)]] and changed.table.nll_difference.abs().max() < 1e-3
+
+
+def test_overwriting_trains_all_again_but_keeps_the_users_files(workdir, batches):
+    (mine := workdir / "models" / "fast" / "seed-0" / "predictions.csv").write_text("mine")
+    study(workdir, methods={"fast": METHODS["fast"]}, overwrite=True)
+    assert batches == [[(0.02, 0)]] and mine.read_text() == "mine"
+    assert [folder.name for folder in (workdir / "models").iterdir()] == ["fast"]
+    assert len(list((workdir / "scores").iterdir())) == 3
+
+
+def test_a_killed_overwrite_keeps_its_own_work(first, workdir, batches, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fits.Fits, "tested", lambda *_: signal.raise_signal(signal.SIGINT))
+        study(workdir, overwrite=True)
+    pd.testing.assert_frame_equal(scores_of(study(workdir, overwrite=True)), scores_of(first[0]))
+    assert len(batches) == 1
+
+
+@pytest.mark.slow
+def test_edited_code_is_refused(tmp_path):
+    def network_with(activation):
+        def network(inputs, outputs, rngs):
+            first, last = nnx.Linear(2, 4, rngs=rngs), nnx.Linear(4, outputs, rngs=rngs)
+            return nnx.Sequential(first, activation, last)
+
+        return network
+
+    study(tmp_path, network=network_with(nnx.tanh))
+    with pytest.raises(uq.InputError, match="gives other predictions than it saved"):
+        study(tmp_path, network=network_with(nnx.relu))
+
+
+@pytest.mark.slow
+def test_with_folds_each_model_detects_against_its_own_test_rows():
+    result = study(None, test=None, folds=2, methods={"fast": METHODS["fast"]})
+    aurocs, nlls = [], []
+    for model, split in zip(result.scored["fast"].models, result.splits, strict=True):
+        doubts = [uq.scores.uncertainty(model.predict(x)) for x in (X[split.test], FAR)]
+        aurocs.append(metrics.roc_auc_score(np.arange(160) >= 100, np.concatenate(doubts)))
+        nlls.append(-model.predict(NOISY[0]).log_prob(NOISY[1]))
+    table, by_row = result.table.set_index("set"), np.mean(nlls, axis=0)
+    assert table.auroc["far"] == pytest.approx(np.mean(aurocs))
+    expected = by_row.mean(), by_row.std(ddof=1) / 60**0.5
+    assert (table.nll["noisy"], table.nll_se["noisy"]) == pytest.approx(expected, rel=1e-4)
+
+
+def test_the_paired_error_of_an_auroc_counts_the_rows_on_both_sides():
+    rng, points = np.random.default_rng(0), np.arange(80)
+
+    def terms(tests, unfamiliar):
+        familiar, own = uq.scores.ood_terms(tests, unfamiliar)
+        return [SetTerms({"auroc": own["auroc"][:, None]}, points, (familiar, points))]
+
+    rows = []
+    for _ in range(300):
+        first = rng.normal([[0], [1]], 1, (2, 80))
+        both = {"a": terms(*first), "b": terms(*first + rng.normal(0, 0.5, (2, 80)))}
+        rows.append(dict(paired_scores(both, 0))["b"])
+    found = pd.DataFrame(rows)
+    for name in ("auroc", "auroc_difference"):
+        assert found[f"{name}_se"].mean() == pytest.approx(found[name].std(), rel=0.12)
+
+
+def test_settings_go_to_the_methods_that_leave_them_open():
+    methods = {"a": "ensemble", "b": "ensemble(members=2)", "mcmc": {"width": 4}}
+    methods["c"] = uq.Ensemble(members=4)
+    variants = Study(methods=methods, settings={"members": [3, 5], "width": [8]}).variants()
+    names = ["a, members=3, width=8", "a, members=5, width=8", "b, width=8", "mcmc", "c, width=8"]
+    assert list(variants) == names and variants["mcmc"].options == {"network.width": 4}
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"settings": {"chains": [2]}}, "chains applies to none"),
+        ({"settings": {"seed": [1, 2]}}, "'seed' cannot be"),
+        ({"settings": {"method": ["laplace"]}}, "methods go in methods"),
+        ({"settings": {"width": [8, 8]}}, "Two fits would be called"),
+        ({"methods": {"heads": {"members": 2}}}, "Say which method heads is"),
+        ({"methods": {"ensemble": {"step": 2}}}, "ensemble cannot set 'step'"),
+    ],
+)
+def test_impossible_methods_are_refused(given, words):
+    with pytest.raises(uq.InputError, match=words):
+        Study(**given).variants()
+
+
+def test_any_name_has_a_plain_folder_of_its_own():
+    names = ["a", "A", "../a", "..", "a b", "a-b", "a/b", "é", "è", "x" * 300, "x" * 301]
+    folders = [model_folder(name, 0, None).split("/") for name in names]
+    assert len({name.lower() for _, name, _ in folders}) == len(names)
+    assert all(name.isascii() and 0 < len(name) < 60 and "." not in name for _, name, _ in folders)
