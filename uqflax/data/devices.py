@@ -1,6 +1,11 @@
 """Where JAX computes what belongs on the host."""
 
+import contextlib
+from collections.abc import Iterator
+
 import jax
+
+from uqflax.errors import InputError
 
 
 def host_device() -> jax.Device:
@@ -9,3 +14,16 @@ def host_device() -> jax.Device:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return jax.local_devices()[0]
+
+
+def float64_device() -> jax.Device:
+    if (device := host_device()).platform == "tpu":
+        raise InputError("Scores need float64, which a TPU lacks. Add cpu to JAX_PLATFORMS.")
+    return device
+
+
+@contextlib.contextmanager
+def float64_on_cpu() -> Iterator[None]:
+    """TPUs have no float64, and these results are wanted on the host anyway."""
+    with jax.enable_x64(True), jax.default_device(float64_device()):
+        yield
