@@ -131,8 +131,6 @@ def _among_hosts(values: dict[str, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if (hosts := build(Hosts, values)) != Hosts():
             join_hosts(hosts.coordinator, hosts.processes, hosts.process)
-            for name in vars(hosts):
-                values.pop(name, None)
             if not is_first_host():
                 stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
                 warnings.simplefilter("ignore", UqflaxWarning)

@@ -13,6 +13,7 @@ uqflax sweep --data=runs.csv --target=a --search="{'width': [32, 128]}" --workdi
                     --config, --method, --network, --likelihood, --members, --steps and --seed.
   --workdir         The directory for checkpoints, the model and its report; or gs://...
   --overwrite       Replace another run that the directory holds.
+  --distributed     Join the other hosts of a TPU slice or Slurm job.
   --strict          Exit with status 3 on a verdict of fail.
 """
 
