@@ -4,6 +4,7 @@ import jax
 import pytest
 
 from uqflax.engine.hosts import barrier, devices_in_words, join_hosts
+from uqflax.errors import InputError
 
 
 def test_a_lost_host_is_one_line_with_the_remedy(monkeypatch):
@@ -24,6 +25,13 @@ def test_the_coordinator_listens_at_its_own_address_unless_told(monkeypatch, set
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **named: given.update(named))
     join_hosts("127.0.0.1:1", 2, 0)
     assert given["coordinator_bind_address"] == bound
+
+
+def test_joining_after_the_first_array_is_refused_with_the_cause(monkeypatch):
+    jax.devices()
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    with pytest.raises(InputError, match="already made an array"):
+        join_hosts("127.0.0.1:1", 2, 1)
 
 
 def test_devices_are_named_by_kind_and_host(monkeypatch):

@@ -57,6 +57,7 @@ def run() -> NoReturn:
         use_compile_cache()
         if arguments[0] not in LOADING_COMMANDS:
             sys.path.append("")  # finds a network or likelihood in the working directory
+            # A job's log then shows its devices while it trains.
             sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         _log_jax_alone()
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -33,19 +33,26 @@ def join_hosts(
     """
     jax.config.update("jax_enable_preemption_service", False)  # It would keep SIGTERM to itself.
     leave_compile_cache()
-    if coordinator is processes is process is None:
-        try:
-            return jax.distributed.initialize()
-        except ValueError:
-            raise InputError(
-                "Found no TPU slice or Slurm job. Give coordinator, processes and process."
-            ) from None
-    if not (coordinator and processes and process is not None and 0 <= process < processes):
-        raise InputError("Give coordinator as host:port, processes, and a process below that.")
-    # Left to itself, the coordinator would listen on every interface.
-    bind = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
-    explicit = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind}
-    return jax.distributed.initialize(coordinator, processes, process, **explicit)  # type: ignore[arg-type]
+    explicit: dict[str, Any] = {}
+    if (coordinator, processes, process) != (None, None, None):
+        if not (coordinator and processes and process is not None and 0 <= process < processes):
+            raise InputError("Give coordinator as host:port, processes, and a process below that.")
+        # Left to itself, the coordinator would listen on every interface.
+        bind = os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or coordinator
+        explicit = {"cluster_detection_method": "deactivate", "coordinator_bind_address": bind}
+    try:
+        jax.distributed.initialize(coordinator, processes, process, **explicit)
+    except ValueError:
+        raise InputError(
+            "Found no TPU slice or Slurm job. Give coordinator, processes and process."
+        ) from None
+    except RuntimeError as error:
+        if "must be called before" not in str(error):
+            raise
+        raise InputError(
+            "JAX has already made an array, so it cannot join other hosts. In Python, join them "
+            "first. A config file and its imports must leave making arrays to the network."
+        ) from None
 
 
 def devices_in_words() -> str:
