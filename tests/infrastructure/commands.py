@@ -17,7 +17,7 @@ INTERRUPTED = sys.executable, "-m", "tests.infrastructure.interrupted"
 OWN_FLAGS = {
     "fit": [],
     "sweep": ["--search={'learning_rate': [0.003, 0.02, 1e30]}"],  # The last cell fails.
-    "compare": ["--methods=ensemble", "--seeds=2"],
+    "compare": ["--methods=ensemble,dropout", "--seeds=2", "--shifted=again={}/new.csv"],
 }
 
 
@@ -30,7 +30,8 @@ def line(command, place):
     """`place` has the data, and gets the work directory."""
     files = f"--data={place}/runs.csv", f"--test_data={place}/new.csv", f"--workdir={place}/out"
     flags = [flag for flag in small.FLAGS if "test_fraction" not in flag]
-    return [command, *files, "--target=energy", *flags, *OWN_FLAGS[command]]
+    own = [flag.replace("={}/", f"={place}/") for flag in OWN_FLAGS[command]]
+    return [command, *files, "--target=energy", *flags, *own]
 
 
 def check_as_if_uninterrupted(command, place, repeats):

@@ -5,6 +5,7 @@ There it waits for a signal, or with KILL set it dies. Each host counts its bloc
 
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -32,5 +33,6 @@ def counting(is_due, place, stop_at=None):
 
 
 if __name__ == "__main__":
-    Checkpoints.is_due = counting(Checkpoints.is_due, Path(os.environ["PLACE"]), stop_at=6)
+    block = 17 if sys.argv[1] == "compare" else 6  # Its first method is saved by then.
+    Checkpoints.is_due = counting(Checkpoints.is_due, Path(os.environ["PLACE"]), block)
     run()

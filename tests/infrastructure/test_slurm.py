@@ -85,4 +85,4 @@ def test_a_preempted_command_resumes_on_two_nodes(slurm, command):
     assert output.count("cpu on 2 hosts\n") >= output.count("Read 200 rows") == 2  # an attempt
     check_as_if_uninterrupted(command, slurm.root, repeats=1)
     ids = [run.name.split("-")[3] for run in slurm.root.glob("out/wandb/offline-run-*")]
-    assert len(set(ids)) == {"fit": 1, "sweep": 4, "compare": 3}[command]
+    assert len(set(ids)) == {"fit": 1, "sweep": 4, "compare": 5}[command]

@@ -28,8 +28,8 @@ from uqflax.model.overrides import full_name
 from uqflax.model.run_files import TABLE
 from uqflax.model.store import Saving
 from uqflax.report.score_tables import plus_minus
-from uqflax.studies.search import Search
-from uqflax.studies.sweep import Swept, in_words, sweep_dataset
+from uqflax.studies.search import Search, in_words
+from uqflax.studies.sweep import Swept, sweep_dataset
 from uqflax.tracking import Tracking
 
 MOST_SHOWN = 15  # settings

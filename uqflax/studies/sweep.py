@@ -35,7 +35,7 @@ from uqflax.model.store import Result, Saving, Store
 from uqflax.scores import by_unit
 from uqflax.studies.kfold import read_for_all
 from uqflax.studies.logs import LoggedRun, StudyLog
-from uqflax.studies.search import Search, Setting, configured
+from uqflax.studies.search import Search, Setting, configured, in_words
 from uqflax.tables.notation import escaped
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
@@ -158,10 +158,6 @@ def sweep_dataset(
             words = in_words(best.setting)
             raise FitError(f"{words} won, but failed on all the training rows. {error}") from error
     return Swept(model, best.setting, table, split.calibration, reused)
-
-
-def in_words(setting: Setting) -> str:
-    return ", ".join(f"{name}={value}" for name, value in setting.items())
 
 
 def _cells_as_begun(
