@@ -13,8 +13,9 @@ from PIL import Image
 from uqflax import diagnostics
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
 from uqflax.diagnostics.verdict import Check, Verdict
-from uqflax.report import ComparisonTable, Report, gallery, render, report_html
+from uqflax.report import Report, gallery, render, report_html
 from uqflax.report.score_tables import format_estimate
+from uqflax.report.typeset import Cell, Column, Table
 
 pytestmark = pytest.mark.filterwarnings("error")
 AWKWARD = "<script>\"'&amp; $\\x{$ é温"
@@ -79,7 +80,8 @@ def test_a_full_page_is_self_contained_and_keeps_text_as_text(rng):
         loo=diagnostics.Loo(x, x, x, 0.7, x > 2),
         elpds={name: diagnostics.Elpd(x), "b": diagnostics.Elpd(2 * x)},
         ranks=diagnostics.check_ranks(np.zeros(40), 9, [name]),
-        comparison=ComparisonTable(name, [name], [[name]], [name]),
+        tables=[Table(name, name, [name], [Column(name, name, [Cell("1")])], name)],
+        findings=[name],
     )
     assert "script" not in dict(page.tags)
     assert page.text.count("<script>") == page.text.count(name) > 15

@@ -45,6 +45,7 @@ class ComparisonReport:
     verdicts: Mapping[str, Verdict] = dataclasses.field(default_factory=dict)
     descriptions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     notes: Sequence[str] = ()
+    devices: str = ""  # on which the times were taken
     risk_curves: Mapping[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(
         default_factory=dict
     )  # (coverage, risk)
@@ -146,7 +147,8 @@ class ComparisonReport:
             "Prediction, ms a split": cells_of(methods, "predict_seconds", 1000),
         }
         named = [Column("", label, cells) for label, cells in columns.items()]
-        return Table("Ranking and cost", "Method", list(methods.index), named)
+        note = f"Times are on {self.devices}." if self.devices else ""
+        return Table("Ranking and cost", "Method", list(methods.index), named, note)
 
     def _caption(
         self, best: str, tied: str, targets: int = MOST_TARGETS, brief: bool = False

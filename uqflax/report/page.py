@@ -8,7 +8,7 @@ import itertools
 import re
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -34,15 +34,6 @@ SETS_CAPTION = (
 )
 
 
-class ComparisonTable(NamedTuple):
-    """Several methods side by side, as text."""
-
-    caption: str
-    head: Sequence[str]
-    body: Sequence[Sequence[str]]
-    findings: Sequence[str]
-
-
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Report:
     """What a page can show. Only the parts that are given are drawn."""
@@ -60,7 +51,6 @@ class Report:
     loo_lines: np.ndarray | None = None  # in the user's file, of the rows in `loo` and `elpds`
     elpds: dict[str, Elpd] = dataclasses.field(default_factory=dict)
     ranks: RankCheck | None = None
-    comparison: ComparisonTable | None = None
 
     caption: str = ""  # of the tables
     tables: Sequence[Table] = ()  # of methods, or of sets of data

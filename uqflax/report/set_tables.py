@@ -24,7 +24,7 @@ LABELS = SCORE_LABELS | {
     "auroc": "AUROC",
     "aupr": "AUPR",
     "distance_auroc": "AUROC by distance",
-    "fpr95": "FPR at 95%",
+    "fpr95": "FPR95",
 }
 HIGHER_IS_BETTER = "accuracy", "auroc", "aupr", "distance_auroc"
 UNRANKED = "coverage", "diversity", "flagged"
