@@ -7,13 +7,30 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import uqflax as uq
 from tests import small
 from tests.tasks import make_task
-from uqflax.methods import Draws, Program, Runtime, fit_tasks, run, scan_batches
+from uqflax.methods import Draws, Program, Runtime, Weights, fit_tasks, run, scan_batches
 
 X, Y = small.curve()
+
+
+@pytest.mark.parametrize("method", [uq.SNGP(random_features=8), uq.Ensemble(prior_function=3.0)])
+def test_a_member_that_is_more_than_its_network_has_a_module_with_its_outputs(method):
+    recipe, key, x = make_task(X, Y, range(40), method).recipe, jax.random.key(0), X[:5]
+
+    def member(key):
+        params, state = method.init(recipe, key, None)
+        return Weights(optax.tree.random_like(key, params), state)
+
+    stacked = jax.device_get(jax.jit(jax.vmap(member))(jax.random.split(key)))
+    module, second = method.modules(recipe, stacked, key)[1], jax.tree.map(lambda a: a[1], stacked)
+    expected = jax.jit(lambda weights: method.apply(recipe, weights, x, key, "predict")[0])(second)
+    np.testing.assert_allclose(nnx.jit(lambda module: module(x))(module), expected, atol=1e-5)
+    assert not np.allclose(module.network(jnp.float32(x)), expected, atol=0.1)
+    np.testing.assert_array_equal(module.head.kernel[...], second.params["head.kernel"])
 
 
 class Shifted(uq.Method):

@@ -1,6 +1,7 @@
 """Frozen weights that members share, and starts from a part of a network."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -210,11 +211,11 @@ def test_training_on_cached_features_changes_no_result(name, monkeypatch):
         assert products_of_prediction(cached) == 1
 
 
-def features_for(network=Net, method=None, hardware=None, **training):
+def features_for(network=Net, method=None, hardware=None, runtime=None, **training):
     config = small.config(method=method or uq.Ensemble(), trainable="head.*", **training)
     data = small.dataset(X, Y)
     config = config.replace(network=network).resolve(data, [split := config.split(data)])
-    runtime = uq.engine.loop.Runtime(hardware or uq.Hardware())
+    runtime = runtime or uq.engine.loop.Runtime(hardware or uq.Hardware())
     return caching.on_features(data.x, uq.model.train.tasks_for(config, data, split), runtime)
 
 
@@ -233,8 +234,53 @@ def test_features_are_not_cached_where_they_would_be_wrong_or_too_large():
     assert features_for(Mixing) is None
     assert features_for(steps=2, batch_size=4) is None
     assert features_for(method=Own()) is None
-    assert features_for(augment=lambda batch, key: batch) is None
+    assert features_for(augment=lambda batch, key: batch._replace(x=-batch.x)) is None
+    assert features_for(augment=lambda batch, key: jax.tree.map(jnp.negative, batch)) is None
+    assert features_for(metrics=lambda outputs, batch: {"first": batch.x[:, 0]}) is None
     assert features_for(hardware=uq.Hardware(memory_gb=2e-5)) is None
+
+
+def test_metrics_and_augments_of_the_targets_alone_leave_the_features_cached():
+    assert features_for(
+        augment=lambda batch, key: batch._replace(y=-batch.y),
+        metrics=lambda outputs, batch: {"error": outputs[:, :1] - batch.y},
+    )
+
+
+def test_later_fits_of_a_study_take_the_features_of_the_same_trunk_only():
+    class Scaled(Net):
+        def __call__(self, x):
+            return self.head(self.trunk(jnp.where(x > 1e3, 0, x + self.offset)))
+
+    def heavier(inputs, outputs, rngs):
+        net = Net(inputs, outputs, rngs)
+        net.trunk.second.bias[...] += 1e-6
+        return net
+
+    runtime, tables = uq.engine.loop.Runtime(), []
+    for network, kind in (Net, uq.Ensemble), (Net, uq.Laplace), (heavier, uq.SNGP), (Scaled, None):
+        assert features_for(network, kind and kind(), runtime=runtime)
+        tables.append(runtime.features["table"])
+    assert [new is old for old, new in itertools.pairwise(tables)] == [True, False, False]
+
+
+def test_dropout_gives_a_costly_trunk_the_whole_batch_and_keeps_its_masks(monkeypatch):
+    class Long(Noisy):
+        def __call__(self, x, train):
+            x = self.trunk.first(x)
+            for _ in range(20):
+                x = jnp.tanh(self.trunk.second(x))
+            return self.head(self.dropout(x))
+
+    config, key, x = small.config(), jax.random.key(0), jnp.float32(X[:5])
+    data, net, dropout = small.dataset(X, Y), architecture(Long).as_built(), uq.Dropout(passes=2)
+    recipe = config.resolve(data, [config.split(data)]).recipe(data.schema)
+    recipe, arrays = recipe.replace(architecture=net), jax.vmap(net.init)(key[None])._asdict()
+    assert isinstance(dropout._after_trunk(recipe, x)[1], dict)
+    found = jax.jit(dropout.outputs)(recipe, arrays, x, key)
+    monkeypatch.setattr(uq.Dropout, "_after_trunk", lambda _, *same: same)
+    by_row = jax.jit(lambda: dropout.outputs(recipe, arrays, x, key))()
+    np.testing.assert_allclose(found, by_row, atol=1e-6)
 
 
 @slow

@@ -49,6 +49,7 @@ class Runtime:
     progress: bool = False  # whether `fit_tasks` draws a bar
     report_progress: Progress = lambda *_: None
     watchers: Sequence[Listener] = ()  # that see the weights; on every host, since all gather them
+    features: dict = dataclasses.field(default_factory=dict)  # a trunk's latest, for later fits
     runs: int = 0  # of the loop so far, which names their checkpoints
     stages: int = 0  # so far
     steps: int = 0  # in the stages so far

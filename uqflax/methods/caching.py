@@ -6,24 +6,27 @@ The members keep their own batches and keys, so their results differ by rounding
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
 from uqflax.data.inputs import Inputs, take_rows
 from uqflax.data.scaling import Scaler
+from uqflax.engine.augmentation import with_soft_labels
 from uqflax.engine.feed import DeviceData, StreamedData, data_for, fill_missing
 from uqflax.engine.hosts import fetch
 from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import mesh_to_hold, put, share
-from uqflax.engine.task import Task
+from uqflax.engine.task import Batch, Task
 from uqflax.networks.trunk import AfterTrunk
 from uqflax.tables.memory import concatenate
 
 CPU_VALUES = 1 << 23  # the activations of one chunk of rows on each CPU device
 MEMORY_SHARE = 1 / 4  # that features may take if they are larger than the inputs
+KEPT_SHARE = 1 / 16  # that they may take while a study goes on to other methods
 
 
 def on_features(
@@ -32,10 +35,9 @@ def on_features(
     """The trunk's features as data, and tasks that start from them. None if they cannot serve."""
     recipe, hardware = tasks[0].recipe, runtime.hardware
     whole, training = recipe.architecture, recipe.training
-    reads_inputs = training.crop or training.flip or training.augment or training.metrics
-    if not whole.frozen or reads_inputs or (training.batch_size or 0) < 2 * training.accumulate:
+    if not whole.frozen or (training.batch_size or 0) < 2 * training.accumulate:
         return None
-    if not (passes := recipe.method.feature_passes(recipe)):
+    if not (passes := recipe.method.feature_passes(recipe)) or _reads_inputs(tasks[0]):
         return None
 
     # Tasks whose inputs are scaled alike share their features.
@@ -81,7 +83,14 @@ def on_features(
     among_others, alone = features(scaler, sample), features(scaler, sample[[size // 2] * size])
     if not _agree(among_others[size // 2], alone[size // 2]):
         return None
-    table = concatenate(chunks(), count * row.itemsize)
+    source = _Source(rest, recipe.dropout, (x, rows, [group[0].x_scaler for group in groups]))
+    earlier, table = runtime.features.pop("source", None), runtime.features.pop("table", None)
+    first = slice(min(size, len(rows[0])))
+    if not (earlier and source.is_same(earlier) and _agree(among_others[first], table[first])):
+        del earlier, table
+        table = concatenate(chunks(), count * row.itemsize)
+    if table.nbytes <= KEPT_SHARE * hardware.memory:
+        runtime.features.update(source=source, table=table)
     offsets = np.cumsum([0, *map(len, rows)])
     moved = {
         task: offset + of_group.searchsorted(task.rows)
@@ -96,6 +105,54 @@ def on_features(
     return data_for({name: table[name] for name, _ in rest.specs}, readers, hardware), after
 
 
+class _Source(NamedTuple):
+    """All that some features depend on."""
+
+    rest: AfterTrunk
+    dropout: float | None
+    inputs: tuple  # x, and the rows and the scaler of each group
+
+    def is_same(self, other: "_Source") -> bool:
+        """Also if the networks differ after the trunk."""
+
+        def arrays(source: _Source) -> tuple[list, Any]:
+            rest = source.rest
+            trunk = jax.make_jaxpr(lambda x: rest.features(x, source.dropout))
+            traced = trunk(rest.whole.batch_spec(3))  # Its constants are the frozen weights.
+            return jax.tree.flatten((rest.specs, str(traced.jaxpr), traced.consts, source.inputs))
+
+        (mine, form), (theirs, other_form) = arrays(self), arrays(other)
+        pairs = zip(mine, theirs, strict=True)
+        return form == other_form and all(a is b or np.array_equal(a, b) for a, b in pairs)
+
+
+class _NoInputs(Batch):
+    @property
+    def x(self) -> Any:  # type: ignore[override]
+        raise LookupError
+
+
+def _reads_inputs(task: Task) -> bool:
+    """Whether the training's augmentation or metrics need a batch's own x."""
+    recipe, training, hidden = task.recipe, task.recipe.training, object()
+    if training.crop or training.flip or not (training.augment or training.metrics):
+        return bool(training.crop or training.flip)
+
+    def use(y: jax.Array, errors: jax.Array | None, key: jax.Array) -> None:
+        batch = _NoInputs(*with_soft_labels(recipe, Batch(hidden, y, errors)))
+        if training.augment and training.augment(batch, key)[0] is not hidden:
+            raise LookupError
+        if training.metrics:
+            training.metrics(jnp.zeros((*y.shape[:-1], recipe.architecture.width)), batch)
+
+    some = take_rows((task.y, task.errors), np.zeros(training.batch_size or 1, int))
+    try:
+        jax.eval_shape(use, *jax.tree.map(np.float32, some), jax.random.key(0))
+    except Exception:  # Any other fault of theirs is met again in training.
+        return True
+    return False
+
+
 @jax.jit
 def _features(rest: AfterTrunk, x: Inputs, dropout: float | None) -> dict[str, jax.Array]:
     with jax.default_matmul_precision("highest"):
@@ -104,7 +161,7 @@ def _features(rest: AfterTrunk, x: Inputs, dropout: float | None) -> dict[str, j
 
 
 def _agree(first: Any, second: Any) -> bool:
-    """Whether two rows of features differ by rounding at most."""
+    """Whether rows of features differ by rounding at most."""
     for name in first.dtype.names:
         a, b = np.asarray(first[name], float), np.asarray(second[name], float)
         if not np.allclose(a, b, 1e-4, 1e-5 * np.abs(a[np.isfinite(a)]).max(initial=0)):

@@ -18,7 +18,7 @@ from uqflax.methods.ensemble import Ensemble
 from uqflax.methods.method import MAX_REPLICAS, map_draws
 from uqflax.networks import Network
 from uqflax.networks.architecture import Weights
-from uqflax.networks.trunk import Pass, hoist_shared
+from uqflax.networks.trunk import AfterTrunk, Pass, hoist_shared
 from uqflax.options import option
 
 DEFAULT_RATE = 0.05
@@ -70,6 +70,7 @@ class Dropout(Ensemble):
     def outputs(self, recipe: Recipe, arrays: dict, x: Inputs, key: jax.Array) -> jax.Array:
         if AS_BUILT not in arrays:
             recipe = recipe.replace(architecture=recipe.architecture.with_all_dropout())
+        recipe, x = self._after_trunk(recipe, x)
 
         def one_row(weights: Weights, masks: jax.Array, row: Inputs) -> jax.Array:
             return self.apply(recipe, weights, take_rows(row, None), masks, "dropout")[0][0]
@@ -87,3 +88,15 @@ class Dropout(Ensemble):
         of_member = hoist_shared(one_member, members) if recipe.architecture.frozen else one_member
         passes = jax.lax.map(of_member, members)
         return passes.reshape(-1, *passes.shape[2:])
+
+    def _after_trunk(self, recipe: Recipe, x: Inputs) -> tuple[Recipe, Inputs]:
+        """A costly frozen trunk takes the batch whole, as only the masks need single rows."""
+        whole, rows = recipe.architecture, num_rows(x)
+        if whole.frozen and rows > 2 and type(self).apply is Ensemble.apply:
+            passes: list[Pass] = [("dropout", None)]
+            passes += [] if self.prior_function is None else [("predict", None)]
+            rest = AfterTrunk.cut(whole, passes, recipe.dropout, rows)
+            draws = self.members * self.passes
+            if rest and draws * rest.profile.activations < whole.profile.activations:
+                return recipe.replace(architecture=rest), rest.features(x, recipe.dropout)
+        return recipe, x

@@ -32,6 +32,10 @@ class Ensemble(Method):
     def draw_axes(self) -> dict[str, int]:
         return {"members": self.members}
 
+    @property
+    def _is_its_network(self) -> bool:
+        return self.prior_function is None and type(self).apply is Ensemble.apply
+
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
         weights = super().init(recipe, key, start)
         if self.prior_function is None:

@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal, Self
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
-from uqflax.data.inputs import Inputs, num_rows
+from uqflax.data.inputs import Inputs, num_rows, take_rows
 from uqflax.engine.callbacks import progress_bar
 from uqflax.engine.feed import DeviceData, data_for
 from uqflax.engine.loop import Runtime
@@ -18,6 +19,7 @@ from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
 from uqflax.factories import Factory
 from uqflax.methods.caching import on_features
+from uqflax.methods.member import Member
 from uqflax.networks.architecture import Arrays, Mode, Weights
 from uqflax.networks.network import Network
 from uqflax.networks.trunk import Pass, hoist_shared
@@ -122,6 +124,21 @@ class Method(Options):
             return self.apply(recipe, weights, x, key, "predict")[0]
 
         return map_draws(predict, Weights.from_arrays(arrays), recipe, num_rows(x))
+
+    def modules(self, recipe: Recipe, stacked: Weights, key: jax.Array) -> list[nnx.Module]:
+        """For callbacks, a module with the outputs of each of some (members, ...) weights."""
+        architecture = getattr(recipe.architecture, "whole", recipe.architecture)
+        paths = architecture.shapes
+        own = stacked._make({p: a for p, a in part.items() if p in paths} for part in stacked)
+        networks = architecture.modules(own, key, recipe.dropout)
+        if self._is_its_network:
+            return networks
+        recipe = recipe.replace(architecture=architecture)
+        return [Member(net, recipe, take_rows(stacked, n), key) for n, net in enumerate(networks)]
+
+    @property
+    def _is_its_network(self) -> bool:
+        return type(self).apply is Method.apply
 
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
         """Weights for `recipe.architecture`, drawn from this method's prior."""
