@@ -20,7 +20,7 @@ from uqflax.errors import FitError, InputError
 from uqflax.files import CHECKPOINT, LOCK, POINTER, resolve, save_file
 from uqflax.model.provenance import Provenance
 from uqflax.model.run_files import Run, RunDirectory, digest_of, read_run
-from uqflax.model.store import ADVICE, NoStore, Store, changes_between
+from uqflax.model.store import ADVICE, BATCHES, NoStore, Store, changes_between
 from uqflax.report import ComparisonReport
 
 MODELS, SCORES, RECORD = "models", "scores", "study.json"
@@ -164,6 +164,8 @@ class ComparisonStore(Store):
     def save_table(self, report: ComparisonReport) -> None:
         self.begin()
         self._save(report, is_replacing=False, scored_on=dict(self._scored_on))
+        if self.overwrite:  # Another study's stopped batches are replaced with the rest of it.
+            write_once(lambda: self._directory.remove(BATCHES))
 
     def _save(self, report: ComparisonReport | None, **changes: Any) -> None:
         self._record |= changes
