@@ -77,9 +77,9 @@ def test_images_are_decoded_and_resized(tmp_path):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"a.array_record": [*ROWS, {"ids": IDS[0]}]}, "Only some records .* have .*label"),
-        ({"a.array_record": [*ROWS, {"ids": [1, 2], "label": [0]}]}, "'ids' .* vary in shape"),
-        ({"a.array_record": [*ROWS, {"ids": IDS[0], "label": [0.5]}]}, "both int64 and float32"),
+        ({"a.array_record": [*ROWS, {"ids": IDS[0]}]}, "Only some records have .*label"),
+        ({"a.array_record": [*ROWS, {"ids": [1, 2], "label": [0]}]}, "'ids' vary in shape"),
+        ({"a.array_record": [*ROWS, {"ids": IDS[0], "label": [0.5]}]}, "both float32 and int64"),
         ({"a.array_record": [b'{"label": 1}']}, "not serialised tf.train.Examples"),
         ({"a.array_record": [{"image": [png(IMAGES[0])[:50]]}]}, "image in 'image' is damaged"),
         ({"a.array_record": []}, "no records"),

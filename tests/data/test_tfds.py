@@ -183,7 +183,7 @@ def test_images_of_varying_size_must_be_resized(tmp_path):
 
 def test_the_second_read_comes_from_the_cache(toy, cache, monkeypatch):
     read(toy)
-    monkeypatch.delattr(reader.PreparedSplit, "_decode")
+    monkeypatch.setattr(reader.PreparedSplit, "_decode", None)
     np.testing.assert_array_equal(read(toy)[0], IMAGES)
     assert [file.suffix for file in cache.glob("data/*/*")] == [".npy"]
 

@@ -189,13 +189,13 @@ def test_the_cache_evicts_what_was_used_longest_ago(tmp_path, monkeypatch):
     (source := tmp_path / "source").touch()
 
     def add(key):
-        with cache.filling(entry := cache.entry_for(source, key)) as directory:
+        with cache.filling(entry := cache.entry_for([source], key)) as directory:
             (directory / "file").write_bytes(bytes(100))
         os.utime(entry, (key, key))
         return entry
 
     entries = [add(key) for key in (1, 2, 3)]
-    cache.entry_for(source, 1)
+    cache.entry_for([source], 1)
     full = shutil.disk_usage(tempfile.gettempdir())._replace(free=100)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: full)
     assert [entry.exists() for entry in (*entries, add(4))] == [True, False, True, True]

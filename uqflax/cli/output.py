@@ -1,5 +1,6 @@
 """Write a table of results, a part at a time, as --output names it."""
 
+import collections
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ import pyarrow.parquet
 
 from uqflax.cli.flags import Common
 from uqflax.cli.printing import say
+from uqflax.engine.hosts import is_first_host
 from uqflax.errors import InputError
 from uqflax.files import check_file, save_file
 from uqflax.tables.memory import mapped, scratch_file
@@ -45,6 +47,9 @@ def write_output(
             flagged += frame["extrapolating"].sum() if extrapolating is None else 0
             yield frame
 
+    if not is_first_host():
+        collections.deque(frames, maxlen=0)  # The first host needs this one's parts.
+        return
     if not common.output:
         _write_text(counted(), sys.stdout, ",")
     else:

@@ -15,6 +15,7 @@ from uqflax.data.inputs import (
     ArraySpec,
     Inputs,
     abstract_row,
+    as_inputs,
     describe_raw,
     first_matrix,
     is_tensor,
@@ -37,11 +38,12 @@ from uqflax.data.targets import (
     find_positions,
 )
 from uqflax.errors import InputError
-from uqflax.tables.containers import as_array, as_pandas, require_same_rows, row_labels
+from uqflax.tables.containers import as_pandas, require_same_rows, row_labels
 from uqflax.tables.kinds import holds_numbers
 from uqflax.tables.names import few, find_columns, listing, match
 from uqflax.tables.reader import Reading, as_table
 from uqflax.tables.roles import ASKED, GROUPED, Columns, mark_sentinels, read_errors
+from uqflax.tables.shares import together
 from uqflax.tables.table import Table, as_row, join, overlay, pair_rows
 
 
@@ -58,6 +60,7 @@ class Dataset:
     soft_labels: np.ndarray | None = None  # (rows, *positions, classes), from which y was drawn
 
     @staticmethod
+    @together()
     def read(
         x: Any,
         y: Any = None,
@@ -90,7 +93,7 @@ class Dataset:
         standardise = standardise and not (output_shape and _are_tagged_ids(x, y, output_shape))
         raw = _raw_specs(x, y, columns, reading, standardise, own_network)
         arrays = read_raw(x, raw) if raw else read_tensor(x) if is_tensor(x) else None
-        shape = arrays.shape[1:] if isinstance(arrays, np.ndarray) else ()
+        shape = getattr(arrays, "shape", ())[1:]
         if columns.task:
             has_classes = columns.task == "classification"
         if output_shape and arrays is not None:
@@ -256,7 +259,7 @@ def _raw_specs(
         return () if are_names(y, len(matrix)) else describe_raw(x)
     if standardise or isinstance(x, Table | str | os.PathLike) or as_pandas(x, "x") is not None:
         return ()
-    array = as_array(x, "x")
+    array = as_inputs(x, "x")
     if array.dtype.kind not in "biu" or not array.ndim:
         return ()
     has_roles = columns.features or columns.drop or columns.categorical or reading.missing

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.inputs import take_rows
+from uqflax.data.inputs import Inputs, num_rows, take_rows
 from uqflax.data.repeats import Features, numbered
 from uqflax.data.scaling import row_chunks
 from uqflax.data.serial import SearchData, Serial, examine_by_time, few_outcomes, search_rows
@@ -17,6 +17,7 @@ from uqflax.tables.kinds import DATES, dates_of
 from uqflax.tables.memory import concatenate
 from uqflax.tables.names import find_columns
 from uqflax.tables.roles import DROPPED
+from uqflax.tables.shares import map_shares
 
 MIN_TRAINING_ROWS = 10
 MIN_GROUPS = 5  # Fewer that were found unasked are counted by the verdict, but not held out.
@@ -167,11 +168,15 @@ def _raw_matrix(data: Dataset) -> tuple[np.ndarray, Features | None]:
     width = sum(array[0].size for array in jax.tree.leaves(data.x))
     step = -(-width // RAW_VALUES)
 
-    def sample(rows: slice) -> np.ndarray:
-        parts = jax.tree.leaves(take_rows(data.x, rows))
+    def sample(x: Inputs) -> np.ndarray:
+        parts = jax.tree.leaves(x)
         return np.hstack([part.reshape(len(part), -1)[:, ::step].astype(float) for part in parts])
 
-    x = concatenate(map(sample, row_chunks(len(data), width)), 8 * len(data) * width / step)
+    def of_share(x: Inputs) -> np.ndarray:
+        chunks = (sample(take_rows(x, part)) for part in row_chunks(num_rows(x), width))
+        return concatenate(chunks, 8 * num_rows(x) * width / step)
+
+    x = map_shares(of_share, data.x)
     return x, Features(lambda rows: x[rows], np.zeros(width, bool)) if step == 1 else None
 
 

@@ -4,7 +4,8 @@ Raw inputs, such as token ids and their mask, reach the network unscaled and wit
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,12 @@ import numpy as np
 import pandas as pd
 from flax import traverse_util
 
-from uqflax.data.scaling import row_chunks
+from uqflax.data.scaling import extremes, row_chunks
 from uqflax.errors import InputError
 from uqflax.tables.containers import as_array, column_names, require_same_rows, row_labels
 from uqflax.tables.memory import concatenate, is_large, is_mapped
 from uqflax.tables.names import few
+from uqflax.tables.shares import ALL, Share, SharedArray, is_on_disk, map_shares, shared, together
 from uqflax.tables.table import Table
 
 MAX_DEPTH = 8  # of dicts within dicts
@@ -54,15 +56,30 @@ def take_rows(x: Inputs, rows: Any) -> Inputs:
     return jax.tree.map(take, x)
 
 
-def parts_of(x: Table | Inputs) -> Iterator[Table | Inputs]:
-    """The rows of a table or of arrays in turn, in parts that fit in memory: one, if all do."""
+def map_parts(function: Callable, x: Table | Inputs, is_divided: bool = True) -> Iterator[Any]:
+    """`function` of the rows of a table or of arrays, in parts that fit in memory: one, if all do.
+
+    Hosts take the parts in turn if it `is_divided`, and each gets all the results.
+    """
     if isinstance(x, Table):
-        yield from x.parts()
-    elif not any(map(is_mapped, arrays := jax.tree.leaves(x))):
-        yield x
+        rows, size, values, take = len(x), x.part_rows, x.frame.size, x.take
     else:
-        size = int(np.clip(PART_VALUES // sum(array[:1].size for array in arrays), 1, PART_ROWS))
-        yield from (take_rows(x, slice(i, i + size)) for i in range(0, max(map(len, arrays)), size))
+        rows, take = num_rows(x), functools.partial(take_rows, x)
+        values, size = sum(array.size for array in jax.tree.leaves(x)), rows
+        if any(map(is_on_disk, jax.tree.leaves(x))):
+            size = int(np.clip(PART_VALUES * rows // values, 1, PART_ROWS))
+    with together():
+        share = Share.of(8 * values) if is_divided else ALL
+    size = min(share.each(lambda: size))
+    for start in range(0, rows, size * share.hosts):
+        first = start + size * share.host
+        part = take(slice(first, first + size))
+        work = functools.partial(function, part) if first < rows else lambda: None
+        yield from share.each(work)[: -((start - rows) // size)]
+
+
+def parts_of(x: Table | Inputs) -> Iterator[Table | Inputs]:
+    return map_parts(lambda part: part, x, is_divided=False)
 
 
 def as_matrix(x: Inputs) -> np.ndarray:
@@ -71,9 +88,14 @@ def as_matrix(x: Inputs) -> np.ndarray:
     return flat[0] if len(flat) == 1 else np.hstack(flat)
 
 
+def as_inputs(values: Any, name: str) -> Any:
+    """`as_array`, which would have every host hold all of a shared array."""
+    return values if isinstance(values, SharedArray) else as_array(values, name)
+
+
 def is_tensor(x: Any) -> bool:
     """Images, sequences and memory-mapped rows never become a table."""
-    return getattr(x, "ndim", 0) >= (2 if isinstance(x, np.memmap) else 3)
+    return getattr(x, "ndim", 0) >= (2 if isinstance(x, np.memmap | SharedArray) else 3)
 
 
 def first_matrix(x: Any) -> Any:
@@ -91,7 +113,7 @@ def read_tensor(x: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """Images, sequences or mapped rows, of the row `shape` if one is given. Nothing is copied."""
     if shape is not None:
         _refuse_table(x, "x", shape)
-    tensor = as_array(x, "x")
+    tensor = shared(as_inputs(x, "x"))
     is_numeric = tensor.dtype.kind in "biuf" and tensor.ndim > 0 and tensor.size > 0
     if not is_numeric or (tensor.dtype.kind == "f" and not np.isfinite(_range(tensor)).all()):
         raise InputError(
@@ -151,7 +173,7 @@ def abstract_row(specs: Sequence[ArraySpec]) -> Inputs:
 def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
     name, dtype = _name(spec.keys), np.dtype(spec.dtype)
     _refuse_table(values, name, spec.shape)
-    array = _read_array(values, spec.keys)
+    array = shared(_read_array(values, spec.keys))
     if not spec.keys and (*array.shape[1:], 1) == spec.shape:
         array = array[..., None]
     if array.shape[1:] != spec.shape:
@@ -161,7 +183,8 @@ def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
     low, high = _range(array)
     if not np.isfinite([low, high]).all():
         axes = tuple(range(1, array.ndim))
-        row = (np.isfinite(array.min(axes)) & np.isfinite(array.max(axes))).argmin()
+        is_whole = map_shares(lambda a: np.isfinite(a.min(axes)) & np.isfinite(a.max(axes)), array)
+        row = np.asarray(is_whole).argmin()
         raise InputError(f"{name} has a missing or infinite value in row {row + 1}. Fill it in.")
     if _is_float(array.dtype) and not _is_float(dtype):
         raise InputError(
@@ -175,14 +198,18 @@ def _conform(values: Any, spec: ArraySpec) -> np.ndarray:
             f"{name} holds {low if low < least else high}, but the network gets it as {narrowest}, "
             f"which ranges from {least} to {greatest}. Renumber or rescale it."
         )
-    if array.dtype == dtype or not is_mapped(array):
-        return array.astype(dtype, copy=False)
+    return array if array.dtype == dtype else map_shares(lambda share: _cast(share, dtype), array)
+
+
+def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if not is_mapped(array):
+        return array.astype(dtype)
     chunks = (array[part].astype(dtype) for part in row_chunks(len(array), array[0].size))
     return concatenate(chunks, array.size * dtype.itemsize)
 
 
 def _read_array(values: Any, keys: Keys) -> np.ndarray:
-    array = as_array(values, name := _name(keys))
+    array = as_inputs(values, name := _name(keys))
     if not array.ndim or not array.size:
         raise InputError(f"{name} has shape {array.shape}. Give it a value or more for each row.")
     if array.dtype.kind not in "biu" and not _is_float(array.dtype):
@@ -241,7 +268,8 @@ def _limits(dtype: np.dtype) -> tuple[float, float]:
 def _range(array: np.ndarray) -> tuple[float, float]:
     """The least and the greatest value, or NaN if any is. It needs no memory for a mapped array."""
     with np.errstate(invalid="ignore"):
-        return array.min().item(), array.max().item()
+        low, high = extremes(array, (np.minimum, np.maximum), axis=None)
+    return low.item(), high.item()
 
 
 def _name(keys: Keys) -> str:

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from uqflax.data.scaling import CHUNK_VALUES, nan_outside, row_chunks
+from uqflax.data.scaling import CHUNK_VALUES, extremes, nan_outside, row_chunks
 from uqflax.tables.memory import concatenate
+from uqflax.tables.shares import map_shares, over_shares
 
 HANDFUL, SHARE = 10, 0.01  # The greater of these may be outliers at each end of a column...
 MOST_SHARE = 0.05  # ...but never a greater share than this.
@@ -60,23 +61,27 @@ def find_outliers(values: np.ndarray) -> Outliers | None:
     most = most_outliers(len(values))
     if not most or values.dtype.itemsize == 1:  # Pixels have no room for outliers.
         return None
-    lows, highs = (_by_row(values, ufunc) for ufunc in (np.minimum, np.maximum))
+    ends = values[..., None] if values.ndim == 2 else map_shares(_ends_of_rows, values)
     ordinary = np.tile([[-np.inf], [np.inf]], values.shape[-1])
     has_outliers = np.zeros(ordinary.shape, bool)
-    for column, (low, high) in _candidates(lows, highs, most).items():
+    for column, (low, high) in _candidates(ends, most).items():
         counts = low.count_outliers(high, most), high.count_outliers(low, most)
         ordinary[:, column] = -low.top[counts[0]], high.top[counts[1]]
         has_outliers[:, column] = counts
     if not has_outliers.any():
         return None
-    cells = [
-        (part.start + rows, columns, ends[part][rows, columns])
-        for ends, is_past, edge in zip((lows, highs), (np.less, np.greater), ordinary, strict=True)
-        for part in row_chunks(len(ends), ends.shape[1])
-        for rows, columns in [np.nonzero(is_past(ends[part], edge))]
-    ]
+
+    def cells_in(share: np.ndarray, span: slice) -> list[tuple]:
+        return [
+            (span.start + part.start + rows, columns, share[part][rows, columns, end])
+            for part in row_chunks(len(share), share[0].size)
+            for end, is_past in ((0, np.less), (-1, np.greater))
+            for rows, columns in [np.nonzero(is_past(share[part, :, end], ordinary[end]))]
+        ]
+
+    cells = [cell for of_share in over_shares(cells_in, ends) for cell in of_share]
     rows, columns, found = map(np.concatenate, zip(*cells, strict=True))
-    order = np.lexsort([columns, rows])
+    order = np.lexsort([found, columns, rows])
     is_real = np.zeros_like(has_outliers)
     return Outliers(ordinary, has_outliers, is_real, rows[order], columns[order], found[order])
 
@@ -157,34 +162,34 @@ def _is_past_tail(distance: float, others: np.ndarray) -> bool:
     return bool(np.log(distance) - logs[0] > TAIL_LENGTHS * (logs[:rows].mean() - logs[rows]))
 
 
-def _by_row(values: np.ndarray, ufunc: np.ufunc) -> np.ndarray:
-    """(rows, columns) each row's extreme, over the pixels or steps that it may have."""
-    if values.ndim == 2:
-        return values
+def _ends_of_rows(values: np.ndarray) -> np.ndarray:
+    """(rows, columns, 2) each row's least and greatest value, over its pixels or steps."""
     parts = (values[part] for part in row_chunks(len(values), values[0].size))
     # NumPy reduces a contiguous last axis many times faster.
     flat = (part.reshape(len(part), -1, values.shape[-1]).swapaxes(1, 2).copy() for part in parts)
-    size = len(values) * values.shape[-1] * values.itemsize
-    return concatenate((ufunc.reduce(part, axis=-1) for part in flat), size)
+    size = 2 * len(values) * values.shape[-1] * values.itemsize
+    return concatenate((np.dstack([a.min(axis=-1), a.max(axis=-1)]) for a in flat), size)
 
 
-def _candidates(lows: np.ndarray, highs: np.ndarray, most: int) -> dict[int, tuple[_End, _End]]:
-    """`_suspects`, with one row standing for all those that repeat a far value."""
-    samples = _samples(lows, highs)
-    found = _suspects(lows, highs, samples, most)
+def _candidates(ends: np.ndarray, most: int) -> dict[int, tuple[_End, _End]]:
+    """`_suspects`, with one row standing for all those that repeat a far value.
+
+    `ends` is from `_ends_of_rows`, or is (rows, columns, 1) if a row has one value a column.
+    """
+    samples = _samples(ends)
+    found = _suspects(ends, samples, most)
     has_ties = [(sample[:, 1:] == sample[:, :-1]).any(axis=1) for sample in samples]
     for column in np.flatnonzero(has_ties[0] | has_ties[1]).tolist():
         starts = [_repeated_from(sample[column]) for sample in samples]
         if min(starts) == np.inf:
             continue
-        counted = np.ones(len(lows), bool)
-        for values, start in zip((-1.0 * lows[:, column], highs[:, column]), starts, strict=True):
+        counted, own = np.ones(len(ends), bool), np.array(ends[:, column, None])
+        for values, start in zip((-1.0 * own[:, 0, 0], own[:, 0, -1]), starts, strict=True):
             far = np.flatnonzero(values >= start)
             counted[np.delete(far, np.unique(values[far], return_index=True)[1])] = False
-        if counted.sum() > 2 * most + 1:
-            ends = lows[counted, column, None], highs[counted, column, None]
-            if alone := _suspects(*ends, _samples(*ends), most):
-                found[column] = alone[0]
+        own = own[counted]
+        if len(own) > 2 * most + 1 and (alone := _suspects(own, _samples(own), most)):
+            found[column] = alone[0]
     return found
 
 
@@ -200,47 +205,52 @@ def _repeated_from(sample: np.ndarray) -> float:
     return far[0] if len(far) and (sample >= far[0]).sum() > len(far) else np.inf
 
 
-def _samples(lows: np.ndarray, highs: np.ndarray) -> list[np.ndarray]:
+def _samples(ends: np.ndarray) -> list[np.ndarray]:
     """The sorted (columns, some rows) of each end, with the lower one negated."""
-    rows = len(lows)
+    rows = len(ends)
     chosen = np.sort(np.random.default_rng(0).choice(rows, min(rows, SAMPLE_ROWS), replace=False))
-    return [np.sort(ends.T.astype(float)) for ends in (-1.0 * lows[chosen], highs[chosen])]
+    sample = ends[chosen].T.astype(float)
+    return [np.sort(-sample[0]), np.sort(sample[-1])]
 
 
 def _suspects(
-    lows: np.ndarray, highs: np.ndarray, samples: list[np.ndarray], most: int
+    ends: np.ndarray, samples: list[np.ndarray], most: int
 ) -> dict[int, tuple[_End, _End]]:
     """The columns that reach far past the bulk of their values, each with its two ends."""
-    (rows, width), (below, above) = lows.shape, samples
+    (rows, width, _), (below, above) = ends.shape, samples
     known = np.count_nonzero(~np.isnan(above), axis=1)  # NaN is sorted last.
     # The sample's bulk must end short of the `most` furthest rows, whichever rows it has.
     beyond = np.minimum(MOST_SHARE * known, SAFETY * most * above.shape[1] / rows)
     inner = np.arange(width), np.maximum(known - 1 - beyond.astype(int), 0)
     low, high = -below[inner], above[inner]
-    least, greatest = np.fmin.reduce(lows), np.fmax.reduce(highs)
+    least, greatest = extremes(ends)[[0, 1], :, [0, -1]]
     is_far = (greatest - high > high - low) | (low - least > high - low)
     columns = np.flatnonzero(is_far & (MOST_SHARE * known >= 1))
     if not len(columns):
         return {}
     count = most + TAIL_PART * TAIL_ROWS[1]
-    bottoms, tops = _greatest(lows, columns, -1, count), _greatest(highs, columns, 1, count)
+    groups = (columns[group] for group in row_chunks(len(columns), count))
+    bottoms, tops = np.hstack([_furthest(ends, group, count) for group in groups])
 
     def end(column: int, top: np.ndarray, samples: np.ndarray) -> _End:
         return _End(top, samples[column, : known[column]], rows * known[column] / above.shape[1])
 
-    ends = zip(columns.tolist(), bottoms, tops, strict=True)
-    return {c: (end(c, bottom, below), end(c, top, above)) for c, bottom, top in ends}
+    found = zip(columns.tolist(), bottoms, tops, strict=True)
+    return {c: (end(c, bottom, below), end(c, top, above)) for c, bottom, top in found}
 
 
-def _greatest(values: np.ndarray, columns: np.ndarray, sign: int, count: int) -> np.ndarray:
-    """(columns, up to count) the greatest of `sign * values`, in falling order; then any NaN."""
-    if len(groups := row_chunks(len(columns), count)) > 1:
-        return np.vstack([_greatest(values, columns[group], sign, count) for group in groups])
-    kept, size = np.empty((len(columns), 0)), max(4 * count, CHUNK_VALUES // len(columns))
-    for start in range(0, len(values), size):
-        kept = np.hstack([kept, -sign * values[start : start + size, columns].T.astype(float)])
-        kept = np.partition(kept, min(count, kept.shape[1]) - 1)[:, :count]
-    return -np.sort(kept)
+def _furthest(ends: np.ndarray, columns: np.ndarray, count: int) -> np.ndarray:
+    """(2, columns, up to count) each end's furthest values, as an `_End` has them; then any NaN."""
+
+    def of_share(share: np.ndarray, _: slice) -> np.ndarray:
+        kept, size = np.empty((2, len(columns), 0)), max(4 * count, CHUNK_VALUES // len(columns))
+        for start in range(0, len(share), size):
+            chunk = share[start : start + size, columns].T.astype(float)
+            kept = np.dstack([kept, [chunk[0], -chunk[-1]]])
+            kept = np.partition(kept, min(count, kept.shape[-1]) - 1)[..., :count]
+        return kept
+
+    return -np.sort(np.dstack(over_shares(of_share, ends)))[..., :count]
 
 
 def _class_p_value(targets: np.ndarray, ordered: np.ndarray) -> float:

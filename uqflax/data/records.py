@@ -1,24 +1,27 @@
 """Files of serialised examples, which Grain decodes once into arrays in the cache."""
 
+import contextlib
 import io
 import itertools
 import re
 import shutil
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from etils import epath
 from PIL import Image, ImageOps
 
 from uqflax.errors import InputError, UqflaxWarning
-from uqflax.tables.cache import entry_for, filling
+from uqflax.tables.cache import entry_for, filling, local_files, size_of
 from uqflax.tables.memory import available_cores, concatenate, is_large
 from uqflax.tables.names import listing
+from uqflax.tables.shares import Share
 
-CACHE_FORMAT = 2  # Raise it whenever the same files would decode to other arrays.
+CACHE_FORMAT = 3  # Raise it whenever the same files would decode to other arrays.
 RECORDS_AT_ONCE, MOST_THREADS = 128, 8
 PIL_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}  # by channels
 ARRAY_RECORD = re.compile(r"[^.].*\.array_?record(-\d+-of-\d+)?", re.I)
@@ -26,88 +29,100 @@ PICTURES = b"\x89PNG", b"\xff\xd8\xff"  # how PNG and JPEG files begin
 NUMBERS = {"int64_list": np.int64, "float_list": np.float32}
 
 Row: TypeAlias = dict[str, np.ndarray]
+Layout: TypeAlias = list[tuple[str, np.dtype, tuple[int, ...]]]  # the name, type and shape of each
 
 
-def array_record_files(path: Path) -> list[Path]:
-    """This file, or those in this directory, if they are named as ArrayRecord files."""
-    files = sorted(path.glob("*")) if path.is_dir() else [path] if path.exists() else []
-    return [file for file in files if ARRAY_RECORD.fullmatch(file.name)]
+class Shard(NamedTuple):
+    """A file, and which of its records are wanted."""
+
+    file: epath.Path
+    records: range | None = None  # by default, all those of an ArrayRecord file
+    part: float = 1  # of the file, that those are
 
 
-def read_examples(files: list[Path], image_size: int | None) -> dict[str, np.ndarray]:
+def read_examples(
+    source: epath.Path, files: list[epath.Path], image_size: int | None
+) -> dict[str, np.ndarray]:
     """Each feature of ArrayRecord files of `tf.train.Example`s, as a (rows, ...) array."""
-
-    def decode_all() -> np.ndarray:
-        import grain  # slow to import
-
-        for file in files:
-            _check_readable(file)
-        source = grain.sources.ArrayRecordDataSource(list(map(str, files)))
-        if not len(source):
-            raise InputError("It holds no records.")
-        batches = decoded(source, lambda record: _example(record, image_size))
-        return stacked(batches, len(source), files[0].name)
-
-    names = [file.name for file in files]
-    whole = files[0].parent if len(files) > 1 else files[0]
-    arrays = cached(entry_for(whole, CACHE_FORMAT, names, image_size), decode_all)
+    shards = list(map(Shard, files))
+    arrays = read_shards(source, shards, array_records, _example, image_size)
     if text := [name for name, array in arrays.items() if array.shape[1:] == (0,)]:
         message = f"Left out {listing(text)}: only numbers and PNG or JPEG images are read."
         warnings.warn(message, UqflaxWarning, stacklevel=2)
     return {name: array for name, array in arrays.items() if name not in text}
 
 
-def decoded(source: Any, decode: Callable[[bytes], Row]) -> Iterator[list[Row]]:
-    """All the records of one of Grain's sources, in order, in batches."""
+def read_shards(
+    source: epath.Path,
+    shards: Sequence[Shard],
+    read: Callable[[Path, range, Callable], Iterator[list[Row]]],
+    decode: Callable[..., Row],
+    *options: object,
+) -> dict[str, Any]:
+    """Each feature as a (rows, ...) array, which stays on disk if they are large.
+
+    Each host fetches, decodes and caches its own share of the records.
+
+    Args:
+        source: The directory of the shards, or the only one.
+        read: Gives batches of some records of a local file, each passed through a function.
+        decode: Takes a record and the `options`, which are part of the cache's key.
+    """
+    sizes = [round(size_of(shard.file) * shard.part) for shard in shards]
+    share = Share.of(sum(sizes))
+
+    def decode_own() -> np.ndarray:
+        picks = [(shards[index], pick) for index, pick in share.files(sizes)]
+        files, wanted = local_files(source, [shard.file for shard, _ in picks]), []
+        for file, (shard, pick) in zip(files, picks, strict=True):
+            records = range(_count(file)) if shard.records is None else shard.records
+            own = pick(len(records))
+            wanted += [(file, records[own.start : own.stop])] if own else []
+        batches = (read(*each, lambda record: decode(record, *options)) for each in wanted)
+        return _stacked(itertools.chain.from_iterable(batches), sum(len(r) for _, r in wanted))
+
+    key = CACHE_FORMAT, [shard.records for shard in shards], share, options
+    entry = entry_for([shard.file for shard in shards], *key)
+    records = share.keep(lambda: _load_or_decode(entry, decode_own))
+    dtypes = [dtype for dtype in share.each(lambda: records.dtype) if dtype.names]
+    if not dtypes:
+        raise InputError("It holds no records.")
+    for dtype in dtypes:
+        _require_alike(
+            *([(n, d[n].base, d[n].shape) for n in d.names or ()] for d in (dtypes[0], dtype))
+        )
+    own = records if len(records) else np.empty(0, dtypes[0])
+    hold = np.asarray if is_large(own.nbytes * share.hosts) else np.array
+    return {name: share.joined(hold(own[name])) for name in dtypes[0].names or ()}
+
+
+def array_records(file: Path, records: range, decode: Callable) -> Iterator[list[Row]]:
     import grain  # slow to import
 
+    source = grain.sources.ArrayRecordDataSource(f"{file}[{records.start}:{records.stop}]")
+
     def read(start: int) -> list[Row]:
-        rows = range(len(source))[start : start + RECORDS_AT_ONCE]
-        return list(map(decode, source.__getitems__(list(rows))))
+        try:
+            found = source.__getitems__(list(range(len(source))[start : start + RECORDS_AT_ONCE]))
+        except (RuntimeError, IndexError):
+            raise _damaged(file) from None
+        return list(map(decode, found))
 
     threads = min(available_cores(), MOST_THREADS)
     batches = grain.MapDataset.range(0, len(source), RECORDS_AT_ONCE).map(read)
     yield from batches.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=threads))
 
 
-def stacked(batches: Iterator[list[Row]], count: int, origin: str) -> np.ndarray:
-    """(count,) records, with a field for each feature."""
-    first = next(batches)
-    dtype = np.dtype([(n, a.dtype, a.shape) for n, a in first[0].items()], align=True)
-
-    def as_records(rows: list[Row]) -> np.ndarray:
-        if absent := {name for row in rows for name in row.keys() ^ first[0].keys()}:
-            raise InputError(f"Only some records of {origin} have {listing(sorted(absent))}.")
-        records = np.zeros(len(rows), dtype)
-        for name, array in first[0].items():
-            if odd := {row[name].shape for row in rows} - {array.shape}:
-                raise InputError(
-                    f"The values of {name!r} in {origin} vary in shape, from {array.shape} "
-                    f"to {odd.pop()}. Bring images to one size, as with --image_size=64, and "
-                    "pad sequences when you prepare them."
-                )
-            if types := {row[name].dtype for row in rows} - {array.dtype}:
-                raise InputError(
-                    f"The values of {name!r} in {origin} are both {array.dtype} and "
-                    f"{types.pop()}. Write them all alike."
-                )
-            records[name] = [row[name] for row in rows]
-        return records
-
-    return concatenate(map(as_records, itertools.chain([first], batches)), count * dtype.itemsize)
-
-
-def cached(entry: Path, decode: Callable[[], np.ndarray]) -> dict[str, Any]:
-    """The fields of the records that `decode` gives, which stay on disk if they are large."""
-    records = _load_or_decode(entry, decode)
-    hold = np.asarray if is_large(records.nbytes) else np.array
-    return {name: hold(records[name]) for name in records.dtype.names or ()}
-
-
-def pixels(encoded: bytes, channels: int | None) -> np.ndarray:
-    """(height, width, channels) uint8, by default RGB."""
-    with Image.open(io.BytesIO(encoded)) as image:
-        return np.atleast_3d(np.asarray(image.convert(PIL_MODES[channels or 3])))
+def pixels(encoded: bytes, channels: int | None, name: str) -> np.ndarray:
+    """(height, width, channels) uint8, by default RGB. `name` is the feature's."""
+    try:
+        with Image.open(io.BytesIO(encoded)) as image:
+            if not image.mode.startswith("I"):  # Converting would clip those at 255.
+                return np.atleast_3d(np.asarray(image.convert(PIL_MODES[channels or 3])))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = re.sub(" <.*>", "", str(error)).rstrip(".")
+        raise InputError(f"An image in {name!r} is damaged or too large: {cause}.") from None
+    raise InputError(f"An image in {name!r} has 16-bit pixels. Save them in 8 bits, or as numbers.")
 
 
 def resize_square(image: np.ndarray, size: int) -> np.ndarray:
@@ -122,13 +137,59 @@ def resize_square(image: np.ndarray, size: int) -> np.ndarray:
     return np.stack([np.asarray(plane) for plane in fitted], axis=-1)
 
 
-def _check_readable(file: Path) -> None:
+def _count(file: Path) -> int:
     """Grain would take a damaged file for one with no records."""
     from array_record.python.array_record_module import ArrayRecordReader
 
     if not (reader := ArrayRecordReader(str(file))).ok():
-        raise InputError(f"{file.name} is cut short, or is no ArrayRecord file. Write it again.")
-    reader.close()
+        raise _damaged(file)
+    with contextlib.closing(reader):
+        return reader.num_records()
+
+
+def _damaged(file: Path) -> InputError:
+    return InputError(f"{file.name} is cut short, damaged or no ArrayRecord file. Write it again.")
+
+
+def _stacked(batches: Iterator[list[Row]], count: int) -> np.ndarray:
+    """(count,) records, with a field for each feature."""
+
+    def layout(row: Row) -> Layout:
+        return [(name, array.dtype, array.shape) for name, array in row.items()]
+
+    if not count:
+        return np.empty(0)
+    first = next(batches)
+    dtype = np.dtype(usual := layout(first[0]), align=True)
+
+    def as_records(rows: list[Row]) -> np.ndarray:
+        for row in rows:
+            _require_alike(usual, layout(row))
+        records = np.zeros(len(rows), dtype)
+        for name in first[0]:
+            records[name] = [row[name] for row in rows]
+        return records
+
+    return concatenate(map(as_records, itertools.chain([first], batches)), count * dtype.itemsize)
+
+
+def _require_alike(first: Layout, other: Layout) -> None:
+    """The message is the same whichever comes first, since a host begins where its share does."""
+    if first == other:
+        return
+    if absent := {name for name, *_ in first} ^ {name for name, *_ in other}:
+        raise InputError(f"Only some records have {listing(sorted(absent))}.")
+    name, dtype, shape, _, other_dtype, other_shape = next(
+        a + b for a, b in zip(first, other, strict=True) if a != b
+    )
+    if shape != other_shape:
+        raise InputError(
+            f"The values of {name!r} vary in shape, from {min(shape, other_shape)} to "
+            f"{max(shape, other_shape)}. Bring images to one size, as with --image_size=64, and "
+            "pad sequences when you prepare them."
+        )
+    types = " and ".join(sorted([dtype.name, other_dtype.name]))
+    raise InputError(f"The values of {name!r} are both {types}. Write them all alike.")
 
 
 def _example(record: bytes, image_size: int | None) -> Row:
@@ -149,10 +210,7 @@ def _example(record: bytes, image_size: int | None) -> Row:
         if kind in NUMBERS:
             row[name] = np.array(values, NUMBERS[kind]).squeeze()
         elif len(values) == 1 and values[0].startswith(PICTURES):
-            try:
-                image = pixels(values[0], None)
-            except OSError as error:
-                raise InputError(f"An image in {name!r} is damaged: {error}.") from None
+            image = pixels(values[0], None, name)
             row[name] = resize_square(image, image_size) if image_size else image
         else:
             row[name] = np.empty(0)

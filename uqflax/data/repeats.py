@@ -8,7 +8,8 @@ import pandas as pd
 
 from uqflax.data.scaling import CACHED_VALUES, row_chunks
 from uqflax.tables.kinds import MAX_CATEGORIES
-from uqflax.tables.memory import is_large, is_mapped
+from uqflax.tables.memory import concatenate
+from uqflax.tables.shares import is_large_for_any, is_on_disk, map_shares
 
 CHANCE_FACTOR = 4  # A combination may be this many times as common as its values make it.
 COMMON_SHARE = 0.15  # of the rows. New rows will have a value as common as this too.
@@ -71,6 +72,10 @@ def numbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def hash_rows(values: np.ndarray) -> np.ndarray:
     """(rows,) uint64, equal for equal rows."""
+    return np.asarray(map_shares(_hashes, values))
+
+
+def _hashes(values: np.ndarray) -> np.ndarray:
     width = values[0].size
     odd = np.cumprod(np.full(width, 0x9E3779B97F4A7C15, np.uint64))
     hashes = np.empty(len(values), np.uint64)
@@ -114,17 +119,20 @@ class Sketch(NamedTuple):
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         """(rows, ...) -> (rows, columns) float32."""
-        out = np.empty((len(x), self.matrix.shape[1]), np.float32)
-        for part in row_chunks(len(x), 8 * len(self.centre)):  # small enough to stay in cache
-            centred = x[part].reshape(-1, len(self.centre)) - self.centre
+
+        def project(chunk: np.ndarray) -> np.ndarray:
+            centred = chunk.reshape(-1, len(self.centre)) - self.centre
             centred[np.isnan(centred)] = 0
-            np.clip(centred @ self.matrix, -SKETCH_LIMIT, SKETCH_LIMIT, out=out[part])
-        return out
+            return np.clip(centred @ self.matrix, -SKETCH_LIMIT, SKETCH_LIMIT).astype(np.float32)
+
+        parts = row_chunks(len(x), 8 * len(self.centre))  # small enough to stay in cache
+        size = 4 * len(x) * self.matrix.shape[1]
+        return concatenate((project(x[part]) for part in parts), size)
 
 
 def _are_too_many(x: np.ndarray, rows: np.ndarray) -> bool:
     """Whether these rows of inputs that are on disk must stay there."""
-    return is_mapped(x) and is_large(4 * 8 * len(rows) * x[0].size)  # as a few float64 copies
+    return is_on_disk(x) and is_large_for_any(x, 4 * 8 * len(rows) * x[0].size)  # in a few copies
 
 
 def _near_rows(
@@ -132,10 +140,11 @@ def _near_rows(
 ) -> np.ndarray | None:
     """(rows,) numbers of the clusters of repeats among these distinct rows, if there are any."""
     sketch, is_complete = Sketch.fit(x), np.ones(len(rows), bool)
-    if features is not None and np.mean(has_gap := np.isnan(x.sum(axis=1))[rows]) < 0.8:
-        is_complete = ~has_gap
+    if features is not None:
+        has_gap = np.asarray(map_shares(lambda share: np.isnan(share.sum(axis=1)), x))[rows]
+        is_complete = ~has_gap if has_gap.mean() < 0.8 else is_complete
     complete = rows[is_complete]
-    points = sketch.apply(x)
+    points = np.asarray(map_shares(sketch.apply, x))
     found = _clusters(points if len(complete) == len(x) else points[complete])
     if found is None or not _are_repeats(x, complete, outcomes[is_complete], found[0], features):
         return None

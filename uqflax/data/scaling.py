@@ -1,15 +1,19 @@
 """Standardisation of inputs and targets, in float64 and from training rows alone."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+
+from uqflax.tables.shares import over_shares
 
 CHUNK_VALUES = 1 << 20  # bounds the float64 temporaries
 CACHED_VALUES = 1 << 16  # so few that those stay in a core's cache
 
 Array = Any  # of NumPy or JAX. The diagnostics import this file, and must not import JAX.
+T = TypeVar("T")
 
 
 class Scaler(NamedTuple):
@@ -41,33 +45,15 @@ class Scaler(NamedTuple):
         left as they are. A constant column is ignored: other values would reach untrained weights
         in their physical units, and wreck the error bars.
         """
-        rows = np.sort(rows)  # A file is read fastest in order.
-        parts = [rows[part] for part in row_chunks(len(rows), values[0].size)]
 
-        def chunks() -> Iterator[np.ndarray]:
-            for part in parts:
-                yield nan_outside(values[part].reshape(-1, values.shape[-1]).astype(float), within)
+        def moments(share: np.ndarray, chosen: np.ndarray) -> _Moments:
+            chunk = share[chosen].reshape(-1, share.shape[-1]).astype(float, copy=False)
+            return _Moments.of(nan_outside(chunk, within))
 
-        def total(function: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-            # Sums of values mapped to [0, 1] cannot overflow, and a constant column stays exact.
-            sums = []
-            for chunk in chunks():
-                terms = function(np.divide(np.subtract(chunk, low, out=chunk), span, out=chunk))
-                sums.append((np.nan_to_num(terms) if has_gaps else terms).sum(axis=0))
-            return np.add.reduce(sums)
-
-        # Three passes, since the values may be on disk.
-        low, high, count = np.full((3, values.shape[-1]), [[np.nan], [np.nan], [0]])
-        for chunk in chunks():
-            low, high = np.fmin(low, np.fmin.reduce(chunk)), np.fmax(high, np.fmax.reduce(chunk))
-            count += len(chunk) - np.isnan(chunk).sum(axis=0)
-        has_gaps = count.min() < len(rows) * values[0].size // values.shape[-1]
-        low, high, count = np.nan_to_num(low), np.nan_to_num(high), np.maximum(count, 1)
-        span = np.where(high > low, high - low, 1.0)
-        mean = total(lambda unit: unit) / count
-        squares = total(lambda unit: (unit - mean) ** 2)
-        shift = low + span * mean
-        scale = np.where(high > low, span * np.sqrt(squares / count), np.inf)
+        found = reduce_rows(values, rows, values.size // len(values), moments, _Moments.merged)
+        shift = np.nan_to_num(found.low) + found.span * found.mean
+        sd = found.span * np.sqrt(found.squares / np.maximum(found.count, 1))
+        scale = np.where(found.high > found.low, sd, np.inf)
         if skip is None:
             return cls(shift, scale)
         return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale))
@@ -127,6 +113,81 @@ class Scaler(NamedTuple):
         parts: tuple[Array, ...] = values, *self
         found = (a.__array_namespace__() for a in parts if hasattr(a, "__array_namespace__"))
         return next((xp for xp in found if xp is not np), np)
+
+
+class _Moments(NamedTuple):
+    """(columns,) each. On a range of 0 to 1 no sum overflows, and a constant column stays exact."""
+
+    low: np.ndarray  # NaN for a column with no values
+    high: np.ndarray
+    count: np.ndarray
+    mean: np.ndarray  # on that range, as is the next
+    squares: np.ndarray  # of the deviations from the mean, summed
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> Self:
+        """From (rows, columns) float64 values, which it overwrites. NaN does not count."""
+        low, high, is_gap = np.fmin.reduce(values), np.fmax.reduce(values), np.isnan(values)
+        has_gaps = is_gap.any()
+        count = len(values) - (is_gap.sum(axis=0) if has_gaps else np.zeros(len(low), int))
+
+        def total(terms: np.ndarray) -> np.ndarray:
+            return (np.nan_to_num(terms) if has_gaps else terms).sum(axis=0)
+
+        values -= low
+        values /= np.where(high > low, high - low, 1.0)
+        values -= (mean := total(values) / np.maximum(count, 1))
+        return cls(low, high, count, mean, total(np.square(values, out=values)))
+
+    @property
+    def span(self) -> np.ndarray:
+        return np.where(self.high > self.low, self.high - self.low, 1.0)
+
+    def merged(self, other: "_Moments") -> "_Moments":
+        """Those of the values of both (Chan, Golub and LeVeque 1979)."""
+        lows, highs, counts, means, squares = np.stack([self, other], axis=1)
+        both = self._replace(low=np.fmin(*lows), high=np.fmax(*highs), count=counts.sum(axis=0))
+        starts, widths = np.nan_to_num([lows - both.low, highs - lows]) / both.span
+        means = starts + widths * means
+        mean = (counts * means).sum(axis=0) / np.maximum(both.count, 1)
+        squares = widths**2 * squares + counts * (means - mean) ** 2
+        return both._replace(mean=mean, squares=squares.sum(axis=0))
+
+
+def reduce_rows(
+    x: Any,
+    rows: np.ndarray,
+    values_per_row: int,
+    summarise: Callable[[Any, np.ndarray], T],
+    merge: Callable[[T, T], T],
+) -> T:
+    """Summarise these rows of an array or of dicts of arrays, in one pass that hosts divide.
+
+    `summarise` gets a share of `x`, and the indices of a chunk of the rows within that share.
+    """
+    rows = np.sort(rows)  # A file is read fastest in order.
+
+    def of_share(share: Any, span: slice) -> list[T]:
+        own = rows[slice(*rows.searchsorted([span.start, span.stop]))]
+        chunks = row_chunks(len(own), values_per_row)
+        found = (summarise(share, own[part] - span.start) for part in chunks)
+        return [functools.reduce(merge, found)] if chunks else []
+
+    return functools.reduce(merge, (one for found in over_shares(of_share, x) for one in found))
+
+
+def extremes(values: np.ndarray, ufuncs: tuple = (np.fmin, np.fmax), axis: Any = 0) -> np.ndarray:
+    """(2, ...) the least and the greatest along the rows, or along all axes, in one pass."""
+
+    def of_share(share: np.ndarray, _: slice) -> list:
+        parts = row_chunks(len(share), share[0].size)
+        found = ([ufunc.reduce(share[part], axis) for ufunc in ufuncs] for part in parts)
+        return functools.reduce(merge, found)
+
+    def merge(first: list, second: list) -> list:
+        return [ufunc(a, b) for ufunc, a, b in zip(ufuncs, first, second, strict=True)]
+
+    return np.array(functools.reduce(merge, over_shares(of_share, values)))
 
 
 def nan_outside(values: np.ndarray, bounds: np.ndarray | None) -> np.ndarray:

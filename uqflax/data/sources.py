@@ -1,27 +1,31 @@
 """What `--data` can name: a table, or arrays in NPZ, .npy or ArrayRecord files or TFDS."""
 
+import os
 import re
 from collections.abc import Collection, Iterable, Sequence
 from importlib import resources
-from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import jax
 import numpy as np
 import pandas as pd
+from etils import epath
 from flax import traverse_util
 
 from uqflax.data.inputs import Inputs
-from uqflax.data.records import array_record_files, read_examples, resize_square
+from uqflax.data.records import ARRAY_RECORD, read_examples, resize_square
 from uqflax.data.schema import Schema
 from uqflax.data.tfds import PreparedSplit
 from uqflax.errors import InputError
+from uqflax.files import StrPath, is_local
 from uqflax.options import Options, option
-from uqflax.tables.cache import local_copy
+from uqflax.tables.cache import as_path, files_in, in_bucket, local_files, size_of
 from uqflax.tables.containers import decode_bytes
 from uqflax.tables.memory import concatenate, memory_limit
 from uqflax.tables.names import find_columns, listing, match
-from uqflax.tables.reader import WORKBOOK, Reading, arrays_in, as_table, read_table
+from uqflax.tables.reader import WORKBOOK, Reading, arrays_in, as_table, read_table, unpacked
 from uqflax.tables.roles import GROUPED, Columns
+from uqflax.tables.shares import ALL, Share, map_shares, shared, together
 from uqflax.tables.table import Table
 
 EXAMPLES = resources.files("uqflax.data") / "examples"
@@ -92,6 +96,7 @@ class Source(Options):
         None, "Resize the central square of each image to this side.", at_least=1, at_most=4096
     )
 
+    @together()
     def open(
         self, reading: Reading, wanted: Wanted | Schema | None = None
     ) -> tuple[Table | Inputs, Targets]:
@@ -107,37 +112,45 @@ class Source(Options):
         assert address
         name, split = address["path"], address["split"]
         arrays: Arrays = {}
-        shards: list[Path] = []
+        path, shards = as_path(name), []
         if is_npz := name.lower().endswith(".npz"):
-            arrays = arrays_in(local_copy(name)) or {}  # `read_table` explains a broken file.
+            arrays = arrays_in(path) or {}  # `read_table` explains a broken file.
         elif not WORKBOOK.fullmatch(data):
-            arrays = _memory_mapped(path := local_copy(name), split)
-            shards = [] if arrays else array_record_files(path)
+            files = files_in(path, is_deep=False)
+            arrays = _memory_mapped(path, [file for file in files if file != path], split)
+            shards = [
+                f for f in files if not arrays and ARRAY_RECORD.fullmatch(f.name) and f.exists()
+            ]
         try:
             if shards:
-                arrays, split = read_examples(_shards_of(split, shards, path), size), None
+                arrays, split = read_examples(path, _shards_of(split, shards, path), size), None
             found = _inputs_and_targets(arrays, split, wanted, not (is_npz or shards))
             if arrays and not (found or split):
                 found = as_table(arrays, reading), None
         except InputError as error:
             raise InputError(f"{data}: {error}") from None
         x, y = found or (read_table(data, reading), None)
+        x = jax.tree.map(shared, x)
         if not size:
             return x, y
-        if not isinstance(x, np.ndarray) or x.ndim < 3 or getattr(y, "ndim", 0) > 2:
+        if getattr(x, "ndim", 0) < 3 or getattr(y, "ndim", 0) > 2:
             raise _no_images(data)
-        return _resized(x, size), y
+        return x if shards else map_shares(lambda images: _resized(images, size), x), y
 
 
 def load_images(
-    data: str, data_dir: str = "", image_size: int | None = None
+    data: StrPath, data_dir: StrPath = "", image_size: int | None = None
 ) -> tuple[Table | np.ndarray, Targets]:
     """`(x, y)` for `fit`, from a TFDS set or an NPZ file that is named as for `--data`."""
-    return Source(data=data, data_dir=data_dir, image_size=image_size).open(Reading())
+    source = Source(data=os.fspath(data), data_dir=os.fspath(data_dir), image_size=image_size)
+    return source.open(Reading())
 
 
 def load_arrays(
-    data: str, target: str | Sequence[str] = (), features: Sequence[str] = (), data_dir: str = ""
+    data: StrPath,
+    target: str | Sequence[str] = (),
+    features: Sequence[str] = (),
+    data_dir: StrPath = "",
 ) -> tuple[Inputs, Targets]:
     """`(x, y)` for `fit` with a network of your own, where x is a dict of arrays.
 
@@ -148,7 +161,7 @@ def load_arrays(
     """
     columns = Columns().replace(target=target, features=features)
     wanted = Wanted.for_fit(columns)._replace(as_dict=True)
-    x, y = Source(data=data, data_dir=data_dir).open(Reading(), wanted)
+    x, y = Source(data=os.fspath(data), data_dir=os.fspath(data_dir)).open(Reading(), wanted)
     if isinstance(x, Table):
         raise InputError(f"{data} is a table, which fit reads by itself.")
     if columns.target and isinstance(y, pd.DataFrame):
@@ -164,14 +177,28 @@ def example_path(name: str) -> str:
     return paths[name]
 
 
-def _memory_mapped(directory: Path, split: str | None) -> Arrays:
-    """Any .npy files stay on disk, so they may be larger than memory."""
+def _memory_mapped(directory: epath.Path, files: list[epath.Path], split: str | None) -> Arrays:
+    """Any .npy files among these stay on disk, so they may be larger than memory."""
+    files = [file for file in files if re.fullmatch(r"[^.].*\.npy", file.name)]
+    if not split and directory / "x.npy" in files:
+        files = [file for file in files if not IN_SPLIT.search(file.stem)]  # x_test has other rows.
+    if not files:
+        return {}
+    share = ALL if is_local(directory) else Share.of(sum(map(size_of, files)))
     arrays = {}
-    for file in sorted(directory.glob("[!.]*.npy")):
-        if not split and IN_SPLIT.search(file.stem) and (directory / "x.npy").exists():
-            continue  # x_test.npy holds other rows.
+    for file, copy in zip(
+        files, local_files(directory, files) if share == ALL else files, strict=True
+    ):
         try:
-            arrays[file.stem] = np.load(file, mmap_mode="r")
+            if share == ALL:
+                arrays[file.stem] = np.load(copy, mmap_mode="r")
+            else:
+                with in_bucket(file):
+                    array = unpacked(file.open("rb"), share)
+                # Like any mapped matrix, it is no table.
+                arrays[file.stem] = (
+                    array.view(np.memmap) if isinstance(array, np.ndarray) else array
+                )
         except (OSError, ValueError, EOFError):
             raise InputError(
                 f"Cannot read {file}. Save an array of numbers or text there with np.save."
@@ -179,9 +206,9 @@ def _memory_mapped(directory: Path, split: str | None) -> Arrays:
     return arrays
 
 
-def _shards_of(split: str | None, files: list[Path], given: Path) -> list[Path]:
+def _shards_of(split: str | None, files: list[epath.Path], given: epath.Path) -> list[epath.Path]:
     """Of a directory's files with names like mnist-train.array_record, those of one split."""
-    splits: dict[str | None, list[Path]] = {}
+    splits: dict[str | None, list[epath.Path]] = {}
     for file in files:
         words = re.findall(rf"(?<![a-z])({SPLITS})(?![a-z])", file.name.lower())
         splits.setdefault(words[-1] if words else None, []).append(file)
@@ -191,7 +218,7 @@ def _shards_of(split: str | None, files: list[Path], given: Path) -> list[Path]:
         raise InputError(f"It has no split {split!r}, only {listing([f.name for f in files])}.")
     elif None in splits:
         raise InputError(f"{splits[None][0].name} is not named for a split, as the others are.")
-    for file in chosen if given.is_dir() else ():
+    for file in chosen if given not in files else ():
         if numbered := re.fullmatch(r"(.*)-\d+-of-(\d+)", file.name):
             count = sum(other.name.startswith(f"{numbered[1]}-") for other in chosen)
             if count != int(numbered[2]):
@@ -344,9 +371,9 @@ def _targets(
         if array.ndim not in (1, 2):
             raise InputError(f"{name!r} has shape {array.shape}, so it must be the only target.")
         if array.ndim == 1 or array.shape[1] == 1:
-            columns[name] = array if array.ndim == 1 else array[:, 0]
+            columns[name] = array if array.ndim == 1 else np.asarray(array)[:, 0]
         else:
-            columns |= {f"{name}_{i}": column for i, column in enumerate(array.T)}
+            columns |= {f"{name}_{i}": column for i, column in enumerate(np.asarray(array).T)}
     if len({len(column) for column in columns.values()}) > 1:
         raise InputError(f"{listing(list(arrays))} differ in length. Give each one value per row.")
     return _as_frame(columns, class_names) if columns else None

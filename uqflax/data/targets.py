@@ -208,7 +208,7 @@ def _fits(mask: np.ndarray, shape: tuple[int, ...]) -> bool:
 
 def _given_masks(mask: Any, x: Any, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
     """By name: the argument, or else those of the inputs that have this shape."""
-    masks = {name: array for name, array in _masks_among(x).items() if _fits(array, shape)}
+    masks = {name: np.asarray(a) for name, a in _masks_among(x).items() if _fits(a, shape)}
     if mask is not None:
         mask = as_array(mask, "mask")
         same = [name for name, array in masks.items() if np.array_equal(array, mask)]

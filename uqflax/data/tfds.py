@@ -1,5 +1,6 @@
 """Prepared sets of TensorFlow Datasets, read without TensorFlow and cached as arrays."""
 
+import functools
 import itertools
 import os
 import re
@@ -12,25 +13,25 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow.parquet
 from flax import traverse_util
 
 from uqflax.data.records import (
-    CACHE_FORMAT,
     RECORDS_AT_ONCE,
-    cached,
-    decoded,
+    Row,
+    Shard,
+    array_records,
     pixels,
+    read_shards,
     resize_square,
-    stacked,
 )
 from uqflax.errors import InputError
 from uqflax.files import resolve
-from uqflax.tables.cache import entry_for, local_copy
+from uqflax.tables.cache import as_path
 from uqflax.tables.names import listing
 
 if TYPE_CHECKING:  # TFDS takes seconds to import.
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
-    from tensorflow_datasets.core.utils.shard_utils import FileInstruction
 
 ADDRESS = re.compile(r"(?P<name>[a-zA-Z]\w*(/[\w.-]+)?(:\d+\.[\d*]+\.[\d*]+)?)(:(?P<split>.+))?")
 
@@ -70,10 +71,18 @@ class PreparedSplit:
         A class label among the `others` is a `pd.Categorical` that keeps the set's order of
         classes, and is missing where the set withholds it.
         """
-        entry = entry_for(
-            self.builder.data_dir, CACHE_FORMAT, self.split, inputs, others, image_size
-        )
-        arrays = cached(entry, lambda: self._decode(inputs, others, image_size))
+        kind = getattr(self.info.file_format, "value", "tfrecord")
+        if kind not in READERS:
+            raise InputError(f"{self.info.name} is in {kind} files. Prepare it as array_record.")
+        shards = [
+            Shard(as_path(p.filename), range(p.skip, p.skip + p.take), p.take / p.examples_in_shard)
+            for p in self.info.splits[self.split].file_instructions
+        ]
+        source, options = as_path(self.builder.data_dir), (tuple(inputs), tuple(others), image_size)
+        try:
+            arrays = read_shards(source, shards, READERS[kind], self._decode, *options)
+        except (InputError, FileNotFoundError) as error:
+            raise InputError(f"{self.info.name}: {error}") from None
         for name in others:
             if isinstance(label := self._feature(name), _tfds().features.ClassLabel):
                 arrays[name] = pd.Categorical.from_codes(arrays[name], label.names, ordered=True)
@@ -82,34 +91,26 @@ class PreparedSplit:
     def _feature(self, name: str) -> Any:
         return _at(self.info.features, name)
 
+    @functools.cached_property
+    def _pictures(self) -> list[str]:
+        """TFDS would give a palette's indices for these, or one channel for a grey file."""
+        images = [n for n in self.shapes if type(self._feature(n)) is _tfds().features.Image]
+        return [name for name in images if self._feature(name).np_dtype == np.uint8]
+
     def _decode(
-        self, inputs: Sequence[str], others: Sequence[str], image_size: int | None
-    ) -> np.ndarray:
-        """(rows,) records, with a field for each feature."""
-        tfds, info = _tfds(), self.info
-        # For an input, TFDS would return a palette's indices, or one channel for a grey file.
-        pictures = [
-            name
-            for name in inputs
-            if type(feature := self._feature(name)) is tfds.features.Image
-            and feature.np_dtype == np.uint8
-        ]
-        skipped = {name: tfds.decode.SkipDecoding() for name in pictures}
+        self, record: bytes, inputs: Sequence[str], others: Sequence[str], image_size: int | None
+    ) -> Row:
+        pictures = [name for name in inputs if name in self._pictures]
+        skipped = {name: _tfds().decode.SkipDecoding() for name in pictures}
         decoders = traverse_util.unflatten_dict(skipped, sep="/") or None
-
-        def decode(record: bytes) -> dict[str, np.ndarray]:
-            example = info.features.deserialize_example_np(record, decoders=decoders)
-            row = {name: _at(example, name) for name in (*inputs, *others)}
-            row |= {name: pixels(row[name], self.shapes[name][-1]) for name in pictures}
-            row |= {n: resize_square(np.asarray(row[n]), image_size) for n in inputs if image_size}
-            return {name: np.asarray(value) for name, value in row.items()}
-
-        batches = _batches(
-            tfds.builder_from_directory(local_copy(self.builder.data_dir)), self.split, decode
-        )
-        return stacked(batches, info.splits[self.split].num_examples, info.name)
+        example = self.info.features.deserialize_example_np(record, decoders=decoders)
+        row = {name: _at(example, name) for name in (*inputs, *others)}
+        row |= {name: pixels(row[name], self.shapes[name][-1], name) for name in pictures}
+        row |= {n: resize_square(np.asarray(row[n]), image_size) for n in inputs if image_size}
+        return {name: np.asarray(value) for name, value in row.items()}
 
 
+@functools.cache
 def _tfds() -> ModuleType:
     import tensorflow_datasets as tfds
 
@@ -151,34 +152,32 @@ def _check_split(info: "DatasetInfo", split: str) -> None:
         raise InputError(f"The split {split!r} of {info.name} has no rows. Take a larger part.")
 
 
-def _batches(builder: "DatasetBuilder", split: str, decode: Callable) -> Iterator[list]:
-    """The decoded examples of a split, in TFDS's order."""
-    tfds = _tfds()
-    if builder.info.file_format in (tfds.core.FileFormat.TFRECORD, None):
-        for part in builder.info.splits[split].file_instructions:
-            records = itertools.islice(_tfrecords(part), part.skip, part.skip + part.take)
-            while batch := list(map(decode, itertools.islice(records, RECORDS_AT_ONCE))):
-                yield batch
-        return
-
-    source = builder.as_data_source(
-        split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES
-    )
-    yield from decoded(source, decode)
-
-
-def _tfrecords(part: "FileInstruction") -> Iterator[bytes]:
+def _tfrecords(path: Path, records: range, decode: Callable) -> Iterator[list[Row]]:
     """TFDS's default format, which it reads only with TensorFlow.
 
     Each record is a length and a checksum, then that many bytes and another checksum.
     """
-    with Path(part.filename).open("rb") as file:
+    with path.open("rb") as file:
 
         def read(size: int) -> bytes:
             if len(data := file.read(size)) < size:
-                raise InputError(f"{part.filename} is cut short. Prepare the data set again.")
+                raise InputError(f"{path.name} is cut short. Prepare the data set again.")
             return data
 
-        for _ in range(part.examples_in_shard):
-            length, _ = struct.unpack("<QI", read(12))
-            yield read(length + 4)[:length]
+        def length() -> int:
+            return struct.unpack("<QI", read(12))[0] + 4
+
+        for _ in range(records.start):
+            file.seek(length(), os.SEEK_CUR)
+        rows = (decode(read(length())[:-4]) for _ in records)
+        while batch := list(itertools.islice(rows, RECORDS_AT_ONCE)):
+            yield batch
+
+
+def _parquet_records(path: Path, records: range, decode: Callable) -> Iterator[list[Row]]:
+    column = pyarrow.parquet.read_table(path).column(0)[records.start : records.stop]
+    for start in range(0, len(column), RECORDS_AT_ONCE):
+        yield list(map(decode, column[start : start + RECORDS_AT_ONCE].to_pylist()))
+
+
+READERS = {"array_record": array_records, "tfrecord": _tfrecords, "parquet": _parquet_records}

@@ -20,6 +20,7 @@ from uqflax.engine.mesh import Hardware, aligned_empty, host_memory, spread_rows
 from uqflax.engine.task import ORDER_KEY, Batch, Replica, Task
 from uqflax.errors import InputError
 from uqflax.tables.memory import prefetch
+from uqflax.tables.shares import SharedArray
 
 SHUFFLE_ROUNDS = 12
 HOST_SHARE = 0.4  # of its memory, that the inputs may take on their way to the devices
@@ -39,7 +40,7 @@ class DeviceData(NamedTuple):
         convert, scaler = _device_format(x, tasks)
         has_errors = tasks[0].errors is not None
         return cls(
-            convert(x),
+            convert(jax.tree.map(np.asarray, x)),
             scaler,
             _padded([task.rows for task in tasks], np.int32),
             _padded([task.y for task in tasks], np.float32),
@@ -85,22 +86,23 @@ class StreamedData:
     def read(self, tasks: jax.Array, positions: jax.Array) -> Inputs:
         """(replicas,) tasks and (replicas, rows) positions -> their inputs, sharded alike.
 
-        Each host reads only what its own devices need.
+        Each host gets only what its own devices need. All hosts must call it together.
         """
         local_tasks, local_positions = (
             {shard.index[0].start: np.asarray(shard.data) for shard in array.addressable_shards}
             for array in (tasks, positions)
         )
 
-        @functools.cache  # The devices of a data axis ask for the same rows.
-        def read_shard(first: int | None) -> list[np.ndarray]:
-            rows = self.rows[local_tasks[first][:, None], local_positions[first]]
-            leaves = self._converted(rows.ravel())
-            return [leaf.reshape(*rows.shape, *leaf.shape[1:]) for leaf in leaves]
+        rows = {
+            first: self.rows[of_shard[:, None], local_positions[first]]
+            for first, of_shard in local_tasks.items()  # once for the devices of a data axis
+        }
+        x, places = self._at_hand(np.stack(list(rows.values())))
+        shards = {first: self._converted(x, at) for first, at in zip(rows, places, strict=True)}
 
         def assemble(number: int, leaf: np.ndarray) -> jax.Array:
             def shard(index: Any) -> np.ndarray:
-                return read_shard(index[0].start)[number]
+                return shards[index[0].start][number]
 
             shape = *positions.shape, *leaf.shape[1:]
             return jax.make_array_from_callback(shape, positions.sharding, shard)
@@ -110,17 +112,24 @@ class StreamedData:
             structure, [assemble(number, leaf) for number, leaf in enumerate(leaves)]
         )
 
-    def _converted(self, rows: np.ndarray) -> list[np.ndarray]:
+    def _at_hand(self, rows: np.ndarray) -> tuple[Inputs, np.ndarray]:
+        """Arrays on this host that hold these rows, and the places of the rows in them."""
+        if not any(isinstance(array, SharedArray) for array in jax.tree.leaves(self.x)):
+            return self.x, rows
+        distinct, places = np.unique(rows, return_inverse=True)
+        return take_rows(self.x, distinct), places
+
+    def _converted(self, x: Inputs, rows: np.ndarray) -> list[np.ndarray]:
         """These rows of each array. They are read a few at a time, and converted while in cache."""
-        for array in jax.tree.leaves(self.x):
-            prefetch(array, rows)
-        likes = jax.tree.leaves(self.first_row)
-        leaves = [aligned_empty((len(rows), *a.shape[1:]), a.dtype) for a in likes]
-        for part in row_chunks(len(rows), sum(a.size for a in likes), CACHED_VALUES):
-            chunk = self.convert(jax.tree.map(lambda a, at=rows[part]: a[at], self.x))
+        flat, likes = rows.ravel(), jax.tree.leaves(self.first_row)
+        for array in jax.tree.leaves(x):
+            prefetch(array, flat)
+        leaves = [aligned_empty((len(flat), *a.shape[1:]), a.dtype) for a in likes]
+        for part in row_chunks(len(flat), sum(a.size for a in likes), CACHED_VALUES):
+            chunk = self.convert(jax.tree.map(lambda a, at=flat[part]: a[at], x))
             for leaf, values in zip(leaves, jax.tree.leaves(chunk), strict=True):
                 leaf[part] = values
-        return leaves
+        return [leaf.reshape(*rows.shape, *leaf.shape[1:]) for leaf in leaves]
 
 
 def data_for(x: Inputs, tasks: Sequence[Task], hardware: Hardware) -> DeviceData | StreamedData:

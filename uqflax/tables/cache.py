@@ -5,7 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from etils import epath
@@ -17,35 +17,75 @@ DISK_SHARE = 0.5  # of the room that the disk would have without the cache
 BLOCK = 1 << 24  # bytes that are copied at once
 
 
-def local_copy(name: StrPath) -> Path:
-    """A local path itself. For a bucket's file or directory, a copy of what it holds now."""
+def local_copy(name: StrPath, only: Sequence[epath.Path] | None = None) -> Path:
+    """A local path itself. For a bucket's file or directory, a copy of what it holds now.
+
+    The copy of a directory may have `only` some of its files.
+    """
     if is_local(source := epath.Path(name)):
         return Path(source).expanduser()
-    try:
-        if not (entry := entry_for(source)).exists():
+    with in_bucket(source):
+        files = files_in(source) if only is None else only
+        if not (entry := entry_for(files, str(source))).exists():
             with filling(entry) as directory:
-                for file in _files(source):
+                for file in files:
                     copy = directory / file.relative_to(source.parent)
                     if ".." in copy.parts:
-                        raise InputError(f"the name of {file} holds '..'")
+                        raise InputError(f"The name of {file} holds '..'. Rename it.")
                     copy.parent.mkdir(parents=True, exist_ok=True)
                     with file.open("rb") as original, copy.open("wb") as new:
                         shutil.copyfileobj(original, new, BLOCK)
-    except FileNotFoundError:
-        raise InputError(f"There is no {source}. Check the path.") from None
-    except Exception as error:  # Each bucket's client has errors of its own.
-        raise InputError(f"Cannot copy {source} to {_root()}: {error}.") from None
     return entry / source.name
 
 
-def entry_for(source: StrPath, *key: object) -> Path:
+def local_files(source: epath.Path, files: Sequence[epath.Path]) -> list[Path]:
+    """Where `local_copy` has these files, which lie in `source` or are it."""
+    copy = local_copy(source, files)
+    return [copy / file.relative_to(source) for file in files]
+
+
+def as_path(name: StrPath) -> epath.Path:
+    path = epath.Path(name)
+    return path.expanduser() if is_local(path) else path
+
+
+def files_in(source: epath.Path, is_deep: bool = True) -> list[epath.Path]:
+    """This file, or those in this directory by name. A shallow list has its folders too."""
+    with in_bucket(source):
+        if not source.is_dir():
+            return [source]
+        # A bucket may list a folder within itself. `walk` would lose the gs:// of each path.
+        paths = sorted(path for path in source.iterdir() if path != source)
+    return [file for path in paths for file in files_in(path)] if is_deep else paths
+
+
+def size_of(file: epath.Path) -> int:
+    with in_bucket(file):
+        return file.stat().length
+
+
+@contextlib.contextmanager
+def in_bucket(path: epath.Path) -> Iterator[None]:
+    """If the path is in a bucket, put any failure to read it in one line."""
+    try:
+        yield
+    except Exception as error:  # Each bucket's client has errors of its own.
+        if is_local(path) or isinstance(error, InputError):
+            raise
+        if isinstance(error, FileNotFoundError):
+            raise InputError(f"There is no {path}. Check the path.") from None
+        raise InputError(f"Cannot copy {path} to {_root()}: {error}.") from None
+
+
+def entry_for(files: Sequence[StrPath], *key: object) -> Path:
     """The directory for what is made from these files. It is another once they change."""
-    source, files = resolve(source), []
-    for file in _files(source):
-        found = file.stat()
+    states = []
+    for file in map(resolve, files):
+        with in_bucket(file):
+            found = file.stat()
         exact = Path(file).stat().st_mtime_ns if is_local(file) else found.mtime
-        files.append((str(file), found.length, exact))
-    entry = _root() / hashlib.sha256(repr((str(source), files, key)).encode()).hexdigest()
+        states.append((str(file), found.length, exact))
+    entry = _root() / hashlib.sha256(repr((states, key)).encode()).hexdigest()
     with contextlib.suppress(OSError):
         os.utime(entry)  # It is now the last to be evicted.
     return entry
@@ -69,13 +109,6 @@ def filling(entry: Path) -> Iterator[Path]:
 
 def _root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uqflax", "data").expanduser()
-
-
-def _files(source: epath.Path) -> list[epath.Path]:
-    if not source.is_dir():
-        return [source]
-    # A bucket may list a folder within itself. `walk` would lose the gs:// of each path.
-    return [file for path in sorted(source.iterdir()) if path != source for file in _files(path)]
 
 
 def _trim() -> None:

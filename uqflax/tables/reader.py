@@ -6,7 +6,6 @@ import io
 import math
 import os
 import re
-import shutil
 import zipfile
 import zlib
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import IO, Any, Literal
 import charset_normalizer
 import numpy as np
 import pyarrow as pa
+from etils import epath
 from python_calamine import (
     CalamineError,
     CalamineSheet,
@@ -25,12 +25,13 @@ from python_calamine import (
 
 from uqflax.errors import InputError
 from uqflax.options import Options, option
-from uqflax.tables.cache import local_copy
+from uqflax.tables.cache import as_path, in_bucket, local_copy, size_of
 from uqflax.tables.delimited import read_delimited
 from uqflax.tables.memory import is_large, mapped, memory_limit, scratch_file
 from uqflax.tables.names import listing, match, suggest, tidy
 from uqflax.tables.notation import Notation
 from uqflax.tables.parquet import read_parquet
+from uqflax.tables.shares import ALL, Share, SharedArray
 from uqflax.tables.table import Table
 
 OTHER_FORMATS = ".xls .ods .json .jsonl .npy .h5 .hdf5 .fits .zip".split()  # noqa: SIM905
@@ -88,23 +89,25 @@ def read_table(path: str | os.PathLike[str], reading: Reading = GUESS) -> Table:
     The path may be in a bucket, and may be a directory of Parquet files.
     """
     workbook = WORKBOOK.fullmatch(os.fspath(path))
-    file = local_copy(workbook["path"] if workbook else path)
-    suffix = file.suffix.lower()
+    source = as_path(workbook["path"] if workbook else path)
+    suffix = source.suffix.lower()
     try:
-        if suffix in (".parquet", ".pq") or file.is_dir():
-            frame, is_on_disk = read_parquet(file)
+        with in_bucket(source):
+            is_directory = source.is_dir()
+        if suffix in (".parquet", ".pq") or is_directory:
+            frame, is_on_disk = read_parquet(source)
             return Table.from_frame(frame, _notation(reading)).replace(is_on_disk=is_on_disk)
         if suffix in OTHER_FORMATS:
             raise InputError(f"{suffix} files are not read. Save it as CSV, XLSX, Parquet or NPZ.")
         if workbook:
-            return _read_sheet(file, workbook["sheet"], reading)
+            return _read_sheet(local_copy(source), workbook["sheet"], reading)
         if suffix == ".npz":
-            return as_table(_read_npz(file), reading)
-        text, encoding = _decode(_read_bytes(file), reading.encoding)
+            return as_table(_read_npz(source), reading)
+        text, encoding = _decode(_read_bytes(local_copy(source)), reading.encoding)
         table = read_delimited(text, _notation(reading), reading.delimiter, reading.header_row)
         return table.replace(encoding=encoding)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{error}" if str(source) in str(error) else f"{path}: {error}") from None
     except MemoryError:
         raise InputError(f"{path} does not fit in memory. Use fewer rows or columns.") from None
     except (*UNREADABLE, pa.ArrowException) as error:
@@ -115,10 +118,14 @@ def read_table(path: str | os.PathLike[str], reading: Reading = GUESS) -> Table:
 def arrays_in(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | None:
     """The arrays of an NPZ file; None for a broken file or one of another kind."""
     try:
-        arrays = _read_npz(path)
+        arrays = _read_npz(as_path(path))
     except (*UNREADABLE, InputError):
         return None
-    return arrays if all(isinstance(array, np.ndarray) for array in arrays.values()) else None
+    return (
+        arrays
+        if all(isinstance(array, np.ndarray | SharedArray) for array in arrays.values())
+        else None
+    )
 
 
 def _notation(reading: Reading) -> Notation:
@@ -221,14 +228,17 @@ def _cell_text(cell: Any, decimal: str) -> str:
     return cell.value if isinstance(cell, CellError) else " ".join(str(cell).splitlines())
 
 
-def _read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    with local_copy(path).open("rb") as file, np.lib.npyio.NpzFile(file) as npz:
+def _read_npz(path: epath.Path) -> dict[str, np.ndarray]:
+    share = Share.of(size_of(path))
+    source = local_copy(path) if share == ALL else path  # A host reads only its part of a bucket's.
+    with source.open("rb") as file, np.lib.npyio.NpzFile(file) as npz:
         assert npz.zip
         members = npz.zip.infolist()
         try:
-            if not is_large(sum(member.file_size for member in members)):
+            if share == ALL and not is_large(sum(member.file_size for member in members)):
                 return dict(npz)
-            return {m.filename.removesuffix(".npy"): _unpacked(npz.zip.open(m)) for m in members}
+            names = [member.filename for member in members]
+            return {n.removesuffix(".npy"): unpacked(npz.zip.open(n), share) for n in names}
         except InputError:
             raise
         except (ValueError, MemoryError, OverflowError) as error:
@@ -239,16 +249,26 @@ def _read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
             raise InputError("An array claims more than the file holds. Save it again.") from None
 
 
-def _unpacked(member: IO[bytes]) -> np.ndarray:
-    """A .npy file within an archive, as a read-only array on disk."""
+def unpacked(member: IO[bytes], share: Share) -> np.ndarray:
+    """A .npy file within an archive or a bucket, as a read-only array on disk."""
     npy = np.lib.format
     is_short = npy.read_magic(member) == (1, 0)
     read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
     shape, is_fortran, dtype = read_header(member)
-    with member, scratch_file() as file:
-        shutil.copyfileobj(member, file)
-        values = np.frombuffer(mapped(file) if file.tell() else b"", dtype)
-    return values.reshape(shape, order="F" if is_fortran else "C")
+    if shape[:1] < (share.hosts,) or is_fortran:  # Its rows are too few, or not in one piece.
+        share = ALL
+    row_bytes = dtype.itemsize * math.prod(shape[1:])
+    rows = range(math.prod(shape[:1]))[share.rows(math.prod(shape[:1]))]
+
+    def copied() -> np.ndarray:
+        member.seek(rows.start * row_bytes, os.SEEK_CUR)
+        with member, scratch_file() as file:
+            while block := member.read(min(BLOCK // 16, len(rows) * row_bytes - file.tell())):
+                file.write(block)
+            values = np.frombuffer(mapped(file) if file.tell() else b"", dtype)
+        return values.reshape(shape and (len(rows), *shape[1:]), order="F" if is_fortran else "C")
+
+    return share.joined(share.keep(copied))
 
 
 def _require_memory(size: float) -> None:

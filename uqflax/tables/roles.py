@@ -1,6 +1,8 @@
 """Give each column its role: target, feature, known error, or left out."""
 
 import dataclasses
+import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -102,14 +104,18 @@ def choose_features(
         return list(columns.features), dict.fromkeys(unused, UNCHOSEN) | left_out
     exempt = {*left_out, *table.unnamed, *columns.categorical}
     screened = [name for name in others if name not in exempt]
-    left_out |= {name: why for name in screened if (why := why_left_out(table, name))}
+    reasons = table.share.map(functools.partial(why_left_out, table), screened)
+    left_out |= {name: why for name, why in zip(screened, reasons, strict=True) if why}
     # A bare 1, 2, 3, ... is a real input when nothing else is left to learn from.
-    counters = [n for n in screened if n not in left_out and counts_rows(table, n)]
+    counts = table.share.map(
+        lambda name: name not in left_out and counts_rows(table, name), screened
+    )
+    counters = list(itertools.compress(screened, counts))
     if len(left_out) + len(counters) < len(others) or not required:
         left_out |= dict.fromkeys(counters, ROW_NUMBERS)
     if required and len(left_out) == len(others):
-        reasons = "".join(f"; {name!r}: {why}" for name, why in list(left_out.items())[:6])
-        raise InputError(f"No column is left as an input{reasons}. Name the inputs in --features.")
+        listed = "".join(f"; {name!r}: {why}" for name, why in list(left_out.items())[:6])
+        raise InputError(f"No column is left as an input{listed}. Name the inputs in --features.")
     return [name for name in others if name not in left_out], left_out
 
 
@@ -117,8 +123,8 @@ def describe_features(
     table: Table, names: list[str], categorical: tuple[str, ...]
 ) -> tuple[Feature, ...]:
     """Learn the categories of these columns, and which of them have missing values."""
-    categories = {}
-    for name in names:
+
+    def labels_of(name: str) -> tuple[str, ...] | None:
         if name in table.unnamed and table.frame[name].dtype.kind in "biuf":
             is_numeric = True
         elif name not in categorical and holds_dates(table, name):
@@ -127,15 +133,23 @@ def describe_features(
             )
         else:
             is_numeric = holds_numbers(table, name)
-        if name in categorical or not is_numeric:
-            categories[name] = categories_of(table, name, verbatim=name in categorical)
-    gaps = {n: np.isnan(encode_labels(table, n, labels)).sum() for n, labels in categories.items()}
-    if numeric := [name for name in names if name not in categories]:
-        for group in ([name] for name in numeric) if table.is_on_disk else [numeric]:
-            gaps |= zip(group, np.isnan(encode_numbers(table, group)).sum(axis=0), strict=True)
+        is_label = name in categorical or not is_numeric
+        return categories_of(table, name, verbatim=name in categorical) if is_label else None
+
+    def count_gaps(group: list[str]) -> np.ndarray:
+        if (labels := categories[group[0]]) is not None:
+            return np.isnan(encode_labels(table, group[0], labels)).sum(keepdims=True)
+        return np.isnan(encode_numbers(table, group)).sum(axis=0)
+
+    categories = dict(zip(names, table.share.map(labels_of, names), strict=True))
+    numeric = [name for name in names if categories[name] is None]
+    groups = [[name] for name in names if table.is_on_disk or categories[name] is not None]
+    groups += [numeric] if numeric and not table.is_on_disk else []
+    counts = table.share.map(count_gaps, groups)
+    gaps = dict(zip(itertools.chain(*groups), itertools.chain(*counts), strict=True))
     if empty := [name for name in names if gaps[name] == len(table)]:
         raise InputError(f"Column {empty[0]!r} has no values. Leave it out of the features.")
-    return tuple(Feature(name, categories.get(name), bool(gaps[name])) for name in names)
+    return tuple(Feature(name, categories[name], bool(gaps[name])) for name in names)
 
 
 def find_classes(table: Table, columns: Columns) -> tuple | None:

@@ -6,7 +6,7 @@ A cell that could be read in two ways is refused, with its line.
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -23,9 +23,10 @@ from uqflax.tables.containers import (
     require_table_shape,
     row_labels,
 )
-from uqflax.tables.memory import concatenate, is_large, is_mapped
+from uqflax.tables.memory import concatenate, is_large
 from uqflax.tables.names import fold, listing, match, suggest, tidy
 from uqflax.tables.notation import BITS, MISSING_LABELS, NUMBER_LIKE, Labels, Notation, Numbers
+from uqflax.tables.shares import ALL, Share, is_on_disk
 
 MAX_NAME = 1000  # characters in the name of a column
 PART_CELLS = 1 << 21  # of a table on disk, that are in memory at once
@@ -68,9 +69,9 @@ class Table:
             unnamed = ("y",) if unnamed == ("y0",) else unnamed
             frame = frame.set_axis(unnamed, axis=1)
         arrays = data.values() if isinstance(data, dict) else [data]
-        is_on_disk = is_large(sum(8 * array.size for array in arrays if is_mapped(array)))
+        stays = is_large(sum(8 * array.size for array in arrays if is_on_disk(array)))
         table = cls.from_frame(frame, notation)
-        return table.replace(unnamed=unnamed, index=row_labels(data), is_on_disk=is_on_disk)
+        return table.replace(unnamed=unnamed, index=row_labels(data), is_on_disk=stays)
 
     @classmethod
     def from_frame(cls, frame: pd.DataFrame, notation: Notation) -> Self:
@@ -96,21 +97,33 @@ class Table:
     def names(self) -> tuple[str, ...]:
         return tuple(self.frame.columns)
 
-    def parts(self) -> Iterator[Self]:
-        """Its rows in turn, as tables that fit in memory. One that is not on disk is one part."""
-        size = PART_CELLS // self.frame.shape[1] if self.is_on_disk else len(self)
-        for rows in (slice(start, start + size) for start in range(0, len(self), size)):
-            yield self.replace(
-                frame=self.frame.iloc[rows].reset_index(drop=True),
-                lines=self.lines[rows],
-                index=None if self.index is None else self.index[rows],
-            )
+    @property
+    def share(self) -> Share:
+        """This host's part in a pass over the cells."""
+        share = Share.of(8 * self.frame.size)
+        return share if all(share.each(lambda: self.is_on_disk)) else ALL
+
+    @property
+    def part_rows(self) -> int:
+        """How many of its rows fit in memory at once."""
+        return PART_CELLS // self.frame.shape[1] if self.is_on_disk else len(self)
+
+    def take(self, rows: slice) -> Self:
+        return self.replace(
+            frame=self.frame.iloc[rows].reset_index(drop=True),
+            lines=self.lines[rows],
+            index=None if self.index is None else self.index[rows],
+        )
 
     def encoded(self, encode: Callable[[Self], np.ndarray]) -> np.ndarray:
         """`encode(self)`, for a function that treats each row alone. It stays on disk if we do."""
+        share = self.share
         if not self.is_on_disk:
             return encode(self)
-        return concatenate(map(encode, self.parts()), size=np.inf)
+        starts = range(0, len(self), size := self.part_rows)
+        share = share if len(starts) >= share.hosts else ALL
+        parts = (encode(self.take(slice(i, i + size))) for i in starts[share.rows(len(starts))])
+        return share.joined(share.keep(lambda: concatenate(parts, size=np.inf)))
 
     def numbers(self, name: str) -> Numbers:
         """A column read as numbers."""
