@@ -73,6 +73,15 @@ def test_a_mean_over_sets_claims_no_independence_and_skips_no_set():
     assert gap[0].value == "n/a" != gap[1].value
 
 
+def test_scores_that_nothing_calibrated_are_said_to_be_raw():
+    report = comparison()
+    raw = dataclasses.replace(report, table=report.table.assign(raw_nll=report.table.nll))
+    calibrated, raw = (each.files()["comparison.md"] for each in (report, raw))
+    assert "Raw NLL" in calibrated and "all scores are raw" not in calibrated
+    assert "Raw NLL" not in raw and "all scores are raw" in raw
+    assert "Coverage (%)" in report.summary()
+
+
 def test_a_large_study_fits_about_a_screen():
     shifts = [f"shift {i}" for i in range(19)]
     lines = comparison([f"method {i}" for i in range(8)], shifts, "xy").summary().splitlines()

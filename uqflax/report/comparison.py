@@ -22,6 +22,7 @@ from uqflax.report.set_tables import (
     cells_of,
     further_tables,
     main_table,
+    without_idle_raw,
 )
 from uqflax.report.typeset import Cell, Column, Table
 from uqflax.tables.notation import escaped
@@ -98,14 +99,16 @@ class ComparisonReport:
         """Each target ends its page, since LaTeX holds only so many floats at once."""
         (main, *further), *others = self._tables
         failed = [f"{name} failed, and is left out." for name in self._failures]
-        main = main._replace(note=" ".join([self._caption("Bold", "Underlined"), *failed]))
+        main = main._replace(
+            note=" ".join([self._caption("Bold", "Underlined"), main.note, *failed])
+        )
         chapters = [[main, self._ranking, *further], *others]
         texts = ("\n\n".join(map(typeset.as_latex, tables)) for tables in chapters)
         return f"{typeset.TEX_PREAMBLE}\n\n" + "\n\n\\clearpage\n".join(texts) + "\n"
 
     @functools.cached_property
     def _by_target(self) -> dict[str, pd.DataFrame]:
-        return by_target(self.table)
+        return by_target(without_idle_raw(self.table))
 
     @functools.cached_property
     def _tables(self) -> list[list[Table]]:
@@ -163,6 +166,8 @@ class ComparisonReport:
             f"Test scores are on {self.rows:,} distinct held-out rows{splits}.",
             f"± is one standard error over {over}{seeds}.",
         ]
+        if "raw_nll" in self.table and "raw_nll" not in next(iter(self._by_target.values())):
+            sentences.append("No model was recalibrated, so all scores are raw.")
         if (self.table[self.table.kind != "test"].groupby("kind")["set"].nunique() > 1).any():
             sentences.append(MEAN_NOTE)
         if len(self._methods) > 1:
@@ -176,7 +181,7 @@ class ComparisonReport:
         return " ".join(sentences)
 
     def _findings(self, brief: bool = False) -> list[str]:
-        """If `brief`, the only verdicts are those that fail."""
+        """If `brief`, without the verdicts that pass."""
         standing, best = self._methods.standing, self._methods.index[0]
         ranking = [f"{best} has the lowest NLL."] + [
             f"{', '.join(standing.index[standing == each])} {words} {best}."
@@ -187,6 +192,6 @@ class ComparisonReport:
         found += [
             f"Verdict on {name}: {verdict.status}. {verdict.sentence}"
             for name, verdict in self.verdicts.items()
-            if verdict.status == "fail" or not brief
+            if verdict.status != "pass" or not brief
         ]
         return found + [f"{name} failed. {why}" for name, why in self._failures.items()]

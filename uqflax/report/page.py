@@ -21,17 +21,20 @@ from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
 from uqflax.report.score_tables import score_section
-from uqflax.report.set_tables import COVERED_NOTE, MOST_TARGETS, by_target, frame_of, tables_of_sets
+from uqflax.report.set_tables import (
+    MOST_TARGETS,
+    by_target,
+    frame_of,
+    tables_of_sets,
+    without_idle_raw,
+)
 from uqflax.report.typeset import Table, spell_controls
 
 if TYPE_CHECKING:
     import jinja2
 
 FLAG = re.compile(r"(?<![\w-])(--[a-z_]+(?:=\w+)?)")
-SETS_CAPTION = (
-    "± is one standard error. These sets had no part in training, calibration or the verdict. Raw "
-    f"is before calibration. {COVERED_NOTE}"
-)
+SETS_CAPTION = "± is one standard error. No shifted or unfamiliar row had a part in the fit."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -84,7 +87,7 @@ def report_for(evaluation: Evaluation) -> Report:
         return _reports[evaluation]
     targets, convergence, loo = evaluation.targets, evaluation.convergence, evaluation.loo
     loo_facts = {"Leave-one-out": f"{loo['status']}: {loo['summary']}"} if loo else {}
-    sets = by_target(frame_of(evaluation.metrics.get("sets", {})))
+    sets = by_target(without_idle_raw(frame_of(evaluation.metrics.get("sets", {}))))
     tables = [
         table._replace(title=f"{target}: {table.title}") if len(sets) > 1 else table
         for target, rows in list(sets.items())[:MOST_TARGETS]

@@ -33,12 +33,19 @@ COVERED = "coverage", "width", "size", "flagged"
 OOD = "auroc", "aupr", "fpr95", "distance_auroc", "flagged"
 MOST_TARGETS = 20  # with tables of their own
 TIED_WITHIN = 2  # standard errors
-COVERED_NOTE = "Coverage is of 90% conformal intervals or sets. Flagged rows are extrapolating."
+NOTES = {
+    "coverage": "Coverage is of the 90% conformal intervals or sets.",
+    "flagged": "Flagged rows are those marked as extrapolating.",
+    "raw_nll": "Raw scores are before calibration.",
+}
 MEAN_NOTE = "A mean over sets has the mean of their errors, an upper bound, as they may share rows."
 
 
 def main_table(rows: pd.DataFrame) -> Table:
     """The main scores on the test set and under shift, and the AUROC of unfamiliar inputs."""
+    if (rows.kind == "test").all():  # There is room for more.
+        keys = [*MAIN, "brier", "crps", "coverage", "width", "size"]
+        return _table("Main scores", rows, {"": _test(rows)}, keys)
     parts = _test_and_shifted(rows) | _mean_of(rows, "ood", "OOD")
     return _table("Main scores", rows, parts, [*MAIN, "auroc"])
 
@@ -47,10 +54,13 @@ def further_tables(rows: pd.DataFrame) -> Iterator[Table]:
     """Every other score. Shifted sets are averaged, and their main scores broken down."""
     both, test = _test_and_shifted(rows), {"": _test(rows)}
     members = [f"member_{key}" for key in (*MAIN, "brier", "crps")]
-    further = "brier", "raw_brier", "crps", "raw_crps", "aurc", "joint_nll"
+    covered: Sequence[str] = COVERED
+    further: Sequence[str] = "brier", "raw_brier", "crps", "raw_crps", "aurc", "joint_nll"
+    if (rows.kind == "test").all():
+        covered, further = (), ("raw_brier", "raw_crps", "aurc", "joint_nll", "flagged")
     tables = [
         _table("Before calibration", rows, both, [f"raw_{key}" for key in MAIN]),
-        _table("Coverage and flags", rows, both, COVERED)._replace(note=COVERED_NOTE),
+        _table("Coverage and flags", rows, both, covered),
         _table("Further scores on the test set", rows, test, further),
         _table("Single members on the test set", rows, test, [*members, "diversity"]),
         *(
@@ -85,12 +95,19 @@ def tables_of_sets(rows: pd.DataFrame) -> Iterator[Table]:
             own = rows[rows.kind.isin(["test", kind] if kind == "shifted" else [kind])]
             known = (key for key in keys if not np.isnan(_get(own, key)).all())
             columns = [Column("", label_of(k), cells_of(own, k, scale_of(k))) for k in known]
-            yield Table(title, "Set", list(own["set"]), columns)
+            yield Table(title, "Set", list(own["set"]), columns, _note(columns))
 
 
 def by_target(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
     """The rows of each target. A method that failed has none."""
     return {str(target): rows for target, rows in table.groupby("target", sort=False)}
+
+
+def without_idle_raw(table: pd.DataFrame) -> pd.DataFrame:
+    """Less the scores before calibration, if nothing was calibrated and so they are the same."""
+    if np.allclose(_get(table, "raw_nll"), _get(table, "nll"), 1e-9, 0, equal_nan=True):
+        return table.loc[:, ~table.columns.str.startswith("raw_")]
+    return table
 
 
 def scale_of(key: str) -> int:
@@ -143,7 +160,7 @@ def _table(
         for key in keys
         if (cells := _ranked(scores.reindex(methods), key))
     ]
-    return Table(title, "Method", methods, columns)
+    return Table(title, "Method", methods, columns, _note(columns))
 
 
 def _by_shift(rows: pd.DataFrame) -> Iterator[Table]:
@@ -184,6 +201,11 @@ def _ranked(scores: pd.DataFrame, key: str) -> list[Cell]:
         is_tied = scores.is_tied.to_numpy(bool)
     marks = np.select([losses == losses[best], is_tied], ["best", "tied"], "")
     return [cell._replace(mark=str(mark)) for cell, mark in zip(cells, marks, strict=True)]
+
+
+def _note(columns: Sequence[Column]) -> str:
+    labels = {column.label.rstrip(" ↑↓") for column in columns}
+    return " ".join(note for key, note in NOTES.items() if label_of(key) in labels)
 
 
 def _heading(key: str) -> str:
