@@ -28,7 +28,7 @@ def comparison(methods=("a", "b"), shifts=(), ood=(), targets=("y",), scores=CLA
                 is_share = base > 0.5 and base < 1
                 row[key] = base - 0.2 * harm if is_share else base + abs(base) * harm
                 row[f"{key}_se"] = (0.004 if is_share else 0.03 * abs(base)) * rng.uniform(0.8, 1.2)
-                row[f"{key}_difference_se"] = 0.5 * row[f"{key}_se"] * (i > 0)
+                row[f"{key}_difference_margin"] = row[f"{key}_se"] * (i > 0)
             if kind == "test":
                 row |= {"gap": 0.005 * i, "gap_se": 0.003 * (i > 0), "verdict": "pass"}
                 row["standing"] = [BEST, TIED, WORSE][min(i, 2)]

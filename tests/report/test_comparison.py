@@ -43,7 +43,7 @@ def test_every_form_has_the_same_numbers_and_marks():
         "test",
         accuracy=[0.9, 0.91234, 0.8],
         accuracy_se=0.0056,
-        accuracy_difference_se=[0, 0.007, 0.002],
+        accuracy_difference_margin=[0, 0.014, 0.004],
     )
     files = report.files()
     assert tuple(files) == report.FILES
@@ -58,9 +58,11 @@ def test_every_form_has_the_same_numbers_and_marks():
     assert "b cannot be told from a. c did worse than a." in files["comparison.md"]
 
 
-def test_the_nll_that_ranks_is_tied_as_its_test_says():
-    report = changed(comparison("abc"), "test", nll=[1, 1.3, 1.31], nll_difference_se=[0, 0.1, 1])
-    assert [cell.mark for cell in column(report, "", "NLL")] == ["best", "tied", ""]
+def test_a_tie_with_the_best_of_a_column_allows_for_both_margins():
+    ece, margins = [0.35, 0.1, 0.35, 0.45], [0, 0.2, 0.1, 0.1]
+    report = changed(comparison("abcd"), "test", ece=ece, ece_difference_margin=margins)
+    assert [cell.mark for cell in column(report, "", "ECE")] == ["", "best", "tied", ""]
+    assert "c and d did worse" in report.summary()
 
 
 def test_a_mean_over_sets_claims_no_independence_and_skips_no_set():

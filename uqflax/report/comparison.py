@@ -17,7 +17,6 @@ from uqflax.report.page import Report, render
 from uqflax.report.set_tables import (
     MEAN_NOTE,
     MOST_TARGETS,
-    TIED_WITHIN,
     by_target,
     cells_of,
     further_tables,
@@ -63,7 +62,7 @@ class ComparisonReport:
         for main, *_ in self._tables:
             if sum(each.count("\n") for each in tables) < SCREEN_LINES:
                 tables.append(typeset.as_text(main, SCREEN_WIDTH))
-        notes = [self._caption("*", "~", len(tables), brief=True), *self._findings(brief=True)]
+        notes = [self._caption("*", "~", len(tables)), *self._findings(brief=True)]
         wrap = textwrap.TextWrapper(SCREEN_WIDTH, break_on_hyphens=False).fill
         words = "\n".join(wrap(typeset.spell_controls(note)) for note in notes)
         return "\n" + "\n\n".join([*tables, typeset.as_text(self._ranking, SCREEN_WIDTH), words])
@@ -113,13 +112,13 @@ class ComparisonReport:
     @functools.cached_property
     def _tables(self) -> list[list[Table]]:
         """For each target, the main table and then the rest."""
-        if len(self._by_target) == 1:  # Its NLL is the joint one, which has been tested.
-            (rows,) = self._by_target.values()
-            rows = rows.assign(is_tied=rows.standing == TIED)
-            return [[main_table(rows), *further_tables(rows)]]
+        has_several = len(self._by_target) > 1
         return [
-            [t._replace(title=f"{target}: {t.title}") for t in (main_table(r), *further_tables(r))]
-            for target, r in list(self._by_target.items())[:MOST_TARGETS]
+            [
+                table._replace(title=f"{target}: {table.title}") if has_several else table
+                for table in (main_table(rows), *further_tables(rows))
+            ]
+            for target, rows in list(self._by_target.items())[:MOST_TARGETS]
         ]
 
     @functools.cached_property
@@ -147,15 +146,15 @@ class ComparisonReport:
             f"{joint}NLL above the best": gaps,
             "Verdict": list(map(Cell, methods.verdict)),
             "Training, s a fit": cells_of(methods, "train_seconds"),
-            "Prediction, ms a split": cells_of(methods, "predict_seconds", 1000),
+            f"Prediction, ms a {'split' if self.splits > 1 else 'test set'}": cells_of(
+                methods, "predict_seconds", 1000
+            ),
         }
         named = [Column("", label, cells) for label, cells in columns.items()]
         note = f"Times are on {self.devices}." if self.devices else ""
         return Table("Ranking and cost", "Method", list(methods.index), named, note)
 
-    def _caption(
-        self, best: str, tied: str, targets: int = MOST_TARGETS, brief: bool = False
-    ) -> str:
+    def _caption(self, best: str, tied: str, targets: int = MOST_TARGETS) -> str:
         """`best` and `tied` say how those are marked, and `targets` how many are shown."""
         over = "those rows" if self._points == self.rows else f"their {self._points:,} groups"
         seeds = f" and {self.seeds} seeds"
@@ -171,11 +170,9 @@ class ComparisonReport:
         if (self.table[self.table.kind != "test"].groupby("kind")["set"].nunique() > 1).any():
             sentences.append(MEAN_NOTE)
         if len(self._methods) > 1:
-            rule = (
-                " (by a paired test for the NLL that ranks them, and otherwise within "
-                f"{TIED_WITHIN} standard errors of the paired difference, or of a bound on that)"
+            sentences.append(
+                f"{best}: the best. {tied}: tied, by a paired t test at 5% for all pairs."
             )
-            sentences.append(f"{best}: the best. {tied}: tied with it{'' if brief else rule}.")
         if (count := len(self._by_target)) > targets:
             sentences.append(f"Of {count:,} targets, {count - targets:,} more are in the CSV file.")
         return " ".join(sentences)
@@ -183,15 +180,21 @@ class ComparisonReport:
     def _findings(self, brief: bool = False) -> list[str]:
         """If `brief`, without the verdicts that pass."""
         standing, best = self._methods.standing, self._methods.index[0]
+        seeds = f"With {self.seeds} seeds" if self.seeds > 1 else "With one seed"
+        sentences = {TIED: seeds + ", {} cannot be told from {}.", WORSE: "{} did worse than {}."}
         ranking = [f"{best} has the lowest NLL."] + [
-            f"{', '.join(standing.index[standing == each])} {words} {best}."
-            for each, words in {TIED: "cannot be told from", WORSE: "did worse than"}.items()
+            sentence.format(_listed(list(standing.index[standing == each])), best)
+            for each, sentence in sentences.items()
             if (standing == each).any()
         ]
         found = [" ".join(ranking)] if len(standing) > 1 else []
-        found += [
-            f"Verdict on {name}: {verdict.status}. {verdict.sentence}"
-            for name, verdict in self.verdicts.items()
-            if verdict.status != "pass" or not brief
-        ]
+        alike: dict[str, list[str]] = {}
+        for name, verdict in self.verdicts.items():
+            if verdict.status != "pass" or not brief:
+                alike.setdefault(f"{verdict.status}. {verdict.sentence}", []).append(name)
+        found += [f"Verdict on {_listed(names)}: {text}" for text, names in alike.items()]
         return found + [f"{name} failed. {why}" for name, why in self._failures.items()]
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -27,12 +27,11 @@ LABELS = SCORE_LABELS | {
     "fpr95": "FPR95",
 }
 HIGHER_IS_BETTER = "accuracy", "auroc", "aupr", "distance_auroc"
-UNRANKED = "coverage", "diversity", "flagged"
+UNRANKED = "coverage", "width", "size", "diversity", "flagged"
 MAIN = "accuracy", "rmse", "nll", "ece", "calibration_error"
 COVERED = "coverage", "width", "size", "flagged"
 OOD = "auroc", "aupr", "fpr95", "distance_auroc", "flagged"
 MOST_TARGETS = 20  # with tables of their own
-TIED_WITHIN = 2  # standard errors
 NOTES = {
     "coverage": "Coverage is of the 90% conformal intervals or sets.",
     "flagged": "Flagged rows are those marked as extrapolating.",
@@ -194,11 +193,9 @@ def _ranked(scores: pd.DataFrame, key: str) -> list[Cell]:
     if score in UNRANKED or (~np.isnan(losses)).sum() < 2:
         return cells
     best = np.nanargmin(losses)
-    # Differences are paired with one method. For two others, the sum of the errors is a bound.
-    own, paired = _get(scores, f"{key}_se"), _get(scores, f"{key}_difference_se")
-    is_tied = losses <= losses[best] + TIED_WITHIN * np.fmin(own + own[best], paired + paired[best])
-    if key == "nll" and "is_tied" in scores:
-        is_tied = scores.is_tied.to_numpy(bool)
+    # Differences are paired with one method, whose margin is 0. For two others, the sum is a bound.
+    margins = _get(scores, f"{key}_difference_margin")
+    is_tied = ~np.isnan(losses) & ~(losses > losses[best] + margins + margins[best])
     marks = np.select([losses == losses[best], is_tied], ["best", "tied"], "")
     return [cell._replace(mark=str(mark)) for cell, mark in zip(cells, marks, strict=True)]
 
