@@ -101,8 +101,7 @@ def ood_scores(
     for stranger rows. `auroc` counts a tie as half, and `aupr` is the average precision. `fpr95`
     is the share of familiar rows that reach the highest threshold that 95% of unfamiliar rows do.
     """
-    first, second = map(estimates, ood_terms(familiar, unfamiliar), (units, unfamiliar_units))
-    return first | {n: float(np.hypot(first[n], second[n])) for n in first if n.endswith("_se")}
+    return two_sided(ood_terms(familiar, unfamiliar), units, unfamiliar_units)
 
 
 def uncertainty(p: Any) -> np.ndarray:
@@ -333,6 +332,13 @@ def estimates(terms: Terms, units: Any = None) -> Scores:
     units = _numbered(units, len(next(iter(terms.values()))))
     pairs = (_estimate(name, values, units=units) for name, values in terms.items())
     return {key: value for pair in pairs for key, value in pair.items()}
+
+
+def two_sided(sides: tuple[Terms, Terms], *units: Any) -> Scores:
+    """`estimates` from `ood_terms`, given the `units` of each side."""
+    familiar = sides[0] | {"fpr95": sides[0]["fpr95"] > 0}  # a share, which is never certain
+    first, second = map(estimates, (familiar, sides[1]), units)
+    return first | {n: float(np.hypot(first[n], second[n])) for n in first if n.endswith("_se")}
 
 
 def by_unit(terms: np.ndarray, units: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --task            One of regression, classification. By default, as the target looks.
   --missing         Further values that mean missing, such as -200.
   --test_data       Rows to score on, in place of a test split.
+  --shifted         Further sets to score, as in noisy=n.npz; or rotate, noise or blur for images.
+  --ood             Sets of unfamiliar inputs to tell from the test rows, as in mnist=m.npz.
   --workdir         The directory for checkpoints, the model and its report; or gs://...
   --overwrite       Replace another run that the directory holds.
   --config          A Python file whose get_config() sets any of the flags.
@@ -30,6 +32,7 @@ import os
 from uqflax.cli.flags import Common, Flag, Unparsed, Values, build, flags_of, parse_value, values_of
 from uqflax.cli.printing import print_fit, say
 from uqflax.data.dataset import Dataset
+from uqflax.data.schema import Schema
 from uqflax.data.sources import Source, Wanted
 from uqflax.data.splits import Splits
 from uqflax.engine.hosts import Hosts, devices_in_words
@@ -42,7 +45,9 @@ from uqflax.files import PAGE
 from uqflax.model.config import CHOICES, Config, Scaling
 from uqflax.model.fit import fit_dataset
 from uqflax.model.migration import began_in_format_1
+from uqflax.model.named_sets import NamedSet, Sets, read_sets
 from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
+from uqflax.model.scoring import Scoring
 from uqflax.model.store import Saving
 from uqflax.tables.names import few, listing, match
 from uqflax.tables.reader import Reading
@@ -66,6 +71,7 @@ MODEL_FLAGS = {
 }
 FLAGS = {
     "Files": [*flags_of(Source, Saving), *flags_of(Common, only="test_data strict config")],
+    "Named sets": flags_of(Sets, Scoring),
     **DATA_FLAGS,
     **MODEL_FLAGS,
     "Devices and hosts": flags_of(Hardware, Hosts),
@@ -80,9 +86,10 @@ def main(values: Values) -> str:
     runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners(), progress=True)
     data = read_data(values)
     test, config = read_test_data(values, data), config_for(values, data)
+    sets, scoring = read_named_sets(values, data.schema, config), build(Scoring, values)
     print_data(source.data, data)
     with saving.open() as store:
-        model = fit_dataset(config, data, test, store, runtime)
+        model = fit_dataset(config, data, test, store, runtime, None, sets, scoring.score_every)
 
     evaluation = model.evaluation
     print_fit(evaluation)
@@ -114,6 +121,12 @@ def read_test_data(values: Values, data: Dataset) -> Dataset | None:
         return None
     x, y = build(Source, values | {"data": name}).open(data.schema.reading, data.schema)
     return Dataset.read_like(data.schema, x, y)
+
+
+def read_named_sets(values: Values, schema: Schema, *configs: Config) -> list[NamedSet]:
+    """Those of --shifted and --ood."""
+    sets = build(Sets, values)
+    return read_sets(schema, sets.shifted, sets.ood, build(Source, values), configs)
 
 
 def config_for(values: Values, data: Dataset) -> Config:

@@ -18,6 +18,8 @@ from uqflax.report.score_tables import (
     plus_minus,
     scored_rows,
 )
+from uqflax.report.set_tables import by_target, frame_of, tables_of_sets
+from uqflax.report.typeset import as_text
 
 WIDTH = 100  # characters
 TARGETS_A_TABLE = 3
@@ -39,6 +41,10 @@ def print_results(evaluation: Evaluation) -> None:
     if evaluation.scores["rows"]:
         _print_scores(evaluation.scores, evaluation.verdict)
         say("")
+    for target, rows in by_target(frame_of(evaluation.sets)).items():
+        for table in tables_of_sets(rows):
+            lead = f"{target}: " if len(evaluation.targets) > 1 else ""
+            say(as_text(table._replace(title=lead + table.title), WIDTH) + "\n")
     if evaluation.has_posterior and evaluation.convergence:
         _print_convergence(evaluation.convergence)
     if evaluation.loo:

@@ -26,6 +26,7 @@ class Evaluation:
     verdict: Verdict
     scores: Scores  # from `score_evidence`, or {"rows": 0}
     evidence: Evidence | None = None  # the rows behind both, which are not saved
+    sets: Scores = dataclasses.field(default_factory=dict)  # by name, as in metrics.json
 
     has_posterior: bool = False  # whether the draws are of a posterior, and not ensemble members
     convergence: Scores | None = None  # status, summary and any figures, as in metrics.json
@@ -42,8 +43,8 @@ class Evaluation:
     @functools.cached_property
     def metrics(self) -> Scores:
         """What metrics.json holds."""
-        draws = {"convergence": self.convergence, "loo": self.loo}
-        assessed = {name: figures for name, figures in draws.items() if figures is not None}
+        parts = {"convergence": self.convergence, "loo": self.loo, "sets": self.sets or None}
+        assessed = {name: figures for name, figures in parts.items() if figures is not None}
         return non_finite_to_none(self.scores | {"verdict": self.verdict.to_json()} | assessed)
 
     @classmethod
@@ -51,8 +52,10 @@ class Evaluation:
         """From a saved metrics.json, and the fields that it does not hold, such as `targets`."""
         scores = dict(metrics)
         verdict = Verdict.from_json(scores.pop("verdict"))
-        convergence, loo = scores.pop("convergence", None), scores.pop("loo", None)
-        return cls(verdict=verdict, scores=scores, convergence=convergence, loo=loo, **other_fields)
+        parts = {
+            name: scores.pop(name) for name in ("convergence", "loo", "sets") if name in scores
+        }
+        return cls(verdict=verdict, scores=scores, **parts, **other_fields)
 
 
 def score_evidence(

@@ -57,8 +57,19 @@ class Listener:
         to its networks, as sngp or a prior function does, their outputs are not the members'.
         """
 
+    def scores(self, block: Block, scores: dict[str, float]) -> None:
+        """With `score_every`: those of one fit's members at `block.step`, as in "test/nll"."""
+
     def finish(self, model: Any) -> None:
         """With the `Model`, once it is saved; or with None if the fit failed or was stopped."""
+
+
+class Scorer(Listener):
+    """Scores each task every `networks_every` steps. As a watcher, it is called on all hosts."""
+
+    def score(self, task: "Task", weights: Any) -> dict[str, float]:
+        """From the (members, ...) `Weights` on the host. The listeners get what it returns."""
+        raise NotImplementedError
 
 
 def watching(listeners: Sequence[Listener], before: int, done: int) -> list[Listener]:
@@ -66,9 +77,19 @@ def watching(listeners: Sequence[Listener], before: int, done: int) -> list[List
     return [
         each
         for each in listeners
-        if getattr(type(each), "networks", Listener.networks) is not Listener.networks
-        and before // each.networks_every < done // each.networks_every
+        if isinstance(each, Scorer) or _overrides(each, "networks")
+        if before // each.networks_every < done // each.networks_every
     ]
+
+
+def _overrides(listener: Listener, method: str) -> bool:
+    return getattr(type(listener), method, None) not in (None, getattr(Listener, method))
+
+
+def show_scores(listeners: Sequence[Listener], block: Block, scores: dict[str, float]) -> None:
+    for listener in listeners:
+        if scores and _overrides(listener, "scores"):
+            listener.scores(block, scores | {"members": len(block.names)})
 
 
 def show_networks(
@@ -83,7 +104,7 @@ def show_networks(
 
 
 class LocalLog(Listener):
-    """`log.jsonl`: one JSON object a block, with null for what is not finite."""
+    """`log.jsonl`: one JSON object a block or a fit's scores, with null for what is not finite."""
 
     def __init__(self, path: epath.Path, appends: bool = True):
         """A bucket cannot append: asked to, it silently drops what the file held."""
@@ -95,7 +116,13 @@ class LocalLog(Listener):
             name: [v if math.isfinite(v) else None for v in array[:LOGGED_REPLICAS].tolist()]
             for name, array in block.values.items()
         }
-        line = block._asdict() | {"names": block.names[:LOGGED_REPLICAS], "values": values}
+        self._add(block, values=values)
+
+    def scores(self, block: Block, scores: dict[str, float]) -> None:
+        self._add(block, scores={n: v if math.isfinite(v) else None for n, v in scores.items()})
+
+    def _add(self, block: Block, **fields: Any) -> None:
+        line = block._asdict() | {"names": block.names[:LOGGED_REPLICAS], **fields}
         self._lines.append(json.dumps(line) + "\n")
         if self.appends or time.monotonic() - self._last_write > REWRITE_EVERY:
             with contextlib.suppress(*storage_errors()):  # Training goes on, and the lines wait.

@@ -16,7 +16,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from uqflax.engine.callbacks import Block, Listener, Progress, show_networks, watching
+from uqflax.data.devices import float64_device
+from uqflax.data.inputs import take_rows
+from uqflax.engine.callbacks import (
+    Block,
+    Listener,
+    Progress,
+    Scorer,
+    show_networks,
+    show_scores,
+    watching,
+)
 from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.feed import DeviceData, StreamedData, batch_positions
 from uqflax.engine.mesh import (
@@ -35,7 +45,6 @@ from uqflax.engine.partition import MODEL_AXIS, device_bytes, model_axis_of, sha
 from uqflax.engine.placement import Placement, concatenate
 from uqflax.engine.task import Recipe, Replica, Task, replicate
 from uqflax.errors import InputError
-from uqflax.likelihoods.likelihood import float64_device
 from uqflax.options import Options
 
 
@@ -89,6 +98,10 @@ class Program(Options):
     def weights(self, state: Any) -> Any:
         """The `Weights` in a state, for callbacks to see. By default there are none."""
 
+    def kept_weights(self, state: Any) -> Any:
+        """Those that a replica which has stopped is scored by."""
+        return self.weights(state)
+
     def positions(self, replica: Replica, steps: jax.Array) -> jax.Array:
         """(rows,) the positions that a block reads, for streaming: those of `scan_batches`."""
         return batch_positions(replica, steps).ravel()
@@ -140,7 +153,7 @@ def run(
         part = slice(first, first := first + layout.replicas)
         name = f"run-{runtime.runs}-replicas-{part.start}-{part.stop}{suffix}"
         chosen = jax.tree.map(lambda array, part=part: array[part], replicas)
-        stage = _Stage(program, layout, shared, tasks[0], chosen, blocks, runtime, placement)
+        stage = _Stage(program, layout, shared, tasks, chosen, blocks, runtime, placement)
         checkpoints = runtime.checkpoints
         with checkpoints.catching_signals() if checkpoints else contextlib.nullcontext():
             finished.append(stage.finish(name))
@@ -179,7 +192,7 @@ def _plan(
     @functools.cache
     def measure(mesh: Mesh) -> int:
         shared, layout = _Shared.on(mesh, data, task.recipe), Layout(mesh, 1, 1, 1)
-        return _Stage(program, layout, shared, task, one, blocks, runtime, on_host).peak_bytes()
+        return _Stage(program, layout, shared, [task], one, blocks, runtime, on_host).peak_bytes()
 
     def layouts_beside(kept: float) -> list[Layout]:
         def sharded(model_axis: int) -> tuple[float, float]:
@@ -226,12 +239,13 @@ class _Stage:
         program: Program,
         layout: Layout,
         shared: _Shared,
-        task: Task,
+        tasks: Sequence[Task],
         replicas: Replica,
         blocks: Sequence[int],
         runtime: Runtime,
         placement: Placement,
     ):
+        task, self.tasks, self.task_of = tasks[0], tasks, replicas.task
         self.program, self.layout, self.task, self.runtime = program, layout, task, runtime
         self.data, self.frozen, self.stream = shared
         is_recorded = placement.mesh and program.cost(self.data, task.recipe).is_recorded
@@ -354,8 +368,21 @@ class _Stage:
 
     def _show(self, watchers: Sequence[Listener]) -> None:
         weights = self.layout.gather([self.program.weights(state) for state in self.states])
+        active, scorers = self.history[-1][0], [w for w in watchers if isinstance(w, Scorer)]
         if self.block and weights:
-            show_networks(watchers, self.block, self.task, weights, self.history[-1][0])
+            others = [each for each in watchers if not isinstance(each, Scorer)]
+            show_networks(others, self.block, self.task, weights, active)
+        if not (scorers and weights):
+            return
+        if not active.all():  # Those that have stopped may have been advanced with their chunk.
+            kept = self.layout.gather([self.program.kept_weights(state) for state in self.states])
+            weights = jax.tree.map(lambda a, b: np.where(active, a.T, b.T).T, weights, kept)
+        for number, scorer in itertools.product(np.unique(self.task_of[active]), scorers):
+            own = self.task_of == number
+            scores = scorer.score(self.tasks[number], take_rows(weights, own))
+            if self.block:
+                block = self.block._replace(names=self.labels[own].tolist(), values={})
+                show_scores(self.runtime.listeners, block, scores)
 
     def _gather(self, waves: list, placement: Placement) -> Any:
         """(replicas, ...) arrays in their place, from those of each wave."""

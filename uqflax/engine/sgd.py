@@ -137,6 +137,9 @@ class SGD(Program):
     def weights(self, state: TrainState) -> Weights:
         return state.candidate
 
+    def kept_weights(self, state: TrainState) -> Weights:
+        return state.best_weights
+
     def cost(self, data: DeviceData, recipe: Recipe) -> Cost:
         cost, training = super().cost(data, recipe), recipe.training
         if training.ema is not None:

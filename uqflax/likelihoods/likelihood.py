@@ -1,14 +1,14 @@
 """What a likelihood must provide, and all that follows from it."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from uqflax.data.devices import float64_on_cpu
 from uqflax.data.scaling import Scaler
 from uqflax.data.targets import observed
 from uqflax.errors import InputError
@@ -426,19 +426,3 @@ def _mean_at(likelihood: Likelihood, output: jax.Array, targets: int) -> jax.Arr
 
 def _expanded(outputs: jax.Array) -> jax.Array:
     return LINEAR_OUTPUTS * jnp.sinh(outputs)
-
-
-@contextlib.contextmanager
-def float64_on_cpu() -> Iterator[None]:
-    """TPUs have no float64, and these results are wanted on the host anyway."""
-    with jax.enable_x64(True), jax.default_device(float64_device()):
-        yield
-
-
-def float64_device() -> jax.Device:
-    """The CPU, or a GPU if JAX_PLATFORMS leaves that out."""
-    with contextlib.suppress(RuntimeError):
-        return jax.local_devices(backend="cpu")[0]
-    if jax.default_backend() == "tpu":
-        raise InputError("Scores need float64, which a TPU lacks. Add cpu to JAX_PLATFORMS.")
-    return jax.local_devices()[0]

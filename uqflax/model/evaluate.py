@@ -66,13 +66,17 @@ def evaluate(
     coverage: float = COVERAGE,
     overlap: Overlap | None = None,
     evidence: Evidence | None = None,
+    all_terms: bool = False,
 ) -> Evaluation:
     """On `split.test`; if that is empty, on each of `split.folds` as predicted without it.
 
     `posterior` holds the checks of the draws, and a broken chain fails the verdict. The `evidence`
-    of `split.test` may be given, so that they are not predicted again.
+    of `split.test` may be given, so that they are not predicted again. `all_terms` asks for the
+    evidence of `score_rows`.
     """
-    if evidence is None and len(split.test):
+    if all_terms and len(split.test):
+        evidence, _ = score_rows(predictor, calibration, data, split, coverage)
+    elif evidence is None and len(split.test):
         evidence = evidence_for(predictor, calibration, data, split, coverage)
     elif evidence is None and split.folds:
         evidence = _out_of_fold_evidence(predictor, calibration, data, split)
@@ -122,7 +126,7 @@ def split_of_new_rows(splits: Splits, data: Dataset) -> Split:
     """All rows test. What a fit was told of groups applies only if these rows have that column."""
     column = match(splits.groups, data.table.names) if isinstance(splits.groups, str) else None
     dependence = Splits(groups=column, independent=splits.independent).dependence(data)
-    return Split(NO_ROWS, NO_ROWS, data.usable, dependence=dependence)
+    return Split(NO_ROWS, NO_ROWS, data.usable, splits, dependence)
 
 
 def check_new_rows(predictor: Predictor, data: Dataset, folds: Sequence[Fold] = ()) -> Overlap:

@@ -18,15 +18,17 @@ from uqflax.engine.training import Training
 from uqflax.errors import FitError, InputError, warn
 from uqflax.files import StrPath
 from uqflax.model import migration
-from uqflax.model.calibrate import calibrate
+from uqflax.model.calibrate import Calibration, calibrate
 from uqflax.model.config import Config, Scaling
-from uqflax.model.evaluate import evaluate, evaluate_new_rows
+from uqflax.model.evaluate import check_new_rows, evaluate, split_of_new_rows
 from uqflax.model.model import Model
+from uqflax.model.named_sets import NamedSet, read_sets
 from uqflax.model.posterior_checks import check_posterior
 from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, first_outputs, provenance_of, starts_as_before
+from uqflax.model.scoring import Scoring, SetScorer, require_test_rows, score_sets
 from uqflax.model.serialise import from_run
-from uqflax.model.store import Identity, Saving, Store
+from uqflax.model.store import Identity, Saving, Store, new_run_id
 from uqflax.model.train import Start, check_targets, logged_targets, train, train_batch
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
@@ -49,6 +51,9 @@ def fit(
     errors: Any = None,
     mask: Any = None,
     test: Any = None,
+    shifted: Any = None,
+    ood: Any = None,
+    score_every: int = Scoring.score_every,
     start: Start | None = None,
     columns: Columns | None = None,
     reading: Reading | None = None,
@@ -77,6 +82,11 @@ def fit(
         mask: With a target for each token or pixel, (rows, *positions) True for those that count.
             Default: `x["mask"]` or `x["attention_mask"]`.
         test: A table, `(x, y)` or `(x, y, errors)` to score on, in place of a test split.
+        shifted: Further sets to score, as a dict by name. Each is as `test` is, or is named as for
+            `--data`, or is the test images under a shift: "rotate", "noise" or "blur", at five
+            severities or at one, as in "blur:2". They change nothing else in the fit.
+        ood: Likewise sets of unfamiliar inputs, to be told from the test rows by uncertainty.
+        score_every: Steps between scores of those sets during training, for `log` and log.jsonl.
         start: Weights to start from: an NNX module, a part of one (a submodule, an `nnx.State`,
             or a dict of submodules or arrays by path), or a list of them that members take in
             turn. Members draw the rest.
@@ -99,12 +109,16 @@ def fit(
     data = read(config, x, y, task=task, errors=errors, mask=mask, columns=columns, reading=reading)
     if test is not None:
         test = Dataset.read_like(data.schema, *(test if isinstance(test, tuple) else (test,)))
+    named, every = (
+        read_sets(data.schema, shifted, ood, configs=[config]),
+        Scoring(score_every=score_every).score_every,
+    )
     runtime = Runtime(hardware or Hardware(), [log] if log else [], progress=progress)
     saving = Saving(
         workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
     )
     with saving.open() as store:
-        model = fit_dataset(config, data, test, store, runtime, start)
+        model = fit_dataset(config, data, test, store, runtime, start, named, every)
     warn(model.notes)
     return model
 
@@ -123,8 +137,10 @@ def fit_dataset(
     store: Store,
     runtime: Runtime,
     start: Start | None = None,
+    sets: Sequence[NamedSet] = (),
+    score_every: int = 0,
 ) -> Model:
-    """`fit`, from the second step on. If the store already holds this run, it is loaded."""
+    """`fit`, from the second step on. A run that the store holds is loaded, and given new sets."""
     saved = store.finished_provenance(), store.stopped_provenance()
     config, data, test = migration.as_begun(config, data, test, start, *saved, store.overwrite)
 
@@ -132,29 +148,47 @@ def fit_dataset(
     config = config.resolve(data, [split])
     if test is not None:
         check_test_targets(config, test)
+    held_out = (data, split) if test is None else (test, split_of_new_rows(config.splits, test))
+    require_test_rows(held_out[1], sets, score_every)
     provenance = migration.as_saved(provenance_of(config, data, test, start), saved)
+
+    def judged(
+        predictor: Predictor, calibration: Calibration, scored: dict, save: Callable
+    ) -> Model:
+        """`scored` are the sets that it has already."""
+        parts, posterior = (predictor, calibration), check_posterior(predictor, data)
+        overlap = None if test is None else check_new_rows(predictor, test, calibration.folds)
+        evaluation = evaluate(*parts, *held_out, posterior, overlap=overlap, all_terms=bool(sets))
+        evaluation = dataclasses.replace(evaluation, sets=scored)
+        try:
+            evaluation = score_sets(*parts, evaluation, *held_out, _unscored(sets, scored))
+        finally:  # A set that fails must not cost the model.
+            model = Model(*parts, evaluation, provenance)
+            save(model.to_run)  # with report.html
+        return model
+
     if store.holds(provenance):
         kept, given = store.read(runtime.hardware), config.own_code()
         source = str(store.workdir)
-        return Model(*from_run(kept, source, given, config.training, hardware=runtime.hardware))
+        model = Model(*from_run(kept, source, given, config.training, hardware=runtime.hardware))
+        if _unscored(sets, scored := model.evaluation.sets):
+            listeners = runtime.listeners if is_first_host() else []
+            with _listening(listeners, new_run_id(), provenance, store.workdir) as succeed:
+                # The loaded split has only its rows.
+                predictor = model.predictor.replace(split=split)
+                succeed(model := judged(predictor, model.calibration, scored, _updating(store)))
+        return model
 
+    scorer = SetScorer(score_every, held_out[0], lambda _: held_out[1], sets, runtime.hardware)
+    watchers = [*runtime.listeners, scorer] if score_every else runtime.listeners
     with store.training(identity_of(provenance, config, data.schema, runtime.hardware)) as run:
         listeners = [*run.listeners, *runtime.listeners] if is_first_host() else []
         runtime = dataclasses.replace(
-            runtime, listeners=listeners, watchers=runtime.listeners, checkpoints=run.checkpoints
+            runtime, listeners=listeners, watchers=watchers, checkpoints=run.checkpoints
         )
         with _listening(listeners, run.run_id, provenance, store.workdir) as succeed:
             predictor = train(config, data, split, runtime, start)
-            calibration = calibrate(predictor, data, split)
-            posterior = check_posterior(predictor, data)
-            if test is None:
-                evaluation = evaluate(predictor, calibration, data, split, posterior)
-            else:
-                evaluation = evaluate_new_rows(predictor, calibration, test, posterior)
-
-            model = Model(predictor, calibration, evaluation, provenance)
-            run.save(model.to_run)  # with report.html
-            succeed(model)
+            succeed(model := judged(predictor, calibrate(predictor, data, split), {}, run.save))
     return model
 
 
@@ -198,6 +232,17 @@ def check_test_targets(config: Config, test: Dataset) -> None:
         check_targets(config.likelihood, logged, test)
     except InputError as error:
         raise InputError(f"In the test set: {error}") from None
+
+
+def _unscored(sets: Sequence[NamedSet], scored: dict[str, Any]) -> list[NamedSet]:
+    return [each for each in sets if scored.get(each.name, {}).get("digest") != each.digest]
+
+
+def _updating(store: Store) -> Callable:
+    """Saves over the store's finished run, unless that would cost a stopped fit its checkpoints."""
+    assert store.workdir
+    same = Store(store.workdir, store.stopped_provenance() is None, store.checkpoint_every)
+    return lambda make_run: same.save(make_run())
 
 
 @contextlib.contextmanager

@@ -23,13 +23,15 @@ from uqflax.files import StrPath
 from uqflax.model import serialise
 from uqflax.model.calibrate import ByRow, Calibration, calibrate
 from uqflax.model.config import Config
-from uqflax.model.evaluate import check_new_rows, evaluate, evaluate_new_rows
+from uqflax.model.evaluate import check_new_rows, evaluate, split_of_new_rows
 from uqflax.model.external import Blank, Members
 from uqflax.model.function import as_function
+from uqflax.model.named_sets import NamedSet, read_sets
 from uqflax.model.posterior_checks import PosteriorChecks
 from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, provenance_of
 from uqflax.model.run_files import Run, read_run
+from uqflax.model.scoring import score_sets
 from uqflax.model.store import Store
 from uqflax.report import report_html
 
@@ -182,19 +184,38 @@ class Model:
         return self.predictor.is_extrapolating(self.inputs(x))
 
     def evaluate(
-        self, x: Any, y: Any = None, *, errors: Any = None, mask: Any = None, coverage: float = 0.9
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        errors: Any = None,
+        mask: Any = None,
+        coverage: float = 0.9,
+        shifted: Any = None,
+        ood: Any = None,
     ) -> dict[str, Any]:
-        """Scores and a verdict on new rows. Without `y`, the targets are columns of `x`."""
-        return self.tested(x, y, errors=errors, mask=mask, coverage=coverage).metrics
+        """Scores and a verdict on new rows. Without `y`, the targets are columns of `x`.
+
+        `shifted` and `ood` are as for `fit`, with these as the test rows. They are under "sets".
+        """
+        how = {"errors": errors, "mask": mask, "shifted": shifted, "ood": ood}
+        return self.tested(x, y, coverage=coverage, **how).metrics
 
     def tested(
-        self, x: Any, y: Any = None, *, errors: Any = None, mask: Any = None, coverage: float = 0.9
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        errors: Any = None,
+        mask: Any = None,
+        coverage: float = 0.9,
+        shifted: Any = None,
+        ood: Any = None,
     ) -> Self:
         """This model with the metrics, verdict, evidence and report of new rows."""
         data = Dataset.read_like(self.schema, x, y, errors, mask)
-        posterior = self._posterior_checks
-        evaluation = evaluate_new_rows(self.predictor, self.calibration, data, posterior, coverage)
-        return dataclasses.replace(self, evaluation=evaluation)
+        sets = read_sets(self.schema, shifted, ood, configs=[self.config])
+        return self.tested_on(data, sets, coverage)
 
     def recalibrate(
         self,
@@ -280,6 +301,17 @@ class Model:
         """`predict` for some rows of a data set, with their known errors."""
         return self.calibration.apply(self.predictor.predict_rows(data, rows))
 
+    def tested_on(self, data: Dataset, sets: Sequence[NamedSet], coverage: float) -> Self:
+        """`tested`, for rows and sets that have been read."""
+        overlap = check_new_rows(self.predictor, data, self.calibration.folds)
+        parts, rows = (
+            (self.predictor, self.calibration),
+            (data, split_of_new_rows(self.config.splits, data)),
+        )
+        posterior = self._posterior_checks
+        evaluation = evaluate(*parts, *rows, posterior, coverage, overlap, all_terms=bool(sets))
+        return dataclasses.replace(self, evaluation=score_sets(*parts, evaluation, *rows, sets))
+
     def _read_inputs(self, x: Any, errors: Any) -> tuple[Inputs, np.ndarray | None]:
         inputs, errors = self.schema.read_inputs(x, errors)
         warn(self.predictor.scale_notes(inputs), stacklevel=3)
@@ -341,20 +373,38 @@ class _WithoutRows(Model):
         data = members.read(x, y, **how)
         return _judged(members, data, members.split(data))
 
-    def tested(self, x: Any, y: Any = None, *, coverage: float = 0.9, **how: Any) -> Any:
+    def tested(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        coverage: float = 0.9,
+        shifted: Any = None,
+        ood: Any = None,
+        **how: Any,
+    ) -> Any:
         data, splits = self.members.read(x, y, **how), self.members.config.splits
         dependence = splits.dependence(data)
         rows = dependence.shuffled(data.usable, np.random.default_rng(self.members.config.seed))
-        return _judged(
-            self.members, data, Split(NO_ROWS, NO_ROWS, rows, splits, dependence), coverage
-        )
+        split = Split(NO_ROWS, NO_ROWS, rows, splits, dependence)
+        sets = read_sets(data.schema, shifted, ood, configs=[self.members.config])
+        return _judged(self.members, data, split, coverage, sets)
 
 
-def _judged(members: Members, data: Dataset, split: Split, coverage: float = 0.9) -> Model:
+def _judged(
+    members: Members,
+    data: Dataset,
+    split: Split,
+    coverage: float = 0.9,
+    sets: Sequence[NamedSet] = (),
+) -> Model:
     """The last two steps of a fit."""
     predictor = members.predictor_for(data, split)
     calibration = calibrate(predictor, data, split)
-    evaluation = evaluate(predictor, calibration, data, split, coverage=coverage)
+    evaluation = evaluate(
+        predictor, calibration, data, split, coverage=coverage, all_terms=bool(sets)
+    )
+    evaluation = score_sets(predictor, calibration, evaluation, data, split, sets)
     warn(evaluation.notes, stacklevel=3)
     provenance = provenance_of(predictor.config, data, None, members.networks)
     return Model(predictor, calibration, evaluation, provenance)

@@ -17,9 +17,10 @@ from uqflax.data.sources import Source
 from uqflax.data.splits import NO_ROWS, Split
 from uqflax.data.targets import EVERY, Targets
 from uqflax.data.tfds import ADDRESS, _tfds
-from uqflax.errors import InputError, warn
+from uqflax.errors import FitError, InputError, warn
 from uqflax.model.config import Config
 from uqflax.model.evaluate import split_of_new_rows
+from uqflax.model.predictor import Predictor
 from uqflax.model.shifts import SHIFTS, Shifted
 from uqflax.model.train import check_targets, logged_targets
 from uqflax.options import Options, option
@@ -72,6 +73,15 @@ class NamedSet:
             return own, Split(NO_ROWS, NO_ROWS, own.usable)
         return own, split_of_new_rows(split.options, own)
 
+    def doubts(self, predictor: Predictor, data: Dataset) -> list[str]:
+        """What may flatter the scores of this set, as `open` gave it."""
+        # A corruption may rightly change the contrast.
+        notes = [] if self.severity else predictor.scale_notes(data.x)
+        trained = predictor.row_hashes[predictor.split.train]
+        if not self.is_built_in and (seen := np.isin(data.row_hashes, trained).sum()):
+            notes.append(f"{seen:,} of the {len(data):,} rows also trained the model.")
+        return [f"In the set {self.name!r}: {note}" for note in notes]
+
 
 def read_sets(
     schema: Schema,
@@ -93,7 +103,7 @@ def read_sets(
             for name, value in _members(label, whole):
                 if name in (TEST, *sets):
                     raise InputError(f"Two sets are called {name!r}. Rename one, as in NAME=FILE.")
-                with _blaming(kind, name):
+                with blaming(kind, name):
                     sets[name] = _checked(name, kind, value, schema, source or Source(), configs)
     return list(sets.values())
 
@@ -197,8 +207,9 @@ def _unlabelled(schema: Schema, x: Any) -> Dataset:
 
 
 @contextlib.contextmanager
-def _blaming(kind: str, name: str) -> Iterator[None]:
+def blaming(kind: str, name: str) -> Iterator[None]:
+    """Name the set in any error."""
     try:
         yield
-    except InputError as error:
-        raise InputError(f"In the {kind} set {name!r}: {error}") from None
+    except (InputError, FitError) as error:
+        raise type(error)(f"In the {kind} set {name!r}: {error}") from None

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from uqflax.data.devices import float64_device, float64_on_cpu
 from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
-from uqflax.likelihoods.likelihood import float64_device, float64_on_cpu
 from uqflax.predictive.part import Part
 from uqflax.tables.containers import as_array, as_floats, require_same_rows
 from uqflax.tables.memory import concatenate
