@@ -182,7 +182,7 @@ def test_the_network_sees_each_row_once(model, monkeypatch, held):
 
 @slow
 def test_scores_during_training_are_those_of_the_members_even_if_some_have_stopped():
-    log, training = Hears(), small.SETTINGS["training"].replace(steps=2000, patience=1)
+    log, training = Hears(), small.SETTINGS["training"].replace(steps=2000, patience=3)
     model = small.fit(X, Y, training=training, score_every=20, log=log)
     history, test = model.history, model.rows.test
     last = history.groupby("member").step.max()

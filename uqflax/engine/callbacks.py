@@ -53,8 +53,8 @@ class Listener:
     def networks(self, block: Block, networks: "list[nnx.Module]") -> None:
         """After `block`, with a copy of the network of each of `block.names` at `block.step`.
 
-        The devices wait for this call, which is made only if it is overridden. Where a method adds
-        to its networks, as sngp or a prior function does, their outputs are not the members'.
+        The devices wait for this call, which is made only if it is overridden. Their outputs are
+        the members', also for sngp or a prior function.
         """
 
     def scores(self, block: Block, scores: dict[str, float]) -> None:
@@ -95,12 +95,10 @@ def show_scores(listeners: Sequence[Listener], block: Block, scores: dict[str, f
 def show_networks(
     listeners: Sequence[Listener], block: Block, task: "Task", weights: Any, active: np.ndarray
 ) -> None:
-    """Of (replicas, ...) `Weights` on the host, less any that the method keeps for itself."""
-    architecture = task.recipe.architecture
-    paths = architecture.shapes
-    own = weights._make({p: a[active] for p, a in part.items() if p in paths} for part in weights)
+    """Of (replicas, ...) `Weights` on the host."""
+    recipe, own = task.recipe, jax.tree.map(lambda array: array[active], weights)
     for listener in listeners:
-        listener.networks(block, architecture.modules(own, jax.random.key(task.seed)))
+        listener.networks(block, recipe.method.modules(recipe, own, jax.random.key(task.seed)))
 
 
 class LocalLog(Listener):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from typing import Self
 
 import jax
@@ -20,6 +21,7 @@ SHIFTS = {
     "blur": (1 / 64, 2 / 64, 3 / 64, 4 / 64, 6 / 64),  # the sd, as a share of the shorter side
 }
 VALUES_AT_ONCE = 1 << 22
+RANGE_ROWS = 2048  # The range of values is that of so many, evenly spaced.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,13 +34,14 @@ class Shifted(Dataset):
 
     @classmethod
     def of(cls, data: Dataset, shift: str, severity: int) -> Self:
-        limits = [data.x.min(axis=0).min(axis=(0, 1)), data.x.max(axis=0).max(axis=(0, 1))]
+        sample = data.x[:: -(-len(data) // RANGE_ROWS)]
+        limits = [sample.min(axis=0).min(axis=(0, 1)), sample.max(axis=0).max(axis=(0, 1))]
         fields = {field.name: getattr(data, field.name) for field in dataclasses.fields(Dataset)}
         amount = SHIFTS[shift][severity - 1]
         return cls(**fields, shift=shift, amount=amount, limits=np.array(limits, np.float32))
 
     def inputs_of(self, rows: np.ndarray) -> np.ndarray:
-        values, dtype = self.x[0].size, self.x.dtype
+        values, dtype = math.prod(self.schema.shape), self.x.dtype
 
         def shifted(chosen: np.ndarray) -> np.ndarray:
             def of_chunk(part: slice, size: int) -> jax.Array:
@@ -58,6 +61,7 @@ def _shifted(
     shift: str, images: jax.Array, rows: jax.Array, amount: jax.Array, limits: jax.Array
 ) -> jax.Array:
     black, white = limits
+    bounds = jnp.minimum(black, images), jnp.maximum(white, images)
     if shift == "rotate":
         images = black + _rotated(images - black, jnp.radians(amount))
     elif shift == "blur":
@@ -66,7 +70,7 @@ def _shifted(
         keys = jax.vmap(functools.partial(jax.random.fold_in, jax.random.key(0)))(rows)
         noise = jax.vmap(lambda key: jax.random.normal(key, images.shape[1:], jnp.float32))(keys)
         images += amount * (white - black) * noise
-    return images.clip(black, white)
+    return images.clip(*bounds)
 
 
 def _rotated(images: jax.Array, angle: jax.Array) -> jax.Array:
