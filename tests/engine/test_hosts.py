@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from uqflax.engine.hosts import barrier, devices_in_words, join_hosts
+from uqflax.engine.hosts import barrier, devices_in_words, join_hosts, survivable_errors
 from uqflax.errors import InputError
 
 
@@ -32,6 +32,13 @@ def test_joining_after_the_first_array_is_refused_with_the_cause(monkeypatch):
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
     with pytest.raises(InputError, match="already made an array"):
         join_hosts("127.0.0.1:1", 2, 1)
+
+
+def test_a_study_survives_a_devices_error_only_on_one_host(monkeypatch):
+    error = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+    assert isinstance(error, survivable_errors())
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    assert not isinstance(error, survivable_errors())
 
 
 def test_devices_are_named_by_kind_and_host(monkeypatch):

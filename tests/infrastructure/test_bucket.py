@@ -58,6 +58,29 @@ def test_every_source_of_data_is_read(bucket):
     assert done.returncode == 0, done.stdout
 
 
+def test_two_hosts_each_read_their_share_of_a_file(bucket):
+    x = np.random.default_rng(0).integers(256, size=(41, 4, 4, 1), dtype=np.uint8)
+    np.savez(bucket.root / "a.npz", x=x, y=np.arange(41) % 3)
+    copy(bucket, ("put", "a.npz", f"{BUCKET}/a.npz"))
+    script = f"""
+import sys, numpy as np, uqflax as uq
+from uqflax.data.sources import load_images
+from uqflax.tables import memory, shares
+shares.LEAST_BYTES = memory.NEVER_LARGE = memory.LARGE_SHARE = 0
+uq.join_hosts("127.0.0.1:8476", 2, int(sys.argv[1]))
+with shares.together():
+    x, _ = load_images("{BUCKET}/a.npz")
+np.savez("read-" + sys.argv[1], own=x.local, whole=x[:])
+"""
+    first = bucket.start(sys.executable, "-c", script, "0")
+    bucket.output(sys.executable, "-c", script, "1")
+    assert first.wait(900) == 0
+    for host, own in enumerate([x[:20], x[20:]]):
+        read = np.load(bucket.root / f"read-{host}.npz")
+        np.testing.assert_array_equal(read["own"], own)
+        np.testing.assert_array_equal(read["whole"], x)
+
+
 def test_a_host_sees_what_another_wrote_after_it_had_listed_the_folder(bucket):
     script = f"""
 import fsspec
