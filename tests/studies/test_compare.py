@@ -96,8 +96,8 @@ def test_an_equal_method_is_seldom_called_worse_even_if_seeds_matter(luck):
     repeats = Repeats(np.repeat(np.arange(100), 3), np.tile(np.arange(3), 100))
     rows, seeds = rng.normal(size=(500, 100)), luck * rng.normal(size=(500, 3))
     gaps = rows[:, repeats.point] + seeds[:, repeats.seed]
-    assert np.mean([repeats.is_above_zero(gap, 0.025) for gap in gaps]) < 0.06
-    assert np.mean([repeats.is_above_zero(gap + 1.5, 0.025) for gap in gaps]) > 0.9
+    assert np.mean([gap.mean() > repeats.margin(gap, 2) for gap in gaps]) < 0.06
+    assert np.mean([gap.mean() + 1.5 > repeats.margin(gap, 2) for gap in gaps]) > 0.9
 
 
 def test_a_group_counts_as_one_point():

@@ -186,6 +186,17 @@ def test_a_killed_overwrite_keeps_its_own_work(first, workdir, batches, monkeypa
 
 
 @pytest.mark.slow
+def test_scores_during_training_are_logged_by_fit_and_change_nothing(first, tmp_path):
+    pd.testing.assert_frame_equal(scores_of(study(tmp_path, score_every=100)), scores_of(first[0]))
+    log = pd.read_json(tmp_path / "log.jsonl", lines=True).dropna(subset="scores")
+    assert [(names[0], step) for names, step in zip(log.names, log.step, strict=True)] == [
+        (f"{method}/seed-0/0", step) for step in (100, 200) for method in METHODS
+    ]
+    fast, slow = log.scores.iloc[-2:]
+    assert fast["test/nll"] < min(fast["noisy/nll"], slow["test/nll"]) and fast["far/auroc"] > 0.5
+
+
+@pytest.mark.slow
 def test_edited_code_is_refused(tmp_path):
     def network_with(activation):
         def network(inputs, outputs, rngs):

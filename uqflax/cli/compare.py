@@ -35,8 +35,9 @@ from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError
 from uqflax.model.config import Config, Scaling
-from uqflax.model.named_sets import Sets, read_sets
+from uqflax.model.named_sets import Sets
 from uqflax.model.overrides import short_name
+from uqflax.model.scoring import Scoring
 from uqflax.model.store import Saving
 from uqflax.studies.compare import Design, compare_design, open_store
 from uqflax.studies.kfold import Folding
@@ -45,7 +46,7 @@ from uqflax.tracking import Tracking
 
 FLAGS = {
     "Study": [
-        *flags_of(Study, Folding, Source, Sets, Saving),
+        *flags_of(Study, Folding, Source, Sets, Scoring, Saving),
         *flags_of(Common, only="test_data config"),
     ],
     **fit.DATA_FLAGS,
@@ -61,7 +62,7 @@ def main(values: Values) -> None:
     if "method" in values:
         raise InputError("compare takes --methods, not --method.")
     source, saving = build(Source, values, ["data"]), build(Saving, values)
-    study, folding, sets = build(Study, values), build(Folding, values), build(Sets, values)
+    study, folding = build(Study, values), build(Folding, values)
     variants = study.variants()
     values = {name: value for name, value in values.items() if name not in vars(folding)}
     runtime = Runtime(build(Hardware, values), build(Tracking, values).listeners(), progress=True)
@@ -73,11 +74,12 @@ def main(values: Values) -> None:
         design = Design(
             data=data,
             test=fit.read_test_data(values, data),
-            sets=read_sets(data.schema, sets.shifted, sets.ood, source, list(configs.values())),
+            sets=fit.read_named_sets(values, data.schema, *configs.values()),
             base=Config(splits=build(Splits, values), seed=values.get("seed", Config.seed)),
             configs=configs,
             seeds=study.seeds,
             folding=folding,
+            score_every=build(Scoring, values).score_every,
         )
         fit.print_data(source.data, data)
         result = compare_design(design, store, runtime, announce=say)

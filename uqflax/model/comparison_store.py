@@ -8,18 +8,19 @@ import contextlib
 import io
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from etils import epath
 
-from uqflax.engine.hosts import barrier, write_once
+from uqflax.engine.callbacks import Block, Listener, LocalLog
+from uqflax.engine.hosts import any_host, barrier, is_first_host, write_once
 from uqflax.engine.mesh import Hardware
 from uqflax.errors import FitError, InputError
-from uqflax.files import CHECKPOINT, LOCK, POINTER, resolve, save_file
+from uqflax.files import CHECKPOINT, LOCK, POINTER, is_local, resolve, save_file
 from uqflax.model.provenance import Provenance
-from uqflax.model.run_files import Run, RunDirectory, digest_of, read_run
+from uqflax.model.run_files import LOG, Run, RunDirectory, digest_of, read_run
 from uqflax.model.store import ADVICE, BATCHES, NoStore, Store, changes_between
 from uqflax.report import ComparisonReport
 
@@ -48,7 +49,7 @@ class ComparisonStore(Store):
             raise InputError(
                 f"{self.workdir} holds a fit, whose report this would replace. Choose another."
             )
-        directory.check_unused((MODELS, SCORES, RECORD))
+        directory.check_unused((MODELS, SCORES, RECORD, LOG))
         is_study = RECORD in directory.pointer().entries
         for file in (directory.path / name for name in ComparisonReport.FILES):
             if file.is_dir():
@@ -114,11 +115,15 @@ class ComparisonStore(Store):
         def clear() -> None:
             for name in self._stale:
                 _remove_run(self._directory.path / name)
-            self._directory.remove(*[SCORES] * is_afresh)
-            self._directory.record(MODELS, SCORES)
+            self._directory.remove(*[SCORES, LOG] * is_afresh)
+            self._directory.record(MODELS, SCORES, LOG)
 
         write_once(clear)
         self._save(None, is_replacing=self.overwrite)
+
+    def logs(self, folders: Sequence[str]) -> list[Listener]:
+        """The local log of a batch, given the folder of each task's fit."""
+        return [_BatchLog(self._directory.path / LOG, folders)] if is_first_host() else []
 
     def checksum(self, folder: str) -> str | None:
         """Of the model that is saved there, if one is and it is to be reused."""
@@ -137,9 +142,8 @@ class ComparisonStore(Store):
         self._saved[folder] = self._checksum_in(folder)
 
     def has_scores(self, key: str) -> bool:
-        is_there = self._scores_file(key).exists()
-        barrier()
-        return is_there
+        """Only the first host looks, since NFS would remember for the others that it was absent."""
+        return any_host(is_first_host() and self._scores_file(key).exists())
 
     def read_scores(self, key: str) -> Any:
         file = self._scores_file(key)
@@ -202,6 +206,9 @@ class NoComparisonStore(NoStore, ComparisonStore):
         self._saved, self._scores = {}, dict[str, Any]()
         yield
 
+    def logs(self, folders: Sequence[str]) -> list[Listener]:
+        return []
+
     def has_scores(self, key: str) -> bool:
         return key in self._scores
 
@@ -213,6 +220,19 @@ class NoComparisonStore(NoStore, ComparisonStore):
 
     def save_table(self, report: ComparisonReport) -> None:
         pass
+
+
+class _BatchLog(LocalLog):
+    """Names each replica by its fit, as in "ensemble/seed-0/3"."""
+
+    def __init__(self, path: epath.Path, folders: Sequence[str]):
+        super().__init__(path, appends=is_local(path))
+        self.folders = [folder.removeprefix(f"{MODELS}/") for folder in folders]
+
+    def _add(self, block: Block, **fields: Any) -> None:
+        parts = (name.removeprefix("task ").rpartition("/") for name in block.names)
+        names = [f"{self.folders[int(task or 0)]}/{member}" for task, _, member in parts]
+        super()._add(block._replace(names=names), **fields)
 
 
 def _remove_run(path: epath.Path) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ from uqflax.model.named_sets import NamedSet, read_sets
 from uqflax.model.overrides import override
 from uqflax.model.provenance import provenance_of
 from uqflax.model.run_files import digest_of
+from uqflax.model.scoring import Scoring
 from uqflax.model.store import Saving
 from uqflax.model.train import Start
 from uqflax.report import ComparisonReport
@@ -88,6 +89,7 @@ def compare(
     test: Any = None,
     shifted: Any = None,
     ood: Any = None,
+    score_every: int = Scoring.score_every,
     seeds: int = Study.seeds,
     groups: Any = None,
     time_ordered: bool = False,
@@ -120,7 +122,7 @@ def compare(
         workdir: Where to keep every model, its scores and the table. The same call then resumes,
             and one with more methods, seeds or sets does only the new work.
         log: A listener, which hears of each method and seed as a fit.
-        test, shifted, ood, mask, start, overwrite, checkpoint_every, hardware: As for `fit`.
+        test, shifted, ood, score_every, mask, start, overwrite, checkpoint_every: As for `fit`.
     """
     if "method" in options or (base := Config(**options)).splits.test_fraction is not None:
         raise InputError("A comparison takes methods and folds, not method or test_fraction.")
@@ -145,6 +147,7 @@ def compare(
         seeds=seeds,
         folding=Folding(folds=folds, test_rows=test_rows),
         start=start,
+        score_every=Scoring(score_every=score_every).score_every,
     )
     saving = Saving(
         workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
@@ -172,6 +175,7 @@ class Design:
     seeds: int
     folding: Folding
     start: Start | None = None
+    score_every: int = 0
 
     @functools.cached_property
     def splits(self) -> list[Split]:
@@ -248,14 +252,25 @@ def compare_design(
         except InputError as error:
             failures[method] = error
     planned = {f.folder: f.provenance for seeds in by_method.values() for s in seeds for f in s}
-    data, test = design.data, design.data if design.test is None else design.test
 
     with (
         store.comparison(planned, design.scored_on),
         StudyLog(runtime.listeners, store.workdir, "compare") as log,
     ):
-        fits = Fits(by_method, data, test, design.start, store, runtime, log, announce, failures)
-        results = {method: _run(method, fits, design.sets) for method in by_method}
+        fits = Fits(
+            by_method=by_method,
+            data=design.data,
+            test=design.data if design.test is None else design.test,
+            sets=design.sets,
+            start=design.start,
+            score_every=design.score_every,
+            store=store,
+            runtime=runtime,
+            log=log,
+            announce=announce,
+            failures=failures,
+        )
+        results = {method: _run(method, fits) for method in by_method}
         tested = {method: each[0] for method, each in results.items() if each}
         if not tested:
             method = next(name for name in design.configs if name in failures)
@@ -270,9 +285,7 @@ def compare_design(
     return result
 
 
-def _run(
-    method: str, fits: Fits, sets: Sequence[NamedSet]
-) -> tuple[list[Tested], pd.DataFrame] | None:
+def _run(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame] | None:
     """Train, score and log one method. It gives each seed's results, or None if it has failed."""
     seeds, names = fits.by_method[method], fits.data.schema.targets
     fits.train(method)
@@ -281,8 +294,10 @@ def _run(
             fits.log.end(first.logged_as, None)
         return None
 
+    if fits.sets:
+        fits.announce(f"Scoring {method} on {len(fits.sets) + 1:,} sets")
     tested, rows = list(map(fits.tested, seeds)), []
-    for named in (None, *sets):
+    for named in (None, *fits.sets):
         terms = fits.terms_on(named, method) if named else [each.terms for each in tested]
         for (first, *_), own in zip(seeds, terms, strict=True):
             labels = {"method": method, "seed": first.config.seed, **_set_columns(named)}
@@ -310,9 +325,10 @@ def _compared(
     elpds = {method: Elpd(size * repeats.pointwise(each)) for method, each in log_probs.items()}
 
     scored = {method: _scored(fits, method, seeds) for method, seeds in tested.items()}
-    overall = standings(log_probs, repeats)
+    overall, devices = standings(log_probs, repeats), dict[str, None]()
     for method, seeds in tested.items():
         seconds = pd.DataFrame([facts for each in seeds for facts in each.facts])
+        devices |= dict.fromkeys(seconds.devices)
         overall[method] |= {
             "verdict": scored[method].verdict.status,
             "train_seconds": seconds.train_seconds.mean(),
@@ -321,7 +337,8 @@ def _compared(
         }
     failures = {name: str(fits.failures[name]) for name in design.configs if name in fits.failures}
     place = {method: i for i, method in enumerate(tested)}
-    rows = sorted(_table_rows(design, fits, tested, overall), key=lambda row: place[row["method"]])
+    rows, of_sets = _table_rows(design, fits, tested, overall)
+    rows.sort(key=lambda row: place[row["method"]])
     table = pd.DataFrame([*rows, *({"method": m, "failure": why} for m, why in failures.items())])
 
     scored_rows = np.unique(first.evidence.terms["row"])
@@ -336,7 +353,9 @@ def _compared(
         descriptions={
             m: ", ".join(fits.by_method[m][0][0].config.in_words().values()) for m in scored
         },
-        notes=[f"{method}: {note}" for method, each in scored.items() for note in each.notes],
+        notes=[f"{method}: {note}" for method, each in scored.items() for note in each.notes]
+        + of_sets,
+        devices=" and ".join(devices),
         risk_curves={method: _risk_curve(seeds) for method, seeds in tested.items()},
     )
     return Compared(
@@ -346,8 +365,9 @@ def _compared(
 
 def _table_rows(
     design: Design, fits: Fits, tested: dict[str, list[Tested]], overall: dict[str, dict[str, Any]]
-) -> Iterator[dict[str, Any]]:
-    """Set by set, so that only one set's terms are in memory."""
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """The rows, and the notes on the sets. Only one set's terms are in memory at a time."""
+    rows, notes = [], list[str]()
     for named in (None, *design.sets):
         terms: dict[str, list[SetTerms]] = {
             method: fits.terms_on(named, method) if named else [each.terms for each in seeds]
@@ -356,7 +376,9 @@ def _table_rows(
         for t, target in enumerate(design.data.schema.targets):
             for method, row in paired_scores(terms, t):
                 labels = {"method": method, **_set_columns(named), "target": target}
-                yield labels | row | ({} if named else overall[method])
+                rows.append(labels | row | ({} if named else overall[method]))
+        notes += next(iter(terms.values()))[0].notes
+    return rows, notes
 
 
 def _set_columns(named: NamedSet | None) -> dict[str, Any]:

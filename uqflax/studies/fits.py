@@ -5,7 +5,7 @@ import dataclasses
 import importlib.metadata
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +16,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.splits import Split
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.terms import detection_terms, terms_of
+from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.hosts import survivable_errors
 from uqflax.engine.loop import Runtime
 from uqflax.errors import FitError
@@ -25,11 +26,12 @@ from uqflax.model.config import Config
 from uqflax.model.evaluate import evaluate, evaluate_new_rows, score_rows
 from uqflax.model.fit import identity_of
 from uqflax.model.model import Model
-from uqflax.model.named_sets import NamedSet
+from uqflax.model.named_sets import NamedSet, blaming
 from uqflax.model.posterior_checks import check_posterior
 from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance
 from uqflax.model.run_files import digest_of
+from uqflax.model.scoring import SetScorer
 from uqflax.model.serialise import from_run
 from uqflax.model.train import Start, train_batch
 from uqflax.report import report_html
@@ -76,7 +78,9 @@ class Fits:
     by_method: dict[str, list[list[Fit]]]  # by seed and then by split
     data: Dataset
     test: Dataset  # which is `data` if there is no test set
+    sets: Sequence[NamedSet]
     start: Start | None
+    score_every: int
     store: ComparisonStore
     runtime: Runtime
     log: StudyLog
@@ -127,12 +131,14 @@ class Fits:
         """Those of each of its seeds on a shifted or unfamiliar set."""
         seeds = {self._scores_key(fits, named): fits for fits in self.by_method[method]}
         if missing := {key: fits for key, fits in seeds.items() if not self.store.has_scores(key)}:
-            held_out = [fit.held_out for fit in self.by_method[method][0]]
-            distinct = held_out if named.is_built_in else held_out[:1]
-            opened = [named.open(self.test, split) for split in distinct]
-            opened *= len(held_out) // len(distinct)
-            for key, fits in missing.items():
-                self.store.save_scores(key, self._score_set(named, fits, opened))
+            with blaming(named.kind, named.name):
+                distinct = self._held_out if named.is_built_in else self._held_out[:1]
+                opened = [named.open(self.test, split) for split in distinct]
+                opened *= len(self._held_out) // len(distinct)
+                for key, fits in missing.items():
+                    notes = named.doubts(self.model(fits[0]).predictor, opened[0][0])
+                    terms = self._score_set(named, fits, opened)._replace(notes=notes)
+                    self.store.save_scores(key, terms)
         return [SetTerms(*self.store.read_scores(key)) for key in seeds]
 
     # Training
@@ -155,22 +161,38 @@ class Fits:
         identity = identity_of(
             first.provenance, first.config, self.data.schema, self.runtime.hardware
         )
-        runs = [fit.logged_as for fit in batch for _ in fit.split.training_sets]
-        runtime, stack = self.log.watching(self.runtime, runs), contextlib.ExitStack()
-        keys = [fit.key for fit in batch]
+        keys, stack = [fit.key for fit in batch], contextlib.ExitStack()
         checkpoints = stack.enter_context(self.store.batch(keys, identity, self.store.begin))
         try:
             with stack:
-                runtime = dataclasses.replace(runtime, checkpoints=checkpoints)
-                started = time.perf_counter()
-                plans = [(fit.config, fit.split) for fit in batch]
-                predictors = train_batch(self.data, plans, runtime, self.start)
+                started, plans = time.perf_counter(), [(fit.config, fit.split) for fit in batch]
+                with self._runtime_for(batch, checkpoints) as runtime:
+                    predictors = train_batch(self.data, plans, runtime, self.start)
                 seconds = (time.perf_counter() - started) / len(batch)
                 for method in methods:
                     own = [(f, p) for f, p in zip(batch, predictors) if f.method == method]  # noqa: B905
                     self._finish(method, own, seconds)
         except survivable_errors() as error:
             self.failures |= dict.fromkeys(methods, error)
+
+    @contextlib.contextmanager
+    def _runtime_for(self, batch: list[Fit], checkpoints: Checkpoints | None) -> Iterator[Runtime]:
+        by_task = [fit for fit in batch for _ in fit.split.training_sets]
+        runtime = self.log.watching(self.runtime, [fit.logged_as for fit in by_task])
+        logs, held_out = self.store.logs([fit.folder for fit in by_task]), self._held_out
+        scorer = SetScorer(
+            self.score_every, self.test, lambda t: held_out[t.stream], self.sets, runtime.hardware
+        )
+        try:
+            yield dataclasses.replace(
+                runtime,
+                listeners=[*logs, *runtime.listeners],
+                watchers=[scorer] if self.score_every else [],
+                checkpoints=checkpoints,
+            )
+        finally:
+            for log in logs:
+                log.finish(None)
 
     def _finish(
         self, method: str, trained: list[tuple[Fit, Predictor | FitError]], seconds: float
@@ -258,6 +280,7 @@ class Fits:
             "notes": notes,
             "verdict": json.dumps(evaluation.verdict.to_json()),
             "convergence": evaluation.convergence,
+            "devices": model.predictor.devices,
             "train_seconds": evaluation.scores["train_seconds"],
             "predict_seconds": self._predict_seconds(model, fit.held_out.test),
         }
@@ -266,7 +289,7 @@ class Fits:
         """For these rows, once compiled."""
         activations = model.predictor.recipe.architecture.profile.activations
         timed = rows[: max(TIMED_ACTIVATIONS // activations, LEAST_TIMED_ROWS)]
-        for _ in range(1 if len(timed) == len(rows) else 2):  # Fewer rows may compile again.
+        for _ in range(2):  # The first compiles.
             started = time.perf_counter()
             p = model.predict_rows(self.test, timed)
             _ = p.probs if self.data.schema.classes else (p.mean, p.std)
@@ -276,6 +299,10 @@ class Fits:
         models = [(fit.key, self.store.checksum(fit.folder)) for fit in fits]
         of_set = named and (named.kind, named.digest)
         return _digest(models, of_set, importlib.metadata.version("uqflax"))
+
+    @property
+    def _held_out(self) -> list[Split]:
+        return [fit.held_out for fit in next(iter(self.by_method.values()))[0]]
 
     def _of(self, method: str) -> list[Fit]:
         return [fit for fits in self.by_method[method] for fit in fits]

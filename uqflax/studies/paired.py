@@ -12,6 +12,7 @@ from uqflax import scores
 from uqflax.report.comparison import BEST, TIED, WORSE
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
+Variance = tuple[float, int]  # with its degrees of freedom
 
 
 class SetTerms(NamedTuple):
@@ -21,6 +22,7 @@ class SetTerms(NamedTuple):
     point: np.ndarray  # (predictions,) its row, or its group of rows, counted from 0
     # A score of unfamiliar rows rests on the test rows too, so it also has their terms and points.
     familiar: tuple[scores.Terms, np.ndarray] | None = None
+    notes: Sequence[str] = ()  # on what may flatter them
 
     def means(self, target: int) -> dict[str, float]:
         return {name: float(terms[:, target].mean()) for name, terms in self.terms.items()}
@@ -40,21 +42,27 @@ class Repeats(NamedTuple):
     def pointwise(self, terms: np.ndarray) -> np.ndarray:
         return scores.by_unit(terms, self.point)
 
-    def estimate(self, name: str, terms: np.ndarray, variance: float = 0) -> dict[str, float]:
-        """The mean. Its error adds the seeds' scatter and any other `variance` to the points'."""
-        variance += sum(part for part, _ in self.variances(terms))
+    def estimate(
+        self, name: str, terms: np.ndarray, more: Sequence[Variance] = ()
+    ) -> dict[str, float]:
+        """The mean. Its error adds the seeds' scatter and any `more` to the points'."""
+        variance = sum(part for part, _ in [*self.variances(terms), *more])
         return {name: float(terms.mean()), f"{name}_se": math.sqrt(variance)}
 
-    def is_above_zero(self, terms: np.ndarray, risk: float) -> bool:
-        """A one-sided t test, with Welch's degrees of freedom: two seeds say little of seeds."""
-        parts, freedoms = np.transpose(self.variances(terms))
-        if not parts.sum() > 0:
-            return False
-        freedom = parts.sum() ** 2 / (parts**2 / freedoms).sum()
-        return special.stdtr(freedom, -terms.mean() / math.sqrt(parts.sum())) < risk
+    def margin(self, terms: np.ndarray, methods: int, more: Sequence[Variance] = ()) -> float:
+        """How far from 0 chance can put a mean difference between any two of so many methods.
 
-    def variances(self, terms: np.ndarray) -> list[tuple[float, int]]:
-        """Of the mean, over points and over seeds if there are several; with degrees of freedom."""
+        It is a t interval with Welch's degrees of freedom: two seeds say little of seeds.
+        """
+        parts, freedoms = np.transpose([*self.variances(terms), *more])
+        if not parts.sum() > 0:
+            return float(parts.sum())
+        freedom = parts.sum() ** 2 / (parts**2 / freedoms).sum()
+        risk = FALSE_ALARMS / max(2 * math.comb(methods, 2), 1)  # Any might have come first.
+        return float(-special.stdtrit(freedom, risk) * math.sqrt(parts.sum()))
+
+    def variances(self, terms: np.ndarray) -> list[Variance]:
+        """Of the mean, over points and over seeds if there are several."""
         seeds = np.bincount(self.seed, terms) / np.bincount(self.seed)
         samples = [self.pointwise(terms), *([seeds] if len(seeds) > 1 else [])]
         return [(pd.Series(each).var(skipna=False) / len(each), len(each) - 1) for each in samples]
@@ -76,27 +84,28 @@ def paired_scores(
         tests = [e.familiar[0][score] for e in seeds if e.familiar and score in e.familiar[0]]
         return [np.concatenate(side, dtype=float) for side in (own, tests) if side]
 
-    def estimate(name: str, own: np.ndarray, tests: np.ndarray | None = None) -> dict[str, float]:
+    def of_familiar(tests: Sequence[np.ndarray]) -> list[Variance]:
         # The seeds' scatter is the same on both sides, so it counts once.
-        variance = of_tests.variances(tests)[0][0] if of_tests and tests is not None else 0
-        return repeats.estimate(name, own, variance)
+        return of_tests.variances(tests[0])[:1] if of_tests and tests else []
 
     for method, seeds in by_method.items():
         row: dict[str, float] = {}
         for score in seeds[0].terms:
-            row |= estimate(score, *(own := sides(seeds, score)))
-            row |= estimate(f"{score}_difference", *map(np.subtract, own, sides(best, score)))
+            terms, *tests = own = sides(seeds, score)
+            row |= repeats.estimate(score, terms, of_familiar(tests))
+            terms, *tests = map(np.subtract, own, sides(best, score))
+            row |= repeats.estimate(f"{score}_difference", terms, more := of_familiar(tests))
+            row[f"{score}_difference_margin"] = repeats.margin(terms, len(by_method), more)
         yield method, row
 
 
 def standings(log_probs: Mapping[str, np.ndarray], repeats: Repeats) -> dict[str, dict[str, Any]]:
     """Each method's gap in NLL from the first, the best, and whether it is more than noise."""
     best = next(iter(log_probs.values()))
-    # Any method might have come first, so the risk is shared among all pairs.
-    risk = FALSE_ALARMS / max(2 * math.comb(len(log_probs), 2), 1)
 
     def standing(own: np.ndarray) -> str:
-        return BEST if own is best else WORSE if repeats.is_above_zero(best - own, risk) else TIED
+        is_worse = np.mean(best - own) > repeats.margin(best - own, len(log_probs))
+        return BEST if own is best else WORSE if is_worse else TIED
 
     return {
         method: repeats.estimate("gap", best - own) | {"standing": standing(own)}
