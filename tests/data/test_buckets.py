@@ -24,15 +24,17 @@ class Bucket(MemoryFileSystem):
         return super()._strip_protocol(os.fspath(path).removeprefix("gs://"))
 
 
+def stand_in(monkeypatch):
+    backend = epath.backend.fsspec_backend
+    real = backend._get_filesystem
+    monkeypatch.setattr(backend, "_get_filesystem", lambda n: Bucket() if n == "gcs" else real(n))
+
+
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     if "STORAGE_EMULATOR_HOST" not in os.environ:
-        backend = epath.backend.fsspec_backend
-        real = backend._get_filesystem
-        monkeypatch.setattr(
-            backend, "_get_filesystem", lambda n: Bucket() if n == "gcs" else real(n)
-        )
+        stand_in(monkeypatch)
     return f"gs://bucket/{uuid.uuid4().hex}"
 
 
