@@ -42,7 +42,7 @@ def predict(name, workdir):
 
 
 def run(root, process):
-    patch, counts, found = pytest.MonkeyPatch(), collections.Counter(), {}
+    patch, counts, found = pytest.MonkeyPatch(), collections.defaultdict(list), {}
     patch.setenv("XDG_CACHE_HOME", str(root / f"cache-{process}"))
     patch.setattr("uqflax.report.page.render", lambda report: "")
     patch.setattr(shares, "LEAST_BYTES", 0)
@@ -54,7 +54,7 @@ def run(root, process):
 
     def count(owner, method, name, amount=len):
         def counted(*arguments):
-            counts[name] += amount(result := original(*arguments))
+            counts[name].append(amount(result := original(*arguments)))
             return result
 
         original = getattr(owner, method)
@@ -67,7 +67,7 @@ def run(root, process):
     for name in SOURCES:
         counts.clear()
         assert fit(name, root / name) == 0
-        found[name] = dict(counts)
+        found[name] = {key: sum(amounts) for key, amounts in counts.items()}
         assert predict(name, root / name) == 0
 
     with contextlib.redirect_stderr(message := io.StringIO()):

@@ -78,7 +78,7 @@ def test_two_hosts_give_the_results_of_one(root, tmp_path, monkeypatch, name):
     upload(root / "bucket", "gs://bucket")
     assert fit(name, tmp_path / name) == predict(name, tmp_path / name) == 0
     one, two = (json.loads((d / name / "config.json").read_text()) for d in (tmp_path, root))
-    assert one["provenance"] == two["provenance"]
+    assert one["origin"] == two["origin"]
     one, two = (pd.read_csv(d / f"{name}.csv") for d in (tmp_path, root))
     pd.testing.assert_frame_equal(two, one, rtol=1e-3, atol=1e-4)
 

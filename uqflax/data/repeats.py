@@ -55,7 +55,8 @@ def find_repeats(
         has_distances: False where only equal inputs are alike, as with token ids.
     """
     setting, first = numbered(hashes[rows])
-    cluster = _near_rows(x, rows[first], outcomes[first], features) if has_distances else None
+    distinct = first if len(first) < len(rows) else slice(None)  # which copies nothing
+    cluster = _near_rows(x, rows[distinct], outcomes[distinct], features) if has_distances else None
     if cluster is not None:
         return cluster[setting], True
     if features is None or len(first) == len(rows) or _are_too_many(x, first):
@@ -143,7 +144,7 @@ def _near_rows(
     if features is not None:
         has_gap = np.asarray(map_shares(lambda share: np.isnan(share.sum(axis=1)), x))[rows]
         is_complete = ~has_gap if has_gap.mean() < 0.8 else is_complete
-    complete = rows[is_complete]
+    complete = rows if is_complete.all() else rows[is_complete]
     points = np.asarray(map_shares(sketch.apply, x))
     found = _clusters(points if len(complete) == len(x) else points[complete])
     if found is None or not _are_repeats(x, complete, outcomes[is_complete], found[0], features):

@@ -64,7 +64,8 @@ class Scaler(NamedTuple):
             xp = self._namespace(values)
             positive = xp.where(self.logged, xp.maximum(values, 0), 1)
             values = xp.where(self.logged, xp.log(positive), values)
-        standard = (values - self.shift) / self.scale
+        standard = values - self.shift
+        standard /= self.scale  # A second temporary would take longer than the division.
         return standard if self.limits is None else standard.clip(self.limits[0], self.limits[1])
 
     def undo(self, standard: Array) -> Array:
@@ -92,8 +93,9 @@ class Scaler(NamedTuple):
         """Standardise in float64, then cast, a chunk of rows at a time. NaN stays NaN."""
         out = np.empty(values.shape, np.float32) if out is None else out
         for part in row_chunks(len(values), values[0].size, CACHED_VALUES):
+            standard = self.apply(values[part])
             # Far beyond any real input, and low enough that a network's sums stay finite.
-            out[part] = np.clip(self.apply(values[part]), -1e15, 1e15)
+            out[part] = np.clip(standard, -1e15, 1e15, out=standard)
         return out
 
     def for_distances(self, values: np.ndarray) -> np.ndarray:

@@ -193,8 +193,8 @@ def _memory_mapped(directory: epath.Path, files: list[epath.Path], split: str | 
             if share == ALL:
                 arrays[file.stem] = np.load(copy, mmap_mode="r")
             else:
-                with in_bucket(file):
-                    array = unpacked(file.open("rb"), share)
+                with in_bucket(file), file.open("rb") as stream:
+                    array = unpacked(stream, share)
                 # Like any mapped matrix, it is no table.
                 arrays[file.stem] = (
                     array.view(np.memmap) if isinstance(array, np.ndarray) else array

@@ -237,8 +237,14 @@ def _read_npz(path: epath.Path) -> dict[str, np.ndarray]:
         try:
             if share == ALL and not is_large(sum(member.file_size for member in members)):
                 return dict(npz)
-            names = [member.filename for member in members]
-            return {n.removesuffix(".npy"): unpacked(npz.zip.open(n), share) for n in names}
+            arrays = {}
+            for member in members:
+                with npz.zip.open(member) as stream:  # This leaves the file at the member's bytes.
+                    # To seek in the stream would read all that it skips.
+                    can_seek = share != ALL and member.compress_type == zipfile.ZIP_STORED
+                    array = unpacked(file if can_seek else stream, share)
+                arrays[member.filename.removesuffix(".npy")] = array
+            return arrays
         except InputError:
             raise
         except (ValueError, MemoryError, OverflowError) as error:
@@ -262,7 +268,7 @@ def unpacked(member: IO[bytes], share: Share) -> np.ndarray:
 
     def copied() -> np.ndarray:
         member.seek(rows.start * row_bytes, os.SEEK_CUR)
-        with member, scratch_file() as file:
+        with scratch_file() as file:
             while block := member.read(min(BLOCK // 16, len(rows) * row_bytes - file.tell())):
                 file.write(block)
             values = np.frombuffer(mapped(file) if file.tell() else b"", dtype)

@@ -26,15 +26,15 @@ T = TypeVar("T")
 _is_together = contextvars.ContextVar("is_together", default=False)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class SharedArray:
     """A (rows, ...) array of which each host holds some adjacent rows.
 
     Indexing its rows gives a NumPy array. All hosts must do that together, each with any rows.
     """
 
-    local: np.ndarray  # this host's rows
-    edges: np.ndarray  # (hosts + 1,) the row where each host's begin, and then the count of rows
+    def __init__(self, local: np.ndarray, edges: np.ndarray):
+        self.local = local  # this host's rows
+        self.edges = edges  # (hosts + 1,) the row where each host's begin, and then their count
 
     shape = property(lambda self: (len(self), *self.local.shape[1:]))
     ndim = property(lambda self: self.local.ndim)
