@@ -21,6 +21,7 @@ CURVES = {
         *under(keys.ENSEMBLE, "training_loss validation_nll active"),
         keys.THROUGHPUT,
     ],
+    "Test set during training": under(f"{keys.DURING}/test", "nll accuracy rmse"),
     "Sampling": under(keys.ENSEMBLE, "log_density step_size divergences"),
 }
 BARS = {

@@ -168,6 +168,7 @@ def test_results_and_the_dashboard_share_their_keys(tmp_path, model, monkeypatch
         keys.last_row(None, study).keys()
         | keys.last_row(model, study.table[:7].assign(seed=0)).keys()
     )
+    logged |= keys.scores_so_far(block(1), {f"test/{key}": 1 for key in CLASSES | NUMBERS}).keys()
     runpy.run_path(DASHBOARD)["main"](["--entity=team", "--project=project", "--dry_run"])
     lines = capsys.readouterr().out.splitlines()
     shown = {key for line in lines for key in line.split(": ")[1].split(", ")}
@@ -217,6 +218,25 @@ def test_the_advice_to_sync_names_the_run_of_an_agent(tmp_path, wandb, online, m
         StudyLog([WandB("project")], None, "compare")
     with pytest.warns(UqflaxWarning, match="wandb sync --id agents .*-agents$"):
         log("gs://bucket/run", [block(1)])
+
+
+@pytest.mark.usefixtures("real_report")
+def test_a_fits_other_sets_are_in_its_run_and_its_page(tmp_path, model, monkeypatch):
+    monkeypatch.setattr("uqflax.report.page._sections", lambda *_: [])
+    plain = {"shift": None, "severity": None}
+    sets = {
+        "far": plain | {"kind": "shifted", "targets": {"y": {"nll": 2.5, "nll_se": 0.25}}},
+        "odd": plain | {"kind": "ood", "targets": {"y": {"auroc": 0.75, "aupr": None}}},
+    }
+    model = with_evaluation(model, sets=sets)
+    listener = WandB("project")
+    listener.start("abc", {}, str(tmp_path))
+    listener.scores(block(3), {"far.npz/nll": 4.0})
+    listener.finish(model)
+    during, row = history(tmp_path)
+    assert (during["total_step"], during["during/far_npz/nll"]) == (3, 4)
+    assert (row["shifted/far/nll"], row["ood/auroc"]) == (2.5, 0.75) and "ood/aupr" not in row
+    assert all(text in report_html(model.evaluation) for text in (">2.50<", ">0.750<"))
 
 
 def test_several_targets_each_have_their_keys(tmp_path, model):

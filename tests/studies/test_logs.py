@@ -56,6 +56,20 @@ def test_runs_of_a_group_are_live_and_those_left_open_fail(monkeypatch, most, bl
     assert live[len(blocks) :] == blocks and heard[-3:] == [OF_B, "model", None]
 
 
+def test_scores_go_to_the_run_whose_first_task_they_are_of():
+    class Scores(Plain):
+        def scores(self, block, scores):
+            self.heard.append((block.names, scores["test/nll"]))
+
+    with StudyLog([listener := Scores([])], None, "test") as log:
+        log.watching(Runtime(), [A, A, B])
+        for task, name in enumerate(NAMES):
+            log.scores(BLOCK._replace(names=[name]), {"test/nll": task})
+        for run in A, B:
+            log.end(run, None)
+    assert (listener.heard[1::3], len(listener.heard)) == ([(["0"], 0), (["0"], 2)], 6)
+
+
 def test_ids_are_those_of_the_work_directory(tmp_path):
     workdirs = [str(tmp_path / name) for name in ("s", "s/../s", "t")] + [None, None]
     ids = [tuple(study(Grouped([]), workdir)[0][:2]) for workdir in workdirs]

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     import jinja2
 
 FLAG = re.compile(r"(?<![\w-])(--[a-z_]+(?:=\w+)?)")
-SETS_CAPTION = "± is one standard error. No shifted or unfamiliar row had a part in the fit."
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,7 +86,7 @@ def report_for(evaluation: Evaluation) -> Report:
         return _reports[evaluation]
     targets, convergence, loo = evaluation.targets, evaluation.convergence, evaluation.loo
     loo_facts = {"Leave-one-out": f"{loo['status']}: {loo['summary']}"} if loo else {}
-    sets = by_target(without_idle_raw(frame_of(evaluation.metrics.get("sets", {}))))
+    sets = by_target(without_idle_raw(frame_of(evaluation.sets)))
     tables = [
         table._replace(title=f"{target}: {table.title}") if len(sets) > 1 else table
         for target, rows in list(sets.items())[:MOST_TARGETS]
@@ -105,7 +104,7 @@ def report_for(evaluation: Evaluation) -> Report:
         chains=evaluation.chains,
         loo=evaluation.pointwise_loo,
         loo_lines=evaluation.loo_lines,
-        caption=SETS_CAPTION,
+        caption="± is one standard error.",
         tables=tables,
         sets=sets,
     )

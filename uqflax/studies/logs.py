@@ -1,15 +1,16 @@
 """A study's fits train together, but a listener hears of each run as a fit of its own."""
 
 import dataclasses
+import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from uqflax.engine.callbacks import Block, Listener
+from uqflax.engine.callbacks import Block, Listener, show_scores
 from uqflax.engine.hosts import is_first_host
 from uqflax.engine.loop import Runtime
 from uqflax.errors import InputError
@@ -44,7 +45,7 @@ class StudyLog(Listener):
         self._study = str(resolve(workdir)) if workdir else f"{kind}-{new_run_id()[:8]}"
         self._group = resolve(workdir).name if workdir else self._study
         self._tasks: dict[str, tuple[str, str]] = {}  # by prefix: its run, and its prefix in that
-        self._blocks: dict[str, list[Block]] = {}  # by run
+        self._told: dict[str, list[Callable[[Sequence[Listener]], None]]] = {}  # by run
         self._live: dict[str, list[Listener]] = {}  # by run
 
     def __enter__(self) -> Self:
@@ -69,9 +70,9 @@ class StudyLog(Listener):
         self._tasks, names = {}, [run.name for run in runs]
         for task, run in enumerate(runs if self._listeners else ()):
             self._tasks[_prefix(task)] = run.name, _prefix(names[:task].count(run.name))
-            if run.name not in self._blocks and len(self._live) < MOST_LIVE:
+            if run.name not in self._told and len(self._live) < MOST_LIVE:
                 self._live[run.name] = self._start(run, filter(_has_groups, self.named(run.name)))
-            self._blocks.setdefault(run.name, [])
+            self._told.setdefault(run.name, [])
         return dataclasses.replace(runtime, listeners=[self] if self._listeners else [])
 
     def block(self, block: Block) -> None:
@@ -83,20 +84,27 @@ class StudyLog(Listener):
                 by_run.setdefault(run, {})[prefix + member] = i
         for run, members in by_run.items():
             values = {k: np.asarray(v)[list(members.values())] for k, v in block.values.items()}
-            self._blocks[run].append(own := block._replace(names=list(members), values=values))
-            for listener in self._live.get(run, ()):
-                listener.block(own)
+            own = block._replace(names=list(members), values=values)
+            self._tell(run, functools.partial(_show_block, block=own))
+
+    def scores(self, block: Block, scores: dict[str, float]) -> None:
+        """Of each run's first task alone, since other folds would make one curve of several."""
+        task, slash, _ = block.names[0].rpartition("/")
+        run, prefix = self._tasks.get(task + slash, ("", None))
+        if prefix == "":
+            own = block._replace(names=[name.rpartition("/")[2] for name in block.names])
+            self._tell(run, functools.partial(show_scores, block=own, scores=scores))
 
     def end(self, run: LoggedRun, model: Model | None, scores: Any = None) -> None:
         """End a run, whether it was trained just now or earlier. It failed if `model` is None.
 
         `scores`, its rows of a comparison's `by_seed`, go to listeners with a method `results`.
         """
-        blocks, live = self._blocks.pop(run.name, ()), self._live.pop(run.name, [])
+        told, live = self._told.pop(run.name, ()), self._live.pop(run.name, [])
         waiting = [each for each in self.named(run.name) if not (live and _has_groups(each))]
         for listener in self._start(run, waiting):
-            for block in blocks:
-                listener.block(block)
+            for tell in told:
+                tell([listener])
         for listener in [*live, *waiting]:
             if model is not None and scores is not None and hasattr(listener, "results"):
                 listener.results(scores)
@@ -110,6 +118,11 @@ class StudyLog(Listener):
                 listener.results(report)
                 listener.finish(None)
 
+    def _tell(self, run: str, tell: Callable[[Sequence[Listener]], None]) -> None:
+        """Now for the listeners that are live, and at the run's end for the others."""
+        tell(self._live.get(run, ()))
+        self._told[run].append(tell)
+
     def _start(self, run: LoggedRun, listeners: Iterable[Listener]) -> list[Listener]:
         for listener in (started := list(listeners)):
             listener.start(self._id_of(run), run.config, self._workdir)
@@ -118,6 +131,11 @@ class StudyLog(Listener):
     def _id_of(self, run: LoggedRun) -> str:
         text = json.dumps([self._study, *run], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _show_block(listeners: Sequence[Listener], block: Block) -> None:
+    for listener in listeners:
+        listener.block(block)
 
 
 def _has_groups(listener: Listener) -> bool:

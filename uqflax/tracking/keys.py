@@ -20,7 +20,7 @@ Row = dict[str, Any]  # what one call logs, by key
 STEP, THROUGHPUT = "total_step", "throughput/replica_steps_per_second"
 ENSEMBLE, MEMBERS, SCORES, CONFORMAL = "ensemble", "members", "scores", "conformal"
 CALIBRATION, VERDICT, PICTURES, TABLES = "calibration", "verdict", "pictures", "tables"
-SHIFTED, OOD_SETS, FILES = "shifted", "ood", "files"
+SHIFTED, OOD_SETS, DURING, FILES = "shifted", "ood", "during", "files"
 LABEL = "label"  # of the config: the name of a study's method, or else the method
 CALIBRATION_SCORES = "calibration_error", "ece", "z_mean", "z_std"
 
@@ -46,6 +46,12 @@ def curves(block: Block, members: set[str]) -> Row:
             row[f"{ENSEMBLE}/{key}{end}"] = float(value)
         row |= {f"{MEMBERS}/{key}/{name}": float(values[i]) for i, name in shown.items()}
     return row
+
+
+def scores_so_far(block: Block, scores: dict[str, float]) -> Row:
+    """Those taken during training, whose names are such as "rotate_3/accuracy"."""
+    keys = ("/".join([DURING, *map(_slug, name.split("/"))]) for name in scores)
+    return {STEP: int(block.total_step), **dict(zip(keys, scores.values(), strict=True))}
 
 
 def last_row(model: Model | None, given: pd.DataFrame | ComparisonReport | None) -> Row:
@@ -78,7 +84,7 @@ def _evaluation_keys(evaluation: Evaluation) -> Row:
         "checks": metrics["verdict"]["checks"],
     }
     row |= {f"{TABLES}/{name}": rows for name, rows in tables.items() if rows}
-    row |= _set_keys(frame_of(metrics["sets"])) if metrics.get("sets") else {}
+    row |= _set_keys(frame_of(evaluation.sets)) if evaluation.sets else {}
     return row | (_picture_keys(report_for(evaluation)) if evaluation.saved_report is None else {})
 
 

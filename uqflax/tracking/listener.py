@@ -14,7 +14,7 @@ from uqflax.errors import InputError, UqflaxWarning
 from uqflax.files import is_local, resolve
 from uqflax.options import Options, option
 from uqflax.report.comparison import ComparisonReport
-from uqflax.tracking.keys import LABEL, curves, last_row
+from uqflax.tracking.keys import LABEL, curves, last_row, scores_so_far
 from uqflax.tracking.sender import Sender
 
 if TYPE_CHECKING:
@@ -77,6 +77,12 @@ class WandB(Listener):
         if self._is_due(block):
             self._send(block)
         self._warn_once()
+
+    def scores(self, block: Block, scores: dict[str, float]) -> None:
+        if self._skipped:
+            self._send(self._skipped)
+        if self._sender.is_alive():
+            self._sender.rows.put(scores_so_far(block, scores))
 
     def results(self, results: pd.DataFrame | ComparisonReport) -> None:
         """In a comparison, what to log in place of a model's: one seed's scores, or the whole."""
