@@ -12,6 +12,7 @@ For a model of tokens or pixels there is a row for each position, after its exam
   --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Iterator
@@ -22,8 +23,9 @@ import pandas as pd
 
 from uqflax.cli.flags import Common, Values, build, flags_of
 from uqflax.cli.output import check_output, write_output
-from uqflax.data.inputs import parts_of
+from uqflax.data.inputs import map_parts
 from uqflax.data.sources import Source
+from uqflax.engine.hosts import Hosts
 from uqflax.engine.mesh import Hardware
 from uqflax.errors import InputError, warn
 from uqflax.model.model import Model, load
@@ -48,6 +50,7 @@ FLAGS = {
     ],
     "Reading": flags_of(Reading),
     **DEVICE_FLAGS,
+    "Hosts": flags_of(Hosts),
 }
 
 
@@ -58,7 +61,8 @@ def main(values: Values) -> None:
     model = load_model(values)
     x, _ = open_rows(model, source.data, values)
     x = x if isinstance(x, Table) else model.schema.read_inputs(x)[0]  # checks all rows first
-    frames = (_predictions(model, part, common.coverage, passes) for part in parts_of(x))
+    predict = functools.partial(_predictions, model, coverage=common.coverage, passes=passes)
+    frames = map_parts(predict, x, is_divided=not model.predictor.spans_hosts)
     write_output(common, _by_position(frames, model.schema.positions), x)
 
 

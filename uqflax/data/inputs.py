@@ -78,10 +78,6 @@ def map_parts(function: Callable, x: Table | Inputs, is_divided: bool = True) ->
         yield from share.each(work)[: -((start - rows) // size)]
 
 
-def parts_of(x: Table | Inputs) -> Iterator[Table | Inputs]:
-    return map_parts(lambda part: part, x, is_divided=False)
-
-
 def as_matrix(x: Inputs) -> np.ndarray:
     """(rows, values) all of each row's values side by side. One array is not copied."""
     flat = [array.reshape(len(array), -1) for array in jax.tree.leaves(x)]

@@ -149,6 +149,11 @@ class Predictor:
     def default_key(self) -> jax.Array:
         return _prediction_key(np.uint32(self.config.seed))
 
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether all hosts must make each prediction together."""
+        return MODEL_AXIS in self._plan.mesh.shape
+
     def is_extrapolating(self, x: Inputs) -> np.ndarray:
         return self.flags(x).is_extrapolating
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from uqflax.data.dataset import Dataset
-from uqflax.data.inputs import Inputs
-from uqflax.data.scaling import Scaler, nan_outside, row_chunks
+from uqflax.data.inputs import Inputs, take_rows
+from uqflax.data.scaling import Scaler, nan_outside, reduce_rows
 from uqflax.data.splits import Split
 from uqflax.diagnostics.extrapolation import FALSE_ALARMS, THRESHOLD_ROWS, Territory, all_but_few
 from uqflax.model.predictor import Predictor, standardised, values_per_row
@@ -29,20 +29,20 @@ def territory_of(
         reach = x_scaler.shift + np.outer([-1, 1], MOST_SDS * x_scaler.scale)
         bounds = np.where(outliers.is_real, reach, outliers.bounds())
 
-    def values_of(chosen: np.ndarray) -> np.ndarray:
-        return standardised(x_scaler, nan_outside(data.inputs_of(chosen), bounds))
+    def values_of(x: Inputs, chosen: np.ndarray) -> np.ndarray:
+        return standardised(x_scaler, nan_outside(take_rows(x, chosen), bounds))
 
-    width, in_order = values_per_row(data.x), np.sort(rows)
-    low, high = np.full(width, np.inf), np.full(width, -np.inf)
-    for part in row_chunks(len(rows), width):
-        chunk = values_of(in_order[part])
-        low, high = np.minimum(low, chunk.min(axis=0)), np.maximum(high, chunk.max(axis=0))
+    def range_of(*values: np.ndarray) -> np.ndarray:
+        return np.array([(joined := np.vstack(values)).min(axis=0), joined.max(axis=0)], float)
+
+    width = values_per_row(data.x)
+    low, high = reduce_rows(data.x, rows, width, lambda *part: range_of(values_of(*part)), range_of)
     if robust and groups.max() + 1 < len(rows):  # The rows of a group are adjacent.
         order = np.random.default_rng(0).permutation(len(rows))
         rows, groups = rows[order], groups[order]
     axes = data.x.ndim if robust and x_scaler is not None else 0
     return Territory.from_sample(
-        values_of(rows[:THRESHOLD_ROWS]),
+        values_of(data.x, rows[:THRESHOLD_ROWS]),
         low,
         high,
         groups=groups if robust else None,
