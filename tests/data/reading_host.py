@@ -17,6 +17,7 @@ import uqflax as uq
 from tests.data.test_buckets import stand_in, upload
 from tests.small import FLAGS
 from tests.tables.test_memory import make_all_large
+from uqflax.cli import predict as predict_command
 from uqflax.cli.main import main
 from uqflax.data import records, repeats, tfds
 from uqflax.engine.feed import StreamedData
@@ -53,8 +54,8 @@ def run(root, process):
     upload(root / "bucket", "gs://bucket")
 
     def count(owner, method, name, amount=len):
-        def counted(*arguments):
-            counts[name].append(amount(result := original(*arguments)))
+        def counted(*arguments, **named):
+            counts[name].append(amount(result := original(*arguments, **named)))
             return result
 
         original = getattr(owner, method)
@@ -64,11 +65,14 @@ def run(root, process):
     count(records, "_example", "decoded", lambda _: 1)
     count(tfds.PreparedSplit, "_decode", "decoded", lambda _: 1)
     count(repeats, "_hashes", "hashed")
+    count(predict_command, "_predictions", "predicted")
     for name in SOURCES:
         counts.clear()
         assert fit(name, root / name) == 0
         found[name] = {key: sum(amounts) for key, amounts in counts.items()}
+        counts.clear()
         assert predict(name, root / name) == 0
+        found[name]["predicted"] = sum(counts["predicted"])
 
     with contextlib.redirect_stderr(message := io.StringIO()):
         status = fit("records", root / "never", "--data=gs://bucket/damaged")

@@ -1,4 +1,5 @@
 import io
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -65,7 +66,8 @@ def test_numbers_make_a_table_and_text_is_named(tmp_path):
     np.testing.assert_array_equal(data.y[:, 0], np.arange(1, 41) ** 2 / 8)
 
 
-def test_images_are_decoded_and_resized(tmp_path):
+def test_images_are_decoded_and_resized_once(tmp_path, monkeypatch):
+    monkeypatch.delattr("uqflax.data.sources.resize_square")
     rows = [{"image": [png(image)], "label": [i % 2]} for i, image in enumerate(IMAGES)]
     x, _ = load_images(write(tmp_path / "a.array_record", rows))
     np.testing.assert_array_equal(x, IMAGES, strict=True)
@@ -82,6 +84,7 @@ def test_images_are_decoded_and_resized(tmp_path):
         ({"a.array_record": [*ROWS, {"ids": IDS[0], "label": [0.5]}]}, "both float32 and int64"),
         ({"a.array_record": [b'{"label": 1}']}, "not serialised tf.train.Examples"),
         ({"a.array_record": [{"image": [png(IMAGES[0])[:50]]}]}, "image in 'image' is damaged"),
+        ({"a.array_record": [{"image": [png(np.ones((2, 2), np.uint16))]}]}, "16-bit"),
         ({"a.array_record": []}, "no records"),
         ({"a.array_record-00000-of-00002": ROWS}, "1 of the 2 files"),
         ({"test.array_record": ROWS, "val.array_record": ROWS}, "no split 'train'"),
@@ -92,7 +95,7 @@ def test_bad_records_are_refused(tmp_path, files, message):
     for name, rows in files.items():
         write(tmp_path / name, rows)
     with pytest.raises(InputError, match=message):
-        uq.load_arrays(str(tmp_path), target="label")
+        uq.load_arrays(tmp_path, target="label")
 
 
 def test_a_damaged_shard_is_not_skipped(tmp_path):
@@ -100,3 +103,11 @@ def test_a_damaged_shard_is_not_skipped(tmp_path):
     (tmp_path / "b.array_record").write_bytes((tmp_path / "a.array_record").read_bytes()[:999])
     with pytest.raises(InputError, match=r"b\.array_record is cut short"):
         uq.load_arrays(str(tmp_path), target="label")
+
+
+def test_a_damaged_record_is_not_skipped(tmp_path):
+    content = bytearray(Path(write(file := tmp_path / "a.array_record", ROWS)).read_bytes())
+    content[5000:5200] = bytes(200)
+    file.write_bytes(content)
+    with pytest.raises(InputError, match=r"a\.array_record is cut short, damaged"):
+        uq.load_arrays(file, target="label")

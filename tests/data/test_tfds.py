@@ -27,7 +27,16 @@ CODES = np.arange(20) % 3
 NAMES = np.array(["owl", "cat", "ant"])  # not in sorted order
 
 
-def prepare(directory, x, feature=None, codes=CODES, version="1.0.0", keys=("x", "kind"), **more):
+def prepare(
+    directory,
+    x,
+    feature=None,
+    codes=CODES,
+    version="1.0.0",
+    keys=("x", "kind"),
+    form="array_record",
+    **more,
+):
     """Write the set "toy", whose test split is its training split backwards."""
     features = {
         "x": feature or tfds.features.Image(shape=(None, None, 3)),
@@ -56,7 +65,7 @@ def prepare(directory, x, feature=None, codes=CODES, version="1.0.0", keys=("x",
             raise NotImplementedError
 
     config = tfds.download.DownloadConfig(try_download_gcs=False)
-    Toy(data_dir=directory, file_format="array_record").download_and_prepare(download_config=config)
+    Toy(data_dir=directory, file_format=form).download_and_prepare(download_config=config)
     return directory
 
 
@@ -98,7 +107,12 @@ def toy_as_tfrecords(toy, tmp_path_factory):
     return directory
 
 
-@pytest.mark.parametrize("files", ["toy", "toy_as_tfrecords"])
+@pytest.fixture(scope="module")
+def toy_as_parquet(tmp_path_factory):
+    return prepare(tmp_path_factory.mktemp("parquet"), pngs(IMAGES), form="parquet")
+
+
+@pytest.mark.parametrize("files", ["toy", "toy_as_tfrecords", "toy_as_parquet"])
 def test_splits_keep_their_order_and_their_class_names(request, files):
     rows_by_address = {
         "toy": range(20),

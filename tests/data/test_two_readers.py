@@ -62,12 +62,13 @@ def found(root, name):
 
 
 @pytest.mark.parametrize("name", SOURCES)
-def test_each_host_downloads_decodes_and_scans_about_half(root, name):
+def test_each_host_downloads_decodes_scans_and_predicts_about_half(root, name):
     files = (root / "bucket").glob("images.npz" if name == "npz" else f"{name}/*")
     size = sum(file.stat().st_size for file in files)
     for counts in found(root, name):
         assert name == "tfds" or 0.4 < counts["downloaded"] / size < 0.6  # That has one file.
         assert name not in ("records", "tfds") or 0.45 < counts["decoded"] / ROWS < 0.55
+        assert 0.4 < counts["predicted"] / ROWS < 0.6
         assert 0.3 < counts["hashed"] / ROWS - 1 < 0.7  # Each hashes all the targets.
 
 

@@ -29,6 +29,7 @@ def on_hosts(monkeypatch, tmp_path):
     make_all_large(monkeypatch)
     monkeypatch.setattr(shares, "LEAST_BYTES", 0)
     monkeypatch.setattr(shares, "PART_BYTES", 1 << 15)
+    monkeypatch.setattr(shares, "PIECE_BYTES", 1 << 14)
     here, barrier, sent = threading.local(), threading.Barrier(HOSTS, timeout=15), [None] * HOSTS
 
     def swap(pieces):
@@ -80,9 +81,11 @@ def write(kind, directory, x, y, host=None):
         frame = frame.assign(
             kind=np.resize(["a", "b", None], ROWS), gaps=np.where(y > 1, np.nan, y)
         )
-        for year, part in enumerate([frame[:100], frame[100:]]):
+        for year, (part, size) in enumerate(
+            [(frame[:400], 400), (frame[:0], 1), (frame[400:], 50)]
+        ):
             (directory / f"year={year}").mkdir()
-            part.to_parquet(directory / f"year={year}" / "0.parquet", row_group_size=50)
+            part.to_parquet(directory / f"year={year}" / "0.parquet", row_group_size=size)
     elif kind == "npz":
         np.savez(directory / "a.npz", x=x, y=y)
         return directory / "a.npz"
@@ -129,6 +132,31 @@ def test_a_bad_row_on_one_host_stops_all_with_the_message_of_one(on_hosts, tmp_p
     with pytest.raises(uq.InputError) as alone:
         prepared(path)
     assert list(map(repr, on_hosts(lambda _: prepared(path)))) == [repr(alone.value)] * HOSTS
+
+
+@pytest.mark.parametrize("lengths", [(200, 200, 200), (200, 200, 300)])
+def test_hosts_with_data_of_their_own_are_refused(on_hosts, tmp_path, lengths):
+    x, y = rows()
+    for host, own in enumerate(np.split(np.arange(ROWS), np.cumsum(lengths))[:HOSTS]):
+        (tmp_path / str(host)).mkdir()
+        np.save(tmp_path / f"{host}/x.npy", x[own])
+        np.save(tmp_path / f"{host}/y.npy", y[own])
+    errors = on_hosts(lambda host: prepared(tmp_path / str(host)))
+    assert all("have different data" in str(error) for error in errors)
+
+
+def test_mapped_token_ids_and_their_mask_are_divided(on_hosts, tmp_path):
+    ids = np.random.default_rng(0).integers(0, 50, (ROWS // 2, 9)).repeat(2, axis=0)
+    np.save(tmp_path / "ids.npy", ids)
+    np.save(tmp_path / "mask.npy", ids > 5)
+    x = {name: np.load(tmp_path / f"{name}.npy", mmap_mode="r") for name in ("ids", "mask")}
+
+    def work(_=None):
+        data = Dataset.read(x, ids % 3, own_network=True, output_shape=lambda _, n: (9, n))
+        return data.fingerprint, data.schema, Config().split(data).train.tolist(), data.x["mask"]
+
+    for found in on_hosts(work):
+        assert found[:3] == work()[:3] and len(found[3].local) < 0.4 * ROWS
 
 
 def test_a_shared_array_is_indexed_as_a_whole_one_even_if_a_host_has_no_rows(on_hosts):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import os
+import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -43,7 +44,7 @@ from uqflax.tables.kinds import holds_numbers
 from uqflax.tables.names import few, find_columns, listing, match
 from uqflax.tables.reader import Reading, as_table
 from uqflax.tables.roles import ASKED, GROUPED, Columns, mark_sentinels, read_errors
-from uqflax.tables.shares import together
+from uqflax.tables.shares import all_gather, is_shared, require_same, together
 from uqflax.tables.table import Table, as_row, join, overlay, pair_rows
 
 
@@ -400,6 +401,8 @@ def _encode_positions(
 
 
 def _with_some_target(data: Dataset) -> Dataset:
+    if is_shared(data.x):
+        require_same(all_gather(zlib.crc32(data.y.tobytes())))
     if not len(data.usable):
         raise InputError(f"No row has a value for all of {listing(data.schema.targets)}.")
     return data

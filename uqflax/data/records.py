@@ -40,6 +40,10 @@ class Shard(NamedTuple):
     part: float = 1  # of the file, that those are
 
 
+def array_record_files(files: list[epath.Path]) -> list[epath.Path]:
+    return [file for file in files if ARRAY_RECORD.fullmatch(file.name) and file.exists()]
+
+
 def read_examples(
     source: epath.Path, files: list[epath.Path], image_size: int | None
 ) -> dict[str, np.ndarray]:
@@ -87,10 +91,9 @@ def read_shards(
     dtypes = [dtype for dtype in share.each(lambda: records.dtype) if dtype.names]
     if not dtypes:
         raise InputError("It holds no records.")
-    for dtype in dtypes:
-        _require_alike(
-            *([(n, d[n].base, d[n].shape) for n in d.names or ()] for d in (dtypes[0], dtype))
-        )
+    layouts = [[(n, d[n].base, d[n].shape) for n in d.names or ()] for d in dtypes]
+    for layout in layouts:
+        _require_alike(layouts[0], layout)
     own = records if len(records) else np.empty(0, dtypes[0])
     hold = np.asarray if is_large(own.nbytes * share.hosts) else np.array
     return {name: share.joined(hold(own[name])) for name in dtypes[0].names or ()}

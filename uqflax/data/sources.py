@@ -13,7 +13,7 @@ from etils import epath
 from flax import traverse_util
 
 from uqflax.data.inputs import Inputs
-from uqflax.data.records import ARRAY_RECORD, read_examples, resize_square
+from uqflax.data.records import array_record_files, read_examples, resize_square
 from uqflax.data.schema import Schema
 from uqflax.data.tfds import PreparedSplit
 from uqflax.errors import InputError
@@ -118,9 +118,7 @@ class Source(Options):
         elif not WORKBOOK.fullmatch(data):
             files = files_in(path, is_deep=False)
             arrays = _memory_mapped(path, [file for file in files if file != path], split)
-            shards = [
-                f for f in files if not arrays and ARRAY_RECORD.fullmatch(f.name) and f.exists()
-            ]
+            shards = [] if arrays else array_record_files(files)
         try:
             if shards:
                 arrays, split = read_examples(path, _shards_of(split, shards, path), size), None
@@ -185,24 +183,21 @@ def _memory_mapped(directory: epath.Path, files: list[epath.Path], split: str | 
     if not files:
         return {}
     share = ALL if is_local(directory) else Share.of(sum(map(size_of, files)))
+    copies = local_files(directory, files) if share == ALL else files
     arrays = {}
-    for file, copy in zip(
-        files, local_files(directory, files) if share == ALL else files, strict=True
-    ):
+    for file, copy in zip(files, copies, strict=True):
         try:
             if share == ALL:
-                arrays[file.stem] = np.load(copy, mmap_mode="r")
+                array = np.load(copy, mmap_mode="r")
             else:
                 with in_bucket(file), file.open("rb") as stream:
                     array = unpacked(stream, share)
-                # Like any mapped matrix, it is no table.
-                arrays[file.stem] = (
-                    array.view(np.memmap) if isinstance(array, np.ndarray) else array
-                )
         except (OSError, ValueError, EOFError):
             raise InputError(
                 f"Cannot read {file}. Save an array of numbers or text there with np.save."
             ) from None
+        # A matrix is then no table, even one so small that every host holds it.
+        arrays[file.stem] = array.view(np.memmap) if type(array) is np.ndarray else array
     return arrays
 
 

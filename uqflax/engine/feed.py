@@ -20,7 +20,7 @@ from uqflax.engine.mesh import Hardware, aligned_empty, host_memory, spread_rows
 from uqflax.engine.task import ORDER_KEY, Batch, Replica, Task
 from uqflax.errors import InputError
 from uqflax.tables.memory import prefetch
-from uqflax.tables.shares import SharedArray
+from uqflax.tables.shares import is_shared
 
 SHUFFLE_ROUNDS = 12
 HOST_SHARE = 0.4  # of its memory, that the inputs may take on their way to the devices
@@ -114,7 +114,7 @@ class StreamedData:
 
     def _at_hand(self, rows: np.ndarray) -> tuple[Inputs, np.ndarray]:
         """Arrays on this host that hold these rows, and the places of the rows in them."""
-        if not any(isinstance(array, SharedArray) for array in jax.tree.leaves(self.x)):
+        if not is_shared(self.x):
             return self.x, rows
         distinct, places = np.unique(rows, return_inverse=True)
         return take_rows(self.x, distinct), places

@@ -24,6 +24,7 @@ from python_calamine import (
 )
 
 from uqflax.errors import InputError
+from uqflax.files import is_local
 from uqflax.options import Options, option
 from uqflax.tables.cache import as_path, in_bucket, local_copy, size_of
 from uqflax.tables.delimited import read_delimited
@@ -107,7 +108,9 @@ def read_table(path: str | os.PathLike[str], reading: Reading = GUESS) -> Table:
         table = read_delimited(text, _notation(reading), reading.delimiter, reading.header_row)
         return table.replace(encoding=encoding)
     except InputError as error:
-        raise InputError(f"{error}" if str(source) in str(error) else f"{path}: {error}") from None
+        if not is_local(source) and str(source) in str(error):
+            raise
+        raise InputError(f"{path}: {error}") from None
     except MemoryError:
         raise InputError(f"{path} does not fit in memory. Use fewer rows or columns.") from None
     except (*UNREADABLE, pa.ArrowException) as error:
@@ -121,11 +124,8 @@ def arrays_in(path: str | os.PathLike[str]) -> dict[str, np.ndarray] | None:
         arrays = _read_npz(as_path(path))
     except (*UNREADABLE, InputError):
         return None
-    return (
-        arrays
-        if all(isinstance(array, np.ndarray | SharedArray) for array in arrays.values())
-        else None
-    )
+    are_arrays = all(isinstance(array, np.ndarray | SharedArray) for array in arrays.values())
+    return arrays if are_arrays else None
 
 
 def _notation(reading: Reading) -> Notation:

@@ -17,10 +17,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from uqflax.errors import InputError
 from uqflax.tables.memory import concatenate, is_large, is_mapped, prefetch
 
 LEAST_BYTES = 1 << 28  # Each host reads all of a smaller source.
-PART_BYTES = 1 << 25  # of rows that a host asks for at once
+PART_BYTES = 1 << 25  # of rows that a host asks for at once, among up to eight hosts
+PIECE_BYTES = 1 << 22  # that a host sends to all the others at once
 
 T = TypeVar("T")
 _is_together = contextvars.ContextVar("is_together", default=False)
@@ -59,7 +61,8 @@ class SharedArray:
         if rows.size and not -len(self) <= rows.min() <= rows.max() < len(self):
             raise IndexError(f"There are only {len(self)} rows.")
         flat, row_bytes = rows.ravel() % len(self), self.nbytes // len(self)
-        step = max(1, PART_BYTES // max(row_bytes, 1))
+        # All hosts may ask the same one.
+        step = max(1, 8 * PART_BYTES // max(_place()[1], 8) // max(row_bytes, 1))
         starts = range(0, max(1, *all_gather(len(flat))), step)
         found = concatenate(
             (self._fetch(flat[i : i + step]) for i in starts), len(flat) * row_bytes
@@ -95,7 +98,9 @@ class Share:
     @staticmethod
     def of(size: float) -> "Share":
         """For a source of so many bytes."""
-        return Share(*_place()) if _is_together.get() and size > LEAST_BYTES else ALL
+        share = Share(*_place()) if _is_together.get() and size > LEAST_BYTES else ALL
+        require_same(share.each(lambda: size))
+        return share
 
     def rows(self, count: int) -> slice:
         return slice(count * self.host // self.hosts, count * (self.host + 1) // self.hosts)
@@ -153,14 +158,24 @@ def shared(array: Any) -> Any:
     return share.joined(array[share.rows(len(array))])
 
 
+def require_same(of_hosts: list) -> None:
+    if len(set(of_hosts)) > 1:
+        raise InputError("The hosts have different data. Give each all of it, and they divide it.")
+
+
+def is_shared(x: Any) -> bool:
+    """Whether this array, or any in these dicts, is shared."""
+    return any(map(is_shared, x.values())) if isinstance(x, dict) else isinstance(x, SharedArray)
+
+
 def is_on_disk(array: Any) -> bool:
-    return isinstance(array, SharedArray) or is_mapped(array)
+    return is_shared(array) or is_mapped(array)
 
 
 def is_large_for_any(array: Any, size: float | None = None) -> bool:
     """`is_large` for the array or for `size` bytes, with one answer on all hosts that share it."""
     answer = is_large(array.nbytes if size is None else size)
-    return any(all_gather(answer)) if isinstance(array, SharedArray) else answer
+    return any(all_gather(answer)) if is_shared(array) else answer
 
 
 def over_shares(function: Callable[[Any, slice], T], x: Any) -> list[T]:
@@ -193,15 +208,16 @@ def all_to_all(values: Sequence[T]) -> list[T]:
     told = _swap(np.array([[len(message), longest] for message in messages]).view(np.uint8))
     lengths, longests = told.view(int).T
     # A few sizes of piece serve all messages, since each size is a program to compile.
-    size = min(8 ** math.ceil(math.log(longests.max(), 8)), max(PART_BYTES // 8 // len(values), 8))
-    received = np.empty((len(values), -(-longests.max() // size) * size), np.uint8)
-    for start in range(0, received.shape[1], size):
+    size = min(8 ** math.ceil(math.log(longests.max(), 8)), PIECE_BYTES // len(values))
+    received = [bytearray() for _ in values]
+    for start in range(0, longests.max(), size):
         pieces = np.zeros((len(values), size), np.uint8)
         for piece, message in zip(pieces, messages, strict=True):
             part = message[start : start + size]
             piece[: len(part)] = part
-        received[:, start : start + size] = _swap(pieces)
-    return [pickle.loads(row[:length]) for row, length in zip(received, lengths, strict=True)]
+        for whole, piece, length in zip(received, _swap(pieces), lengths, strict=True):
+            whole.extend(piece[: length - len(whole)].data)
+    return list(map(pickle.loads, received))
 
 
 def _place() -> tuple[int, int]:
@@ -213,17 +229,15 @@ def _place() -> tuple[int, int]:
 
 def _own_share(x: Any) -> tuple[Any, slice | None, np.ndarray] | None:
     """This host's share, its rows if it has any, and the edges. None if no array is shared."""
-    if _place()[1] == 1:
+    if not is_shared(x):
         return None
     import jax
 
-    edges = next((a.edges for a in jax.tree.leaves(x) if isinstance(a, SharedArray)), None)
-    if edges is None:
-        return None
+    edges = next(filter(is_shared, jax.tree.leaves(x))).edges
     start, stop = edges[_place()[0] :][:2].tolist()
 
     def own(array: Any) -> np.ndarray:
-        is_alike = isinstance(array, SharedArray) and np.array_equal(array.edges, edges)
+        is_alike = is_shared(array) and np.array_equal(array.edges, edges)
         return array.local if is_alike else array[start:stop]
 
     return jax.tree.map(own, x), slice(start, stop) if stop > start else None, edges
