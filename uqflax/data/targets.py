@@ -107,7 +107,7 @@ class Targets(NamedTuple):
                         f"{name} has shape {array.shape}, and y has {self.counts.shape} positions, "
                         "so all of them count, with any padding. Pass mask= to leave some out."
                     )
-            elif padding := np.count_nonzero(self.counts[np.reshape(array[:], self.counts.shape) == 0]):
+            elif padding := np.count_nonzero(self.counts.ravel()[np.ravel(array) == 0]):
                 yield (
                     f"{padding:,} positions count although {name} is 0 there, since mask= replaces "
                     "it. If they are padding, pass the two masks joined with &."
