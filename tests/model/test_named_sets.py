@@ -5,6 +5,7 @@ import json
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import ndimage, stats
 from sklearn import metrics
 
@@ -25,6 +26,14 @@ PICTURES = Dataset.read(IMAGES, np.array(list("abababab")))
 X, Y = small.curve()
 SETS = {"shifted": {"wide_2": small.curve(20, seed=1)}, "ood": {"far": X[:20] + 1}}
 slow = pytest.mark.slow
+
+
+class Headed(nnx.Module):
+    def __init__(self, inputs, outputs, rngs):
+        self.trunk, self.head = nnx.Linear(2, 16, rngs=rngs), nnx.Linear(16, outputs, rngs=rngs)
+
+    def __call__(self, x):
+        return self.head(nnx.tanh(self.trunk(x)))
 
 
 class Hears(uq.Listener):
@@ -91,6 +100,28 @@ def test_the_corrupted_sets_of_tfds(monkeypatch):
     assert (sets["shot_noise_2"].shift, sets["shot_noise_2"].severity) == ("shot_noise", 2)
     (own,) = read_sets(PICTURES.schema, "mist=tfds:imagenet2012_corrupted/fog_3")
     assert (own.shift, own.severity) == ("fog", 3) and opened[-1].endswith("fog_3:validation")
+
+
+@slow
+def test_a_prepared_corrupted_set_numbers_the_classes_that_the_fit_names(tmp_path, monkeypatch):
+    from tests.data import test_tfds as toy
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source = Source(data="tfds:toy", data_dir=str(toy.prepare(tmp_path, toy.IMAGES)))
+    data = Dataset.read(*source.open(uq.Reading()))
+    monkeypatch.setattr(toy, "NAMES", np.array(list("012")))
+    folder = tmp_path / "cifar10_corrupted/fog_3"
+    folder.parent.mkdir()
+    (toy.prepare(tmp_path / "other", toy.IMAGES) / "toy").rename(folder)
+    info = folder / "1.0.0/dataset_info.json"
+    names = {"name": "cifar10_corrupted", "configName": "fog_3"}
+    info.write_text(json.dumps(json.loads(info.read_text()) | names))
+    for shard in folder.glob("*/toy-*"):
+        shard.rename(shard.with_name(shard.name.replace("toy", "cifar10_corrupted")))
+    (fog,) = read_sets(data.schema, "tfds:cifar10_corrupted/fog_3", source=source)
+    np.testing.assert_array_equal(fog.read().y[:, 0], toy.CODES[::-1])
+    with pytest.raises(uq.InputError, match="'brightness_1': .*not been prepared"):
+        read_sets(data.schema, "tfds:cifar10_corrupted", source=source)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
@@ -213,6 +244,17 @@ def test_other_methods_on_soft_labels(method):
     assert found["test"]["nll"] == pytest.approx(model.metrics["nll"])
     assert found["test"]["member_nll"] >= found["test"]["raw_nll"]
     assert log.heard[0][1].keys() >= {"test/ece", "same/accuracy", "far/auroc"}
+
+
+@slow
+def test_members_that_train_on_a_frozen_trunks_features_are_scored_on_inputs():
+    training = small.SETTINGS["training"].replace(trainable=["head.*"], validation_fraction=0)
+    model = small.fit(
+        X, Y, network=Headed, training=training, score_every=200, log=(log := Hears()), **SETS
+    )
+    ((_, heard),) = log.heard
+    for name in ("test", "wide_2"):
+        assert heard[f"{name}/nll"] == pytest.approx(model.metrics["sets"][name]["raw_nll"], 1e-4)
 
 
 @slow

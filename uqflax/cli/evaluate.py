@@ -48,7 +48,9 @@ def main(values: Values) -> str:
         check_file(report, common.overwrite, source.data)
     model = load_model(values)
     data = Dataset.read_like(model.schema, *open_rows(model, source.data, values))
-    sets = read_named_sets(values, model.schema, model.config)
+    missing = (*model.schema.reading.missing, *values.get("missing", ()))
+    reading = build(Reading, values | {"missing": missing})  # as for those rows
+    sets = read_named_sets(values, model.schema.replace(reading=reading), model.config)
     model = model.tested_on(data, sets, common.coverage)
     if report:
         save_file(report, model.report_html(), common.overwrite)

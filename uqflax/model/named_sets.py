@@ -173,8 +173,8 @@ def _checked(
         check_targets(config.with_choices(data).likelihood, logged_targets(config, data), data)
     corruption = re.match(r"tfds:\w+_corrupted/(\w+)", value) if isinstance(value, str) else None
     graded = GRADED.fullmatch(name) or (corruption and GRADED.fullmatch(corruption[1]))
-    place = (graded["shift"], float(graded["severity"])) if graded else (None, None)
-    return NamedSet(name, kind, *place, data.fingerprint, read)
+    shift, severity = (graded["shift"], float(graded["severity"])) if graded else (None, None)
+    return NamedSet(name, kind, shift, severity, data.fingerprint, read)
 
 
 def _check_built_in(kind: str, schema: Schema, shift: str, severity: str) -> None:

@@ -161,5 +161,5 @@ class _AsTrained(Method):
 
     method: Method = traced()
 
-    def apply(self, recipe: Recipe, *arguments: Any) -> Any:  # type: ignore[override]
+    def apply(self, recipe: Recipe, *arguments: Any) -> Any:
         return self.method.apply(recipe.replace(method=self.method), *arguments)
