@@ -107,12 +107,14 @@ def test_a_prepared_corrupted_set_numbers_the_classes_that_the_fit_names(tmp_pat
     from tests.data import test_tfds as toy
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    source = Source(data="tfds:toy", data_dir=str(toy.prepare(tmp_path, toy.IMAGES)))
+    source = Source(
+        data="tfds:toy", data_dir=str(toy.prepare(tmp_path, list(toy.pngs(toy.IMAGES))))
+    )
     data = Dataset.read(*source.open(uq.Reading()))
     monkeypatch.setattr(toy, "NAMES", np.array(list("012")))
     folder = tmp_path / "cifar10_corrupted/fog_3"
     folder.parent.mkdir()
-    (toy.prepare(tmp_path / "other", toy.IMAGES) / "toy").rename(folder)
+    (toy.prepare(tmp_path / "other", list(toy.pngs(toy.IMAGES))) / "toy").rename(folder)
     info = folder / "1.0.0/dataset_info.json"
     names = {"name": "cifar10_corrupted", "configName": "fog_3"}
     info.write_text(json.dumps(json.loads(info.read_text()) | names))
@@ -120,7 +122,7 @@ def test_a_prepared_corrupted_set_numbers_the_classes_that_the_fit_names(tmp_pat
         shard.rename(shard.with_name(shard.name.replace("toy", "cifar10_corrupted")))
     (fog,) = read_sets(data.schema, "tfds:cifar10_corrupted/fog_3", source=source)
     np.testing.assert_array_equal(fog.read().y[:, 0], toy.CODES[::-1])
-    with pytest.raises(uq.InputError, match="'brightness_1': .*not been prepared"):
+    with pytest.raises(uq.InputError, match=r"'brightness_1': .*not been prepared"):
         read_sets(data.schema, "tfds:cifar10_corrupted", source=source)
 
 
@@ -243,6 +245,8 @@ def test_other_methods_on_soft_labels(method):
     found = model.metrics["sets"]
     assert found["test"]["nll"] == pytest.approx(model.metrics["nll"])
     assert found["test"]["member_nll"] >= found["test"]["raw_nll"]
+    sides = (model.predict(x).mutual_information for x in (X[model.rows.test], X[:20] + 1))
+    assert found["far"]["information_auroc"] == pytest.approx(uq.scores.ood_scores(*sides)["auroc"])
     assert log.heard[0][1].keys() >= {"test/ece", "same/accuracy", "far/auroc"}
 
 

@@ -35,12 +35,14 @@ def doubt_and_loss(e: Any, target: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def detection_terms(test: Terms, unfamiliar: Terms) -> tuple[Terms, Terms]:
-    """`scores.ood_terms` of two sets' "uncertainty", with the AUROC of their "distance"."""
-    sides, by_distance = (
-        scores.ood_terms(test[n], unfamiliar[n]) for n in ("uncertainty", "distance")
-    )
-    for side, other in zip(sides, by_distance, strict=True):
-        side["distance_auroc"] = other["auroc"]
+    """`scores.ood_terms` of two sets' "uncertainty", with the AUROCs of their other measures."""
+    sides = scores.ood_terms(test["uncertainty"], unfamiliar["uncertainty"])
+    for name in filter(test.__contains__, ("information", "distance")):
+        values: tuple = test[name], unfamiliar[name]
+        if not np.isnan(test[name]).all():  # as the information of a single draw is
+            values = tuple(side["auroc"] for side in scores.ood_terms(*values))
+        for side, terms in zip(sides, values, strict=True):
+            side[f"{name}_auroc"] = terms
     return sides
 
 

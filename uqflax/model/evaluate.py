@@ -169,8 +169,8 @@ def score_rows(
 ) -> tuple[Evidence | None, Terms]:
     """`evidence_for`, and its `terms_of` with every score, from one pass of the network.
 
-    Scores are (predictions, targets). "row", "uncertainty" and "distance" are (predictions,).
-    Data that have no targets give no evidence, and only the terms that need none.
+    Scores are (predictions, targets). The other terms, "row" and what `detection_terms` reads, are
+    (predictions,). Data that have no targets give no evidence, and only the terms that need none.
     """
     _, places, y, p, flags = predicted = _predicted(predictor, calibration, data, split.test)
     row, spread = _row_of(places, data, split.test), diversity(p)
@@ -181,6 +181,8 @@ def score_rows(
         "diversity": spread,
         "flagged": flags.is_extrapolating[row, None] * np.ones_like(spread),
     }
+    if data.schema.classes:
+        terms["information"] = p.mutual_information if p.draws > 1 else np.full(len(p), np.nan)
     if not data.schema.targets:
         return None, terms
 

@@ -10,6 +10,7 @@ from typing import Any
 from uqflax.data.dataset import Dataset
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Split, Splits
+from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.engine.callbacks import Listener
 from uqflax.engine.hosts import is_first_host
 from uqflax.engine.loop import Runtime
@@ -32,6 +33,8 @@ from uqflax.model.store import Identity, Saving, Store, new_run_id
 from uqflax.model.train import Start, check_targets, logged_targets, train, train_batch
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
+
+HeldOut = tuple[Dataset, Split]  # the data that hold the test rows, and the split that names them
 
 
 def fit(
@@ -151,33 +154,11 @@ def fit_dataset(
     held_out = (data, split) if test is None else (test, split_of_new_rows(config.splits, test))
     require_test_rows(held_out[1], sets, score_every)
     provenance = migration.as_saved(provenance_of(config, data, test, start), saved)
-
-    def judged(
-        predictor: Predictor, calibration: Calibration, scored: dict, save: Callable
-    ) -> Model:
-        """`scored` are the sets that it has already."""
-        parts, posterior = (predictor, calibration), check_posterior(predictor, data)
-        overlap = None if test is None else check_new_rows(predictor, test, calibration.folds)
-        evaluation = evaluate(*parts, *held_out, posterior, overlap=overlap, all_terms=bool(sets))
-        evaluation = dataclasses.replace(evaluation, sets=scored)
-        try:
-            evaluation = score_sets(*parts, evaluation, *held_out, _unscored(sets, scored))
-        finally:  # A set that fails must not cost the model.
-            model = Model(*parts, evaluation, provenance)
-            save(model.to_run)  # with report.html
-        return model
-
     if store.holds(provenance):
         kept, given = store.read(runtime.hardware), config.own_code()
         source = str(store.workdir)
         model = Model(*from_run(kept, source, given, config.training, hardware=runtime.hardware))
-        if _unscored(sets, scored := model.evaluation.sets):
-            listeners = runtime.listeners if is_first_host() else []
-            with _listening(listeners, new_run_id(), provenance, store.workdir) as succeed:
-                # The loaded split has only its rows.
-                predictor = model.predictor.replace(split=split)
-                succeed(model := judged(predictor, model.calibration, scored, _updating(store)))
-        return model
+        return _with_new_sets(model, data, split, held_out, sets, store, runtime)
 
     scorer = SetScorer(score_every, held_out[0], lambda _: held_out[1], sets, runtime.hardware)
     watchers = [*runtime.listeners, scorer] if score_every else runtime.listeners
@@ -188,7 +169,12 @@ def fit_dataset(
         )
         with _listening(listeners, run.run_id, provenance, store.workdir) as succeed:
             predictor = train(config, data, split, runtime, start)
-            succeed(model := judged(predictor, calibrate(predictor, data, split), {}, run.save))
+            calibration = calibrate(predictor, data, split)
+            evaluation = _evaluation(predictor, calibration, data, held_out, bool(sets))
+            model = Model(predictor, calibration, evaluation, provenance)
+            run.save(model.to_run)  # with report.html, and before a set can fail
+            model = _with_sets(model, held_out, sets, store)
+            succeed(model)
     return model
 
 
@@ -234,15 +220,50 @@ def check_test_targets(config: Config, test: Dataset) -> None:
         raise InputError(f"In the test set: {error}") from None
 
 
-def _unscored(sets: Sequence[NamedSet], scored: dict[str, Any]) -> list[NamedSet]:
-    return [each for each in sets if scored.get(each.name, {}).get("digest") != each.digest]
+def _evaluation(
+    predictor: Predictor,
+    calibration: Calibration,
+    data: Dataset,
+    held_out: HeldOut,
+    all_terms: bool,
+) -> Evaluation:
+    (test, split), posterior = held_out, check_posterior(predictor, data)
+    overlap = None if len(split.train) else check_new_rows(predictor, test, calibration.folds)
+    return evaluate(
+        predictor, calibration, test, split, posterior, overlap=overlap, all_terms=all_terms
+    )
 
 
-def _updating(store: Store) -> Callable:
-    """Saves over the store's finished run, unless that would cost a stopped fit its checkpoints."""
-    assert store.workdir
-    same = Store(store.workdir, store.stopped_provenance() is None, store.checkpoint_every)
-    return lambda make_run: same.save(make_run())
+def _with_sets(model: Model, held_out: HeldOut, sets: Sequence[NamedSet], store: Store) -> Model:
+    """A model that has been saved, with the scores of these sets, and saved again."""
+    evaluation = score_sets(model.predictor, model.calibration, model.evaluation, *held_out, sets)
+    model = dataclasses.replace(model, evaluation=evaluation)
+    if sets and store.workdir:
+        may_replace = store.stopped_provenance() is None  # It would lose its checkpoints.
+        Store(store.workdir, may_replace, store.checkpoint_every).save(model.to_run())
+    return model
+
+
+def _with_new_sets(
+    model: Model,
+    data: Dataset,
+    split: Split,
+    held_out: HeldOut,
+    sets: Sequence[NamedSet],
+    store: Store,
+    runtime: Runtime,
+) -> Model:
+    """A finished run, with those of the sets that it lacks. Its report needs its evidence again."""
+    scored = model.evaluation.sets
+    if not (new := [s for s in sets if scored.get(s.name, {}).get("digest") != s.digest]):
+        return model
+    predictor = model.predictor.replace(split=split)  # A saved split has only its rows.
+    evaluation = _evaluation(predictor, model.calibration, data, held_out, all_terms=True)
+    model = dataclasses.replace(model, evaluation=dataclasses.replace(evaluation, sets=scored))
+    listeners = runtime.listeners if is_first_host() else []
+    with _listening(listeners, new_run_id(), model.provenance, store.workdir) as succeed:
+        succeed(model := _with_sets(model, held_out, new, store))
+    return model
 
 
 @contextlib.contextmanager
