@@ -12,6 +12,7 @@ from sklearn import metrics
 import uqflax as uq
 from tests import small
 from tests.model import test_positions as positions
+from tests.model.test_released_runs_2 import calls, released  # noqa: F401
 from uqflax.cli.main import main
 from uqflax.data.dataset import Dataset
 from uqflax.data.sources import Source
@@ -190,6 +191,21 @@ def test_a_finished_fit_gains_a_set_without_training(tmp_path, monkeypatch):
     assert moved.metrics["sets"]["far"]["flagged"] == 1
     monkeypatch.setattr("uqflax.model.fit.evaluate", None)
     assert small.fit(X, Y, shifted=SETS["shifted"], workdir=tmp_path).metrics == moved.metrics
+
+
+@slow
+@pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
+@pytest.mark.parametrize("name", ["outliers_and_groups", "rare_class", "own_network_on_bytes"])
+def test_a_run_of_format_2_gains_a_set(released, name):  # noqa: F811
+    expected, call = released(name)[name], calls.FINISHED[name]
+    if name == "own_network_on_bytes":
+        with pytest.raises(uq.InputError, match="read its data otherwise"):
+            call.fit(workdir=name, shifted={"new": call.new()})
+        return
+    call.fit(workdir=name, shifted={"new": call.new()})
+    found = call.fit(workdir=name).metrics
+    assert found["nll"] == pytest.approx(expected["metrics"]["nll"], rel=1e-3)
+    assert found["sets"]["new"]["nll"] == pytest.approx(expected["scores"]["nll"], rel=1e-3)
 
 
 @slow

@@ -144,8 +144,13 @@ def fit_dataset(
     score_every: int = 0,
 ) -> Model:
     """`fit`, from the second step on. A run that the store holds is loaded, and given new sets."""
-    saved = store.finished_provenance(), store.stopped_provenance()
+    saved, schema = (store.finished_provenance(), store.stopped_provenance()), data.schema
     config, data, test = migration.as_begun(config, data, test, start, *saved, store.overwrite)
+    if sets and data.schema != schema:
+        raise InputError(
+            "An earlier uqflax began this run, and read its data otherwise. Give the sets to "
+            "evaluate, or pass --overwrite."
+        )
 
     split = config.split(data, has_test_set=test is not None)
     config = config.resolve(data, [split])
