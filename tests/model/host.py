@@ -16,11 +16,19 @@ from jax.experimental import multihost_utils
 import uqflax as uq
 from experiments.speed import memory
 from tests.small import SETTINGS, curve, fit
+from uqflax.engine import placement
 from uqflax.report import page
 
 MCMC = uq.MCMC(chains=3, draws=8, warmup=8, thin=1, step_size=0.02)
 SHORT = {"training": SETTINGS["training"].replace(steps=60)}
 SQUARE = SHORT | {"method": MCMC, "network": uq.MLP(width=32, depth=2)}  # 1,024 values are split
+POSTERIORS = {
+    "sghmc": uq.SGHMC(chains=2, draws=6, thin=2, warmup_cycles=0),
+    "laplace": uq.Laplace(curvature="diagonal", draws=24),
+    "swag": uq.SWAG(draws=12, snapshots=4, snapshot_every=2),
+    "variational": uq.Variational(draws=12),
+    "sngp": uq.SNGP(members=2, draws=12),
+}
 
 
 class Signal(uq.Listener):
@@ -88,21 +96,23 @@ def fit_sharded(root, process):
     np.savez(root / f"sharded-{process}", **found, status=status, seen=getattr(log, "seen", []))
 
 
-def fit_many_draws(root, process):
-    for name in (f"{name} draws" for name in memory.MANY_DRAWS):
-        limit = jax.local_device_count() * memory.ROOMS[name]
-        with memory.peaks() as peaks, gathered() as sizes:
-            model = memory.fit(name, limit, workdir=root / name)
-            loaded = uq.load(root / name, network=memory.Deep, hardware=model.predictor.hardware)
-            found = {"outcome": memory.outcome(loaded), "held": [held(model), held(loaded)]}
-        np.savez(root / f"{name}-{process}", **found, gathered=sizes, peaks=[*peaks.values()])
+def fit_posteriors(root, process):
+    hardware = uq.Hardware(model_axis=4)
+    for name, method in POSTERIORS.items():
+        # Draws are made one at a time, as those of a large network are.
+        with mock.patch.object(placement, "CHUNK_VALUES", 1), gathered() as sizes:
+            model = fit(*curve(), **SQUARE | {"method": method}, hardware=hardware)
+            model.save(root / name)
+            loaded = uq.load(root / name, hardware=hardware)
+        found = {"outcome": outcome(loaded), "held": [held(model), held(loaded)]}
+        np.savez(root / f"{name}-{process}", **found, gathered=[0, *sizes])
 
 
 def fit_large(root):
     limit = 8 * memory.ROOM
-    for name in memory.LARGE_MEMBERS:
+    for name, room in memory.ROOMS.items():
         with memory.peaks() as peaks:
-            model = memory.fit(name, limit, workdir=root / name, checkpoint_every=0)
+            model = memory.fit(name, 8 * room, workdir=root / name, checkpoint_every=0)
             np.save(root / name, memory.outcome(model))
         (root / f"{name}.json").write_text(json.dumps(peaks))
     with contextlib.suppress(uq.Stopped):
@@ -147,8 +157,8 @@ def main(directory, job, devices, port=None, process=0):
         keep("mcmc", **saved)
     elif job == "sharded":
         fit_sharded(root, int(process))
-    elif job == "draws":
-        fit_many_draws(root, process)
+    elif job == "posteriors":
+        fit_posteriors(root, process)
     elif job == "large":
         fit_large(root)
     elif job == "resume":

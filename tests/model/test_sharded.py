@@ -11,7 +11,7 @@ import pytest
 
 import uqflax as uq
 from experiments.speed import memory
-from tests.model.host import SHORT, Signal, outcome
+from tests.model.host import POSTERIORS, SHORT, SQUARE, Signal, outcome
 from tests.model.test_hosts import ROUNDING, run, run_two_hosts
 from tests.small import SPLITS, curve, fit
 from uqflax.engine.partition import model_axis_of
@@ -111,43 +111,43 @@ def test_folds_and_streamed_rows_agree_too(tmp_path):
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    """Fits on 8 devices, each of which holds a third of a member's training state."""
+    """Fits on 8 devices, none of which can hold a member's training state, or else the draws."""
     directory = tmp_path_factory.mktemp("large")
     assert run((directory, "large", 8)) == [0]
     return directory
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", memory.LARGE_MEMBERS)
-def test_a_member_larger_than_a_device_keeps_to_the_plan(large, name):
+@pytest.mark.parametrize("name", memory.FITS)
+def test_a_member_or_draws_larger_than_a_device_keep_to_the_plan(large, name):
     peaks = json.loads((large / f"{name}.json").read_text())
-    own = {"ensemble": "_stack", "mcmc": "advance"}.get(name, "_chunk_factors")
+    own = "_chunk_factors" if isinstance(memory.FITS[name]["method"], uq.Laplace) else "_stack"
     assert {"start", "advance", "_outputs", own} <= peaks.keys()
-    assert max(peaks.values()) <= memory.ROOM, peaks
+    assert max(peaks.values()) <= memory.ROOMS[name], peaks
     found, expected = np.load(large / f"{name}.npy"), memory.outcome(memory.fit(name, None))
     compared = slice(1 if name == "laplace" else 2)  # Its few draws may be others, and so its sd.
     np.testing.assert_allclose(found[compared], expected[compared], atol=1e-3)
 
 
 @pytest.fixture(scope="module")
-def many_draws(tmp_path_factory):
-    """Fits on two hosts, whose draws are nearly twice what one of their 8 devices may hold."""
-    directory = tmp_path_factory.mktemp("draws")
-    assert run_two_hosts(directory, "draws", devices=4) == [0, 0]
+def posteriors(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("posteriors")
+    assert run_two_hosts(directory, "posteriors") == [0, 0]
     return directory
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [f"{name} draws" for name in memory.MANY_DRAWS])
-def test_draws_stay_sharded_over_hosts_and_keep_to_the_plan(many_draws, name):
-    expected = memory.outcome(memory.fit(name, None))
+@pytest.mark.parametrize("name", POSTERIORS)
+def test_no_host_holds_all_draws_of_any_method(posteriors, name):
+    """test_hosts.py has MCMC's."""
+    expected = outcome(fit(*curve(), **SQUARE | {"method": POSTERIORS[name]}))
     for process in (0, 1):
-        host = np.load(many_draws / f"{name}-{process}.npz")
+        host = np.load(posteriors / f"{name}-{process}.npz")
         own, everything = host["held"].T
-        assert (own < 0.51 * everything).all()
-        assert host["gathered"].max() <= 4 * 8 * memory.WIDTH**2  # one layer, with its padding
-        assert host["peaks"].max() <= memory.ROOMS[name]
-        np.testing.assert_allclose(host["outcome"], expected, atol=1e-3)
+        assert (own < 0.6 * everything).all()
+        # One member's largest array: its square kernel, or the root of its precision.
+        assert host["gathered"].max() <= 4 * (1024 if name == "sngp" else 32) ** 2
+        np.testing.assert_allclose(host["outcome"], expected, rtol=2e-3)
 
 
 @pytest.mark.slow
