@@ -76,6 +76,8 @@ def fit(name: str, memory: float | None, **options: Any) -> uq.Model:
     """`memory` is in bytes, for all of this host's devices."""
     hardware = uq.Hardware(memory_gb=memory and memory / 1e9)
     settings = {"network": Deep, "training": TRAINING, "splits": SPLITS} | FITS[name]
+    if "workdir" in options and name in LARGE_MEMBERS:  # Their checkpoints' copies count too.
+        options["checkpoint_every"] = 0
     return uq.fit(*rows(), **settings, hardware=hardware, **options)
 
 
@@ -107,7 +109,7 @@ def main() -> None:
     print(f"A member's state: {STATE_BYTES / 1e6:.2f} MB. A device's memory: {ROOM / 1e6:.2f} MB.")
     for name, room in ROOMS.items():
         with peaks() as found, tempfile.TemporaryDirectory() as workdir:
-            sharded = outcome(fit(name, DEVICES * room, workdir=workdir, checkpoint_every=0))
+            sharded = outcome(fit(name, DEVICES * room, workdir=workdir))
         means, sds = np.abs(sharded - outcome(fit(name, None))).max(axis=1)
         print(f"\n{name}: means are within {means:.1e} of an unsharded fit's, and sds {sds:.1e}")
         for program, size in sorted(found.items(), key=lambda item: -item[1])[:8]:

@@ -34,18 +34,19 @@ def test_draws_have_the_known_mean_and_covariance(temperature):
 
 
 @pytest.mark.slow
-def test_the_default_steps_sample_20_000_streamed_rows_in_small_batches():
+@pytest.mark.parametrize(("thin", "error"), [(None, 0.3), (1250, 0.12)])
+def test_20_000_streamed_rows_are_sampled_in_small_batches(thin, error):
     random = np.random.default_rng(0)
     x = random.normal(size=(20_000, 2))
     y = x @ [1.0, -0.5] + NOISE_SD * random.normal(size=len(x))
-    method = uq.SGHMC(chains=3, draws=100)
+    method = uq.SGHMC(chains=3, draws=100, thin=thin)
     task = task_for(method, x, y, np.arange(len(x)), NOISE_SD, steps=500, batch_size=128)
     (draws,) = fit_tasks(x, [task], Runtime(uq.Hardware(stream=True)))
     design = np.column_stack([np.ones(len(x)), x])
     precision = design.T @ design / NOISE_SD**2 + np.eye(3)
     z = whitened(task, draws, np.linalg.solve(precision, design.T @ y / NOISE_SD**2), precision)
     np.testing.assert_allclose(z.mean(axis=0), 0, atol=0.3)
-    np.testing.assert_allclose(z.std(axis=0), 1, atol=0.3)
+    np.testing.assert_allclose(z.std(axis=0), 1, atol=error)
 
 
 @pytest.mark.slow

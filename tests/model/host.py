@@ -112,7 +112,7 @@ def fit_large(root):
     limit = 8 * memory.ROOM
     for name, room in memory.ROOMS.items():
         with memory.peaks() as peaks:
-            model = memory.fit(name, 8 * room, workdir=root / name, checkpoint_every=0)
+            model = memory.fit(name, 8 * room, workdir=root / name)
             np.save(root / name, memory.outcome(model))
         (root / f"{name}.json").write_text(json.dumps(peaks))
     with contextlib.suppress(uq.Stopped):

@@ -257,7 +257,7 @@ def test_a_posterior_counts_every_unmasked_position(method):
     rows = model.rows.train
     seen = np.bincount(x["ids"][rows][x["mask"][rows]])
     ratios = model.predict(x).epistemic_std * seen[x["ids"]] ** 0.5
-    assert ratios.mean() == pytest.approx(1, abs=0.25)
+    assert ratios.mean() == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.slow

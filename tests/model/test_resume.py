@@ -1,6 +1,7 @@
 """Stopping, killing and resuming, in this process. test_hosts.py kills a real one."""
 
 import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import uqflax as uq
+from tests.model import test_positions
 from tests.model.host import MCMC, Signal, outcome
 from tests.small import FLAGS, SETTINGS, curve, fit, table
 from uqflax.cli.main import main
@@ -71,6 +73,27 @@ def test_every_method_resumes_to_the_same_bits(name, tmp_path):
     resumed = fit(*curve(), method=method, workdir=tmp_path, log=(heard := Heard()))
     assert (stage, step) not in heard.steps and heard.steps[-1] > (stage, step)
     assert_same(resumed, fit(*curve(), method=method))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("method", "stream", "at"),
+    [(uq.Ensemble(members=2), True, (0, 50)), (uq.SWAG(draws=8, snapshots=6), None, (1, 40))],
+    ids=["streamed ensemble", "swag"],
+)
+def test_targets_for_each_position_resume_to_the_same_bits(method, stream, at, tmp_path):
+    x, tags = test_positions.sentences()
+    again = functools.partial(
+        test_positions.fit, method=method, hardware=uq.Hardware(stream=stream)
+    )
+    with pytest.raises(uq.Stopped):
+        again(x, tags, workdir=tmp_path, log=Signal(signal.SIGTERM, *at))
+    with pytest.raises(uq.InputError, match="data differ"):
+        again(x, tags, workdir=tmp_path, mask=x["mask"] & (np.arange(tags.shape[1]) != 1))
+    resumed, whole = again(x, tags, workdir=tmp_path, log=(heard := Heard())), again(x, tags)
+    assert min(heard.steps) > at
+    np.testing.assert_array_equal(resumed.predict(x).probs, whole.predict(x).probs)
+    assert resumed.metrics["nll"] == whole.metrics["nll"]
 
 
 def test_a_resumed_run_keeps_its_id_and_log_and_is_then_not_trained_again(stopped, model):

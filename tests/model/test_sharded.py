@@ -121,7 +121,7 @@ def large(tmp_path_factory):
 @pytest.mark.parametrize("name", memory.FITS)
 def test_a_member_or_draws_larger_than_a_device_keep_to_the_plan(large, name):
     peaks = json.loads((large / f"{name}.json").read_text())
-    own = "_chunk_factors" if isinstance(memory.FITS[name]["method"], uq.Laplace) else "_stack"
+    own = {"ensemble": "_stack", "laplace": "_chunk_factors"}.get(name, "advance")
     assert {"start", "advance", "_outputs", own} <= peaks.keys()
     assert max(peaks.values()) <= memory.ROOMS[name], peaks
     found, expected = np.load(large / f"{name}.npy"), memory.outcome(memory.fit(name, None))

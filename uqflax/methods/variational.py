@@ -1,5 +1,6 @@
 """Mean-field variational inference, or Bayes by Backprop (Blundell et al. 2015)."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -52,7 +53,9 @@ class Variational(Method):
 
     def init(self, recipe: Recipe, key: jax.Array, start: Weights | None) -> Weights:
         params, state = super().init(recipe, key, start)
-        first, (mean, _) = jnp.log(FIRST_SD * self.prior_scale), as_vector(params)
+        # Many positions in a row narrow the posterior, and too wide a start is slow to shrink.
+        sd = FIRST_SD / math.prod(recipe.architecture.positions or ()) ** 0.5
+        first, (mean, _) = jnp.log(sd * self.prior_scale), as_vector(params)
         means = (
             {f":{path}": a for path, a in mean.items()} if isinstance(mean, dict) else {"": mean}
         )

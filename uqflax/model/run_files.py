@@ -179,7 +179,8 @@ class RunDirectory(Directory):
     def pointer(self) -> Pointer:
         """Format 1 had no pointer, so this adds the files whose content shows them to be ours."""
         entries, discarded = super().pointer()
-        if not is_local(self.path) and (entries or discarded):  # Each look would be a request.
+        # In a bucket, each look would be a request.
+        if not is_local(self.path) and (entries or discarded or not self.path.exists()):
             return Pointer(entries, discarded)
         recorded = {*entries, *discarded}
         has_cells = any(name.startswith(f"{CELLS}/") for name in recorded)
