@@ -203,13 +203,13 @@ def _plan(
 
     layouts = layouts_beside(0)
     # A stage runs beside the earlier ones' results, or beside all records and their copy for a
-    # checkpoint. Those may have to be spread more thinly.
+    # checkpoint. Results may have to be spread more thinly, and records always are.
     copies = 2 if cost.is_recorded else (count - 1) / count if len(layouts) > 1 else 0
-    for size in hardware.model_axes():
-        if placement.mesh and size >= placement.model_axis:
-            with contextlib.suppress(InputError):
-                beside = layouts_beside(copies * placement.device_bytes(size))
-                return beside, placement.replace(mesh=holding_mesh(size))
+    sizes = [n for n in hardware.model_axes() if placement.mesh and n >= placement.model_axis]
+    for size in sorted(sizes, key=placement.device_bytes) if cost.is_recorded else sizes:
+        with contextlib.suppress(InputError):
+            beside = layouts_beside(copies * placement.device_bytes(size))
+            return beside, placement.replace(mesh=holding_mesh(size))
     check_host(count, cost.result_bytes)
     return layouts, on_host
 

@@ -70,14 +70,17 @@ class Placement:
     def put(self, arrays: Any, count: int | None = None) -> Any:
         """A pytree of (draws, ...) arrays, or their first `count`, from anywhere to its place."""
 
-        def one(array: Any, sharding: NamedSharding | None = None) -> Any:
-            if sharding is None or sharding.is_fully_replicated:
+        if self.mesh is None:
+            return jax.tree.map(lambda array: array[:count], fetch(arrays))
+
+        def one(array: Any, sharding: NamedSharding) -> Any:
+            if sharding.is_fully_replicated:
                 return fetch(array)[:count]
             if isinstance(array, jax.Array) and array.sharding != sharding:
                 return take_as(array, np.arange(len(array))[:count], sharding)
             return put_as(array[:count], sharding)
 
-        return jax.tree.map(one, arrays, *[self.shardings(arrays)] if self.mesh else [])
+        return jax.tree.map(one, arrays, self.shardings(arrays))
 
     @staticmethod
     def fetch(arrays: Any) -> Any:

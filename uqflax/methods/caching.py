@@ -128,7 +128,7 @@ class _Source(NamedTuple):
 
 class _NoInputs(Batch):
     @property
-    def x(self) -> Any:  # type: ignore[override]
+    def x(self) -> Any:
         raise LookupError
 
 

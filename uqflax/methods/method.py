@@ -129,7 +129,7 @@ class Method(Options):
         """For callbacks, a module with the outputs of each of some (members, ...) weights."""
         architecture = getattr(recipe.architecture, "whole", recipe.architecture)
         paths = architecture.shapes
-        own = stacked._make({p: a for p, a in part.items() if p in paths} for part in stacked)
+        own = Weights(*({p: a for p, a in part.items() if p in paths} for part in stacked))
         networks = architecture.modules(own, key, recipe.dropout)
         if self._is_its_network:
             return networks

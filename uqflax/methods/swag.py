@@ -125,9 +125,7 @@ def sample(
     The covariance is half that of the snapshots, plus half of its diagonal. Sharded snapshots stay
     on the devices, where all products with them are taken.
     """
-    snapshots = jax.tree.map(
-        lambda a: a if isinstance(a, jax.Array) else a.astype(float), snapshots
-    )
+    snapshots = jax.tree.map(_widened, snapshots)
     count = len(jax.tree.leaves(snapshots)[0])
     mean = jax.tree.map(lambda a: a.mean(axis=0), snapshots)
     snapshots = jax.tree.map(lambda a, m: (a - m) / (2 * (count - 1)) ** 0.5, snapshots, mean)
@@ -143,10 +141,8 @@ def sample(
     for size in chunks:
         ahead.standard_normal((size, len(sd)))
     for size in chunks:
-        own, mixing = (
-            generator.standard_normal((size, len(sd))),
-            ahead.standard_normal((size, count)),
-        )
+        own = generator.standard_normal((size, len(sd)))
+        mixing = ahead.standard_normal((size, count))
         mixed = jax.tree.map(functools.partial(_contract, mixing, axes=1), factor)
         noise = own + prior.ravel_draws(mixed)
         by_path = placement.put(prior.unravel_draws(own, like)) if isinstance(like, dict) else own
@@ -155,6 +151,10 @@ def sample(
         extra = (mixing**2).sum(axis=1) - (unused**2).sum(axis=0)
         log_q = prior.log_normal(sd * own, sd, np) - extra / 2 - np.log(np.diag(root)).sum()
         yield mean + sd * noise, log_q
+
+
+def _widened(array: Any) -> Any:
+    return array if isinstance(array, jax.Array) else array.astype(float)
 
 
 def _products(first: Vector, second: Vector) -> np.ndarray:

@@ -20,7 +20,7 @@ from uqflax.diagnostics import RankCheck, check_ranks, rank_truths, thin_to_ess
 from uqflax.diagnostics.ranks import MIN_REPLICATES
 from uqflax.engine.feed import fill_missing
 from uqflax.engine.loop import Runtime
-from uqflax.engine.mesh import AXIS, CPU_MAX_CHUNK, Cost, Layout, on_cpu
+from uqflax.engine.mesh import AXIS, CPU_MAX_CHUNK, Cost, Hardware, Layout, on_cpu
 from uqflax.engine.task import Recipe, Task
 from uqflax.engine.training import Training
 from uqflax.errors import FitError, InputError, UqflaxWarning
@@ -141,7 +141,8 @@ def sbc(
 
     truths, ys = _map_replicates(simulation.simulate, np.arange(settings.replicates))
     tasks = [Task(recipe, chosen, scaler, y, None, settings.seed, i) for i, y in enumerate(ys)]
-    fitted = fit_tasks(data.x, tasks, Runtime(progress=progress))
+    unsharded = Hardware(model_axis=1)  # Each replicate's draws are measured on one device.
+    fitted = fit_tasks(data.x, tasks, Runtime(unsharded, progress=progress))
     works = np.flatnonzero([not draws.failure for draws in fitted])
     if not len(works):
         raise FitError(f"All {len(fitted):,} fits failed. The first: {fitted[0].failure}")
