@@ -45,6 +45,7 @@ from .model.config import Scaling as Scaling
 from .model.fit import fit as fit
 from .model.model import Model as Model
 from .model.model import load as load
+from .model.stack import Stack as Stack
 from .networks import CNN as CNN
 from .networks import MLP as MLP
 from .networks import Network as Network

@@ -17,7 +17,8 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --overwrite       Replace another run that the directory holds.
   --config          A Python file whose get_config() sets any of the flags.
   --method          One of ensemble, bootstrap, dropout, mcmc, laplace, variational, swag, sghmc,
-                    sngp, or your own. Default: ensemble.
+                    sngp, stack, or your own. Default: ensemble.
+  --effort          One of quick, standard, best: fit a stack of unlike candidates at this cost.
   --network         One of mlp, cnn, resnet, or your own, as in 'my_module.Net(layers=2)'.
   --likelihood      One of gaussian, student_t, mixture, full_covariance, categorical, or your own.
   --method.NAME     Any option of the method. Likewise --network.NAME and --likelihood.NAME.
@@ -27,6 +28,7 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --strict          Exit with status 3 on a verdict of fail.
 """
 
+import itertools
 import os
 
 from uqflax.cli.flags import Common, Flag, Unparsed, Values, build, flags_of, parse_value, values_of
@@ -136,14 +138,16 @@ def config_for(values: Values, data: Dataset) -> Config:
     for name, value in values.items():
         choice, dot, option_name = full_name(name).partition(".")
         if isinstance(value, Unparsed):
-            declared = option_types(getattr(config, choice)).get(option_name)
+            chosen = getattr(config, choice)
+            declared = chosen and option_types(chosen).get(option_name)
             value = parse_value(short_name(name), declared, str(value))
         if dot:
             options[name] = value
     config = override(config, data, options)
-    for choice, known in CHOICES.items():
+    parts = config.chosen_candidates(data, data.usable).values() if config.is_stack else [config]
+    for part, (choice, known) in itertools.product(parts, CHOICES.items()):
         try:
-            Config().replace(**{choice: describe(getattr(config, choice), known)})
+            Config().replace(**{choice: describe(getattr(part, choice), known)})
         except InputError:
             raise InputError(
                 f"The {choice} could not be loaded again by name. Define it in a module of its "
@@ -182,6 +186,8 @@ def print_data(name: str, data: Dataset) -> None:
 
 def _base_config(values: Values) -> Config:
     """All but the options of the method, network and likelihood, whose defaults need the data."""
+    if {"method.effort", "method.candidates"} & set(map(full_name, values)):
+        values = {"method": "stack"} | values
     return Config(
         **values_of(values, Config),
         training=build(Training, values),

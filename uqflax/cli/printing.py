@@ -13,6 +13,7 @@ from uqflax.diagnostics.verdict import Verdict
 from uqflax.plots.style import format_number
 from uqflax.report.score_tables import (
     SCORE_LABELS,
+    candidate_table,
     describe_worst_class,
     level_notes,
     plus_minus,
@@ -33,6 +34,9 @@ def print_fit(evaluation: Evaluation) -> None:
     for label, text in (*evaluation.facts.items(), *(("Note", n) for n in evaluation.notes)):
         say(f"  {label:12}{text}")
     say("")
+    if evaluation.stack:
+        table = candidate_table(evaluation.stack)
+        say("\n".join(filter(None, [as_text(table, WIDTH), paragraph(table.note)])) + "\n")
     print_results(evaluation)
 
 

@@ -16,7 +16,7 @@ from uqflax.options import Options, option
 CROSS_FIT_BELOW, DEFAULT_FOLDS = 500, 5
 CROSS_FIT_ROWS = 10_000  # Past this, few blocks of rows are not worth six times the work.
 MAX_HELD_OUT_ROWS = 20_000  # gives coverage to ±0.2%, so further rows are better spent on training
-
+MAX_WEIGHING_ROWS = 2000  # are plenty for the few weights of a stack
 
 NO_ROWS = np.empty(0, int)
 
@@ -40,7 +40,8 @@ class Splits(Options):
         None,
         "Cross-fit with this many folds, so that every row trains, calibrates and is scored. "
         f"Default: {DEFAULT_FOLDS} below {CROSS_FIT_BELOW} rows or groups, "
-        "unless a fraction is given.",
+        "unless a fraction is given. "
+        f"A stack cross-fits up to {CROSS_FIT_ROWS:,} rows.",
         at_least=0,
         at_most=100,
     )
@@ -71,12 +72,15 @@ class Splits(Options):
             return INDEPENDENT
         return find_dependence(data, self.groups, self.time_ordered)
 
-    def resolve(self, count: int, blocks: int | None = None) -> Self:
-        """These options with `folds` resolved, for so many rows in so many blocks or groups."""
+    def resolve(self, count: int, blocks: int | None = None, wanted: int | None = None) -> Self:
+        """These options with `folds` resolved, for so many rows in so many blocks or groups.
+
+        `wanted` folds are the default wherever they are affordable, and no rows calibrate.
+        """
         blocks = blocks or count
-        is_open = self.test_fraction is None and self.calibration_fraction is None
-        is_few = blocks < CROSS_FIT_BELOW and count <= CROSS_FIT_ROWS
-        default = DEFAULT_FOLDS if is_open and is_few and not self.time_ordered else 0
+        is_open = (wanted or self.test_fraction is None) and self.calibration_fraction is None
+        is_few = (wanted or blocks < CROSS_FIT_BELOW) and count <= CROSS_FIT_ROWS
+        default = (wanted or DEFAULT_FOLDS) if is_open and is_few and not self.time_ordered else 0
         if blocks < count:
             default = min(default, max(blocks, 2))
         return self.replace(folds=default if self.folds is None else self.folds)
@@ -170,6 +174,20 @@ class Split(Sequence):
     def training_sets(self) -> list[np.ndarray]:
         """The training rows, and then the same without each fold."""
         return [self.train, *(self.train[~np.isin(self.train, fold)] for fold in self.folds)]
+
+    def for_weights(self) -> tuple[Self, list[np.ndarray]]:
+        """The split that the candidates of a stack train on, and the rows that weigh them.
+
+        Those are the folds, or else training rows that are held back. Calibration rows would no
+        longer be like new ones if they had set the weights.
+        """
+        if folds := self.folds:
+            return self, folds
+        train, options = self.train, Splits(test_fraction=0.0)
+        fraction = options._held_out(len(train), MAX_WEIGHING_ROWS)[1] / len(train)
+        options = options.replace(calibration_fraction=fraction)
+        held = options.divide(train, 0, self.dependence.for_inner_split(train)).calibration
+        return self.replace(train=train[~np.isin(train, held)]), [held]
 
     def without(self, rows: np.ndarray) -> Self:
         train, calibration, test = (part[~np.isin(part, rows)] for part in self)

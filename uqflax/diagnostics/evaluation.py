@@ -38,12 +38,14 @@ class Evaluation:
     history: pd.DataFrame | None = None  # member, step, training_loss; maybe validation_nll, kept
     facts: dict[str, str] = dataclasses.field(default_factory=dict)  # what was fitted, in words
     notes: tuple[str, ...] = ()  # what the fit had to settle for
+    stack: Scores | None = None  # its "candidates", and the rows that they were "weighed_on"
     saved_report: str | None = None  # a loaded run's page, which stands in for its evidence
 
     @functools.cached_property
     def metrics(self) -> Scores:
         """What metrics.json holds."""
         parts = {"convergence": self.convergence, "loo": self.loo, "sets": self.sets or None}
+        parts["stack"] = self.stack
         assessed = {name: figures for name, figures in parts.items() if figures is not None}
         return non_finite_to_none(self.scores | {"verdict": self.verdict.to_json()} | assessed)
 
@@ -52,10 +54,9 @@ class Evaluation:
         """From a saved metrics.json, and the fields that it does not hold, such as `targets`."""
         scores = dict(metrics)
         verdict = Verdict.from_json(scores.pop("verdict"))
-        parts = {
-            name: scores.pop(name) for name in ("convergence", "loo", "sets") if name in scores
-        }
-        return cls(verdict=verdict, scores=scores, **parts, **other_fields)
+        names = "convergence", "loo", "sets", "stack"
+        parts = {name: scores.pop(name) for name in names if name in scores}
+        return cls(verdict=verdict, scores=scores, **parts | other_fields)
 
 
 def score_evidence(

@@ -2,9 +2,10 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -21,11 +22,16 @@ from uqflax.errors import InputError
 from uqflax.factories import Factory, choose, describe
 from uqflax.likelihoods import LIKELIHOODS, Likelihood
 from uqflax.methods import METHODS, Method
+from uqflax.model.candidates import candidates_for
+from uqflax.model.overrides import CHOICES, flatten, full_name, override, short_name
+from uqflax.model.stack import ALL_METHODS, Stack
 from uqflax.networks import NETWORKS, Architecture, as_network, split_dropout_rate
 from uqflax.options import Options, option, saved_values
 from uqflax.tables.containers import as_array
 
-CHOICES: dict[str, Any] = {"method": METHODS, "network": NETWORKS, "likelihood": LIKELIHOODS}
+# What a candidate of a stack has of its own. It shares all else with the fit.
+OWN_GROUPS = "training", "scaling"
+OWN_FIELDS = *CHOICES, *OWN_GROUPS
 
 
 class Scaling(Options):
@@ -46,8 +52,8 @@ class Config(Options):
 
     method: Any = option(
         "ensemble",
-        f"One of {', '.join(METHODS)}, or your own.",
-        convert=lambda given: choose(given, Method, METHODS),
+        f"One of {', '.join(ALL_METHODS)}, or your own.",
+        convert=lambda given: choose(given, Method, ALL_METHODS),
     )
     network: Any = option(
         None,
@@ -81,6 +87,21 @@ class Config(Options):
             if not isinstance(value := getattr(self, name), group):
                 raise InputError(f"{name} must be uqflax.{group.__name__}(...), not {value!r}.")
 
+    @property
+    def is_stack(self) -> bool:
+        return isinstance(self.method, Stack)
+
+    @property
+    def candidates(self) -> dict[str, Self]:
+        """Those of a stack that is resolved, by name. Any other fit has none."""
+        listed = (self.is_stack and self.method.candidates) or {}
+        return {name: each for name, each in listed.items() if isinstance(each, type(self))}
+
+    @property
+    def parts(self) -> list[Self]:
+        """What is trained: the candidates of a stack, or else this config itself."""
+        return list(self.candidates.values()) if self.is_stack else [self]
+
     def read(self, x: Any, y: Any = None, **how: Any) -> Dataset:
         """`Dataset.read`, with any groups. Only the user's own network can use raw inputs."""
         own_network = "network" in self.own_code()
@@ -105,24 +126,36 @@ class Config(Options):
         """Find which rows depend on each other, and split all of them. A test set replaces the
         test split."""
         dependence = self.splits.dependence(data)
-        splits = self.splits.resolve(len(data.usable), dependence.block_count(data.usable))
+        splits = self._resolved_splits(data, data.usable, dependence)
         splits = splits.replace(test_fraction=0.0) if has_test_set else splits
         return self.replace(splits=splits).split_rows(data, data.usable, dependence)
 
     def split_rows(self, data: Dataset, rows: np.ndarray, dependence: Dependence) -> Split:
-        """Split some rows whose dependence is known, with folds only if `folds` is set."""
-        split = self.splits.divide(rows, self.seed, dependence).without(self.rows_left_out(data))
+        """Split some rows whose dependence is known, with folds only if set or for a stack."""
+        splits = self._resolved_splits(data, rows, dependence) if self.is_stack else self.splits
+        split = splits.divide(rows, self.seed, dependence).without(self.rows_left_out(data))
         has_one_label = not data.schema.positions and data.soft_labels is None
         if data.schema.classes and has_one_label and self.sets == "per_class":
             return split.oversampling_rare_classes(np.nan_to_num(data.y[:, 0]).astype(int))
         return split
+
+    def _resolved_splits(self, data: Dataset, rows: np.ndarray, dependence: Dependence) -> Splits:
+        wanted = self.method.folds if self.is_stack else None
+        return self.splits.resolve(len(data.usable), dependence.block_count(rows), wanted)
 
     def rows_left_out(self, data: Dataset) -> np.ndarray:
         """The few with a stray outlier among their inputs."""
         return outlier_rows(data) if self.scaling.treats_outliers else NO_ROWS
 
     def with_choices(self, data: Dataset) -> Self:
-        """This config with the network and the likelihood chosen, and checked against the data."""
+        """This config with the network and the likelihood chosen, and checked against the data.
+
+        A stack leaves both to its candidates.
+        """
+        if self.is_stack:
+            for part in self.parts:
+                part.replace(recalibration=self.recalibration).with_choices(data)
+            return self
         has_classes, has_errors = data.schema.classes is not None, data.errors is not None
         likelihood = self.likelihood or LIKELIHOODS["categorical" if has_classes else "gaussian"]()
         if likelihood.is_classification != has_classes:
@@ -153,12 +186,55 @@ class Config(Options):
         They can then share a program. The largest training set decides the defaults, and the
         smallest limits the batch size.
         """
+        if self.is_stack:
+            config, inner = (
+                self.replace(splits=splits[0].options),
+                [s.for_weights()[0] for s in splits],
+            )
+            chosen = config.chosen_candidates(data, splits[0].train)
+            resolved = {name: each.resolve(data, inner) for name, each in chosen.items()}
+            return config.replace(
+                method=Stack(effort=self.method.chosen_effort, candidates=resolved)
+            )
         sizes = [len(rows) for split in splits for rows in split.training_sets]
         training, method = self.training, self.method
         for rows in max(sizes), min(sizes):
             training = training.resolve(rows, data.schema.is_image, method.step_factor)
             training = method.training_for(training)
         return self.with_choices(data).replace(training=training, splits=splits[0].options)
+
+    def chosen_candidates(self, data: Dataset, rows: np.ndarray) -> dict[str, Self]:
+        """A stack's own and its effort's, for a fit that knows these rows, with their choices."""
+        if len(self.candidates) == len(self.method.candidates or [None]):
+            return {name: self.as_candidate(each) for name, each in self.candidates.items()}
+        effort, listed = self.method.chosen_effort, self.method.candidates or {}
+        given = _options_of({name: vars(self)[name] for name in OWN_FIELDS if name != "method"})
+        blank, chosen, unused = self.as_candidate(type(self)()), {}, set(given)
+        for name, own in (candidates_for(effort, data, rows) if effort else {}).items():
+            config, unused = override(blank, data, _options_of(own) | given), set()
+            if config not in chosen.values():  # What the user has set may make two alike.
+                chosen[name] = config
+        for name, own in listed.items():
+            own = own if isinstance(own, Mapping) else {"method": own}
+            try:
+                own = _options_of(({"method": name} if name in METHODS else {}) | dict(own))
+                chosen[name] = override(blank, data, given | own)
+            except InputError as error:
+                raise InputError(f"The candidate {name!r}: {error}") from None
+            unused &= own.keys()
+        if unused:
+            raise InputError(
+                f"Each candidate sets its own {min(unused)}. Do not give it to the fit."
+            )
+        return chosen
+
+    def as_candidate(self, config: Self) -> Self:
+        """`config` with the seed, splits and calibration of this one."""
+        return self.replace(**{name: vars(config)[name] for name in OWN_FIELDS})
+
+    def program(self, schema: Schema) -> Hashable:
+        """Equal for resolved configs that can be trained as one batch."""
+        return jax.tree.structure([part.recipe(schema) for part in self.parts])
 
     def recipe(self, schema: Schema) -> Recipe:
         """What the engine needs of a resolved config."""
@@ -183,10 +259,14 @@ class Config(Options):
     def own_code(self) -> dict[str, Any]:
         """Those of the method, the network and the likelihood that are not built in."""
         chosen = {name: vars(self)[name] for name in CHOICES if vars(self)[name] is not None}
-        return {name: c for name, c in chosen.items() if type(c) not in CHOICES[name].values()}
+        own = {name: c for name, c in chosen.items() if type(c) not in CHOICES[name].values()}
+        has_own = any(each.own_code() for each in self.candidates.values())
+        return own | {"method": self.method} if has_own else own
 
     def in_words(self) -> dict[str, str]:
         """The three choices, each with the options that are set."""
+        if self.is_stack:
+            return {"Method": describe(self._bare_stack, ALL_METHODS, brief=True)}
         return {n.capitalize(): describe(vars(self)[n], CHOICES[n], brief=True) for n in CHOICES}
 
     def to_json(self) -> dict[str, Any]:
@@ -194,7 +274,8 @@ class Config(Options):
         saved: dict[str, Any] = {}
         for name, value in saved_values(self).items():
             if name in CHOICES:
-                saved[name] = describe(value, CHOICES[name])
+                value = self._bare_stack if isinstance(value, Stack) else value
+                saved[name] = value and describe(value, CHOICES[name])
             elif isinstance(value, Options):
                 saved[name] = {key: _plain(item) for key, item in saved_values(value).items()}
             else:
@@ -202,6 +283,9 @@ class Config(Options):
         if not isinstance(groups := self.splits.groups, str | None):
             numbers = pd.factorize(as_array(groups, "groups").ravel())[0]
             saved["splits"]["groups"] = f"<labels {hashlib.sha256(numbers).hexdigest()[:16]}>"
+        for name, candidate in self.candidates.items():
+            own = {key: value for key, value in candidate.to_json().items() if key in OWN_FIELDS}
+            saved.setdefault("candidates", {})[name] = own
         return saved
 
     @classmethod
@@ -209,6 +293,33 @@ class Config(Options):
         """Any entry may be an object in place of its saved form."""
         as_text = {name: group for name, group in _groups().items() if type(saved[name]) is dict}
         return cls(**saved | {name: group(**saved[name]) for name, group in as_text.items()})
+
+    @property
+    def _bare_stack(self) -> Stack:
+        """Without its candidates, which are shown and saved on their own."""
+        return Stack(effort=self.method.chosen_effort)
+
+
+def _options_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, by their full names. A `Training` or `Scaling` gives all that it sets."""
+    groups, options = {name: _groups()[name]() for name in OWN_GROUPS}, {}
+    for name, value in flatten(candidate).items():
+        if name in groups and type(value) is type(groups[name]):
+            options |= {n: v for n, v in vars(value).items() if v != vars(groups[name])[n]}
+        elif name in CHOICES and value is None:
+            continue
+        elif full_name(name).partition(".")[0] in CHOICES or any(
+            name in vars(group) for group in groups.values()
+        ):
+            options[full_name(name)] = value
+        else:
+            raise InputError(
+                f"It cannot set {short_name(name)!r}. A candidate has its own options of the "
+                "method, network, likelihood, training and scaling."
+            )
+    if Config(method=options.get("method", Config.method)).is_stack:
+        raise InputError("A stack cannot be a candidate. List its candidates instead.")
+    return options
 
 
 def _groups() -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """The last step of a fit: predict held-out rows, score the predictions, and judge them."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -131,12 +130,12 @@ def split_of_new_rows(splits: Splits, data: Dataset) -> Split:
 
 def check_new_rows(predictor: Predictor, data: Dataset, folds: Sequence[Fold] = ()) -> Overlap:
     """Warn of what is odd about these rows, and count those that trained or are in the folds."""
-    check_targets(predictor.recipe.likelihood, predictor.y_scaler.logged, data)
+    check_targets(predictor.recipe.likelihood, predictor.logged, data)
     scaling, notes = predictor.config.scaling, [*data.notes, *predictor.scale_notes(data.x)]
     if scaling.treats_outliers:
         notes += preprocessing.new_outlier_notes(data, predictor.x_scaler)
     if scaling.robust:
-        notes += preprocessing.target_outlier_notes(data, predictor.y_scaler.logged)
+        notes += preprocessing.target_outlier_notes(data, predictor.logged)
     trained = predictor.row_hashes[predictor.split.train]
     seen = np.concatenate([trained, *(fold.hashes for fold in folds)])
     repeats, rows = int(np.isin(data.row_hashes[data.usable], seen).sum()), len(data.usable)
@@ -219,7 +218,8 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
     if "kept" in history:
         kept = history.step[history.kept]
         span = " to ".join(f"{step:,}" for step in sorted({kept.min(), kept.max()}))
-        facts["Trained"] = f"to step {span}, of at most {config.training.steps:,}"
+        most = max(part.config.training.steps or 0 for part in predictor.parts)
+        facts["Trained"] = f"to step {span}, of at most {most:,}"
     if predictor.devices:
         facts["Devices"] = predictor.devices
     by_target = np.full(len(predictor.schema.targets), temperature)
@@ -229,6 +229,7 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         "targets": predictor.schema.targets,
         "has_posterior": config.method.kind != "members",
         "history": history,
+        "stack": predictor.draws.report if config.is_stack else None,
         "facts": facts,
         "notes": (*predictor.notes, note) if note else predictor.notes,
     }
@@ -376,7 +377,7 @@ def _score_and_judge(
     return scores, judge(
         evidence,
         broken,
-        accepts=functools.partial(accepts, predictor),
+        accepts=lambda setting: all(accepts(part, setting) for part in predictor.parts),
         is_later=splits.time_ordered and not splits.folds and overlap is None,
         independent=independent,
     )

@@ -30,7 +30,7 @@ from uqflax.model.provenance import Provenance, first_outputs, provenance_of, st
 from uqflax.model.scoring import Scoring, SetScorer, require_test_rows, score_sets
 from uqflax.model.serialise import from_run
 from uqflax.model.store import Identity, Saving, Store, new_run_id
-from uqflax.model.train import Start, check_targets, logged_targets, train, train_batch
+from uqflax.model.train import Start, check_targets_for, train, train_batch
 from uqflax.tables.reader import Reading
 from uqflax.tables.roles import Columns
 
@@ -218,9 +218,8 @@ def identity_of(
 
 def check_test_targets(config: Config, test: Dataset) -> None:
     """Evaluation would refuse them too, but only after all the training."""
-    logged = logged_targets(config, test)
     try:
-        check_targets(config.likelihood, logged, test)
+        check_targets_for(config, test)
     except InputError as error:
         raise InputError(f"In the test set: {error}") from None
 

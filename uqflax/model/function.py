@@ -13,7 +13,7 @@ from uqflax.data.inputs import Inputs
 from uqflax.data.scaling import Scaler
 from uqflax.errors import InputError
 from uqflax.model.predictor import Predictor
-from uqflax.predictive import summarise
+from uqflax.predictive import Part, summarise
 
 RESOLUTION = 1e-4  # of a column's sd, which float32 must tell apart
 
@@ -23,23 +23,25 @@ def as_function(predictor: Predictor, recalibration: Recalibration) -> Callable[
     if recalibration.cdf_map is not None:
         raise InputError("A CDF map has no moments in closed form. Recalibrate by temperature.")
     schema, key = predictor.schema, predictor.default_key
-    _check_resolution(predictor)
+    for each in predictor.parts:
+        _check_resolution(each)
 
-    @jax.jit
-    def function(x: Inputs) -> Any:
-        _check_resolution(predictor)  # The float64 mode may have ended since.
-        x_scaler, y_scaler, temperature = _copied(
-            (predictor.x_scaler, predictor.y_scaler, recalibration.temperature)
-        )
-        batch, rows = _as_rows(predictor, x)
+    def part_for(own: Predictor, rows: Inputs) -> Part:
+        _check_resolution(own)  # The float64 mode may have ended since.
+        x_scaler, y_scaler = _copied((own.x_scaler, own.y_scaler))
         inputs = rows
         if x_scaler is not None:
             inputs = x_scaler.apply(schema.expand(rows, jnp) if schema.is_table else rows)
         inputs = jax.tree.map(lambda a, spec: a.astype(spec.dtype), inputs, schema.input_spec)
-        outputs = predictor.outputs(inputs, key).astype(float)
+        return Part(own.recipe.likelihood, own.outputs(inputs, key).astype(float), y_scaler)
+
+    @jax.jit
+    def function(x: Inputs) -> Any:
+        batch, rows = _as_rows(predictor, x)
+        parts, weights = [part_for(own, rows) for own in predictor.parts], predictor.weights
         with jax.default_matmul_precision("highest"):
-            likelihood = predictor.recipe.likelihood
-            result = summarise(likelihood, outputs, y_scaler, temperature, schema.is_flat)
+            temperature = _copied(recalibration.temperature)
+            result = summarise(parts, np.array(weights), temperature, schema.is_flat)
         # Where `predict` would raise an error, a compiled function can only answer NaN.
         is_known = _are_known(predictor, rows)
         return jax.tree.map(

@@ -110,6 +110,13 @@ class Model:
         return self.predictor.draws.report
 
     @property
+    def candidates(self) -> pd.DataFrame:
+        """For a stack, each candidate's `weight` and held-out `nll`, by name."""
+        if self.evaluation.stack is None:
+            raise NotAssessableError("Only a stack has candidates.")
+        return pd.DataFrame(self.evaluation.stack["candidates"]).set_index("name")
+
+    @property
     def temperature(self) -> np.ndarray:
         """(targets,) the factor that calibration put on each sd, or the divisor of the logits."""
         return np.full(len(self.schema.targets), self.calibration.recalibration.temperature)
@@ -275,9 +282,17 @@ class Model:
         return as_function(self.predictor.gathered(), self.calibration.recalibration)
 
     def networks(self) -> list[nnx.Module]:
-        """Each member as an NNX module from standardised inputs to the likelihood's raw outputs."""
-        recipe, weights = self.predictor.recipe, self.predictor.gathered().draws.weights
-        return recipe.architecture.modules(weights, self.predictor.default_key, recipe.dropout)
+        """Each member as an NNX module from standardised inputs to the likelihood's raw outputs.
+
+        A stack gives those of each candidate that it kept, in turn.
+        """
+        return [
+            network
+            for part in self.predictor.gathered().parts
+            for network in part.recipe.architecture.modules(
+                part.draws.weights, part.default_key, part.recipe.dropout
+            )
+        ]
 
     def report_html(self) -> str:
         """The verdict, the scores and the pictures, as one self-contained page."""

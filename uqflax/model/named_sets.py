@@ -22,7 +22,7 @@ from uqflax.model.config import Config
 from uqflax.model.evaluate import split_of_new_rows
 from uqflax.model.predictor import Predictor
 from uqflax.model.shifts import SHIFTS, Shifted
-from uqflax.model.train import check_targets, logged_targets
+from uqflax.model.train import check_targets_for
 from uqflax.options import Options, option
 from uqflax.tables.reader import as_table
 
@@ -170,7 +170,7 @@ def _checked(
     if kind == "ood":
         return NamedSet(name, kind, None, None, data.fingerprint, read)
     for config in configs:
-        check_targets(config.with_choices(data).likelihood, logged_targets(config, data), data)
+        check_targets_for(config, data)
     corruption = re.match(r"tfds:\w+_corrupted/(\w+)", value) if isinstance(value, str) else None
     graded = GRADED.fullmatch(name) or (corruption and GRADED.fullmatch(corruption[1]))
     shift, severity = (graded["shift"], float(graded["severity"])) if graded else (None, None)

@@ -7,19 +7,26 @@ class is built in or the user's own. Every other option goes by its bare name, s
 import dataclasses
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from uqflax.data.dataset import Dataset
 from uqflax.errors import InputError
 from uqflax.factories import Factory
-from uqflax.model.config import CHOICES, Config
+from uqflax.likelihoods import LIKELIHOODS
+from uqflax.model.stack import ALL_METHODS
+from uqflax.networks import NETWORKS
 from uqflax.options import Options
+
+Config = TypeVar(
+    "Config", bound=Any
+)  # `config.py` builds the candidates of a stack with this file.
+CHOICES: dict[str, Any] = {"method": ALL_METHODS, "network": NETWORKS, "likelihood": LIKELIHOODS}
 
 # These may leave out their prefix. They are listed, and not derived from the classes, so that a
 # new method's `steps` or `width` can neither take another owner's flag nor be hidden by it.
 SHORT_NAMES = {
-    "method": "members prior_function passes chains draws prior_scale sampler warmup thin "
-    "step_size curvature snapshots snapshot_every snapshot_rate",
+    "method": "effort candidates members prior_function passes chains draws prior_scale sampler "
+    "warmup thin step_size curvature snapshots snapshot_every snapshot_rate",
     "network": "dropout width depth activation frequencies frequency_scale stages channels "
     "dense_units layers widen",
     "likelihood": "noise noise_sd objective beta penalty components",
@@ -47,6 +54,13 @@ def override(config: Config, data: Dataset, values: Mapping[str, Any]) -> Config
     for choice in CHOICES:
         prefix = f"{choice}."
         changes = {n.removeprefix(prefix): v for n, v in values.items() if n.startswith(prefix)}
+        if changes and getattr(config, choice) is None:
+            name = min(changes)
+            raise UnknownOptionError(
+                prefix + name,
+                f"The candidates of a stack choose their own {choice}, so "
+                f"--{short_name(prefix + name)} cannot apply. Name one for all with --{choice}.",
+            )
         if changes:
             config = config.replace(**{choice: _changed(choice, getattr(config, choice), changes)})
     return config

@@ -80,6 +80,22 @@ class Predictor:
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
+    @property
+    def parts(self) -> tuple["Predictor", ...]:
+        """Those whose draws it mixes: a stack's candidates, or else itself."""
+        return (self,)
+
+    @property
+    def weights(self) -> tuple[float, ...]:
+        """Of the parts. They add up to 1."""
+        return (1.0,)
+
+    @property
+    def logged(self) -> np.ndarray | None:
+        """(targets,) True where every part models the logarithm, so that y must be positive."""
+        by_part = [part.y_scaler.logged for part in self.parts]
+        return None if any(each is None for each in by_part) else np.all(np.array(by_part), axis=0)
+
     def with_passes(self, passes: int) -> Self:
         return self.replace(
             recipe=self.recipe.replace(method=self.recipe.method.with_passes(passes))

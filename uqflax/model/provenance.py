@@ -5,7 +5,7 @@ A run holds only the name of such code, and two lambdas or two edits of a class 
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from uqflax.engine.task import Batch
 from uqflax.factories import ADDRESS
 from uqflax.likelihoods import Categorical
 from uqflax.model.calibrate import Fold
-from uqflax.model.config import Config
+from uqflax.model.config import OWN_FIELDS, Config
 from uqflax.model.predictor import Predictor
 from uqflax.model.run_files import digest_of
 from uqflax.networks import Architecture
@@ -44,20 +44,37 @@ def provenance_of(config: Config, data: Dataset, test: Dataset | None, start: An
         "start": None if start is None else digest_of(start_bytes(start)),
         "columns": {k: v for k, v in data.schema.to_json().items() if k != "left_out"},
     }
-    for name, value in config.to_json().items():
-        provenance |= value if isinstance(value, dict) else {name: value}
-    if config.training.augment:
-        provenance["traced augment"] = _digest_of_augment(config, data)
+    provenance |= _options_of(config, data)
+    for candidate, own in config.candidates.items():
+        options = _options_of(own, data, only=OWN_FIELDS)
+        provenance |= {f"{name} of {candidate}": value for name, value in options.items()}
     return json.loads(json.dumps(provenance))
 
 
+def _options_of(config: Config, data: Dataset, only: Collection[str] = ()) -> Provenance:
+    options: Provenance = {}
+    for name, value in config.to_json().items():
+        if name == "candidates":
+            options[name] = list(value)
+        elif not only or name in only:
+            options |= value if isinstance(value, dict) else {name: value}
+    if config.training.augment and not config.is_stack:
+        options["traced augment"] = _digest_of_augment(config, data)
+    return options
+
+
 def first_outputs(config: Config, schema: Schema, hardware: Hardware) -> list[float] | None:
-    """Those of the user's own network before training; None for a built-in one."""
-    if "network" not in config.own_code():
-        return None
-    built = config.recipe(schema).architecture.as_built()
-    outputs = _untrained_outputs(place(built, hardware, built.partitioning), hardware)
-    return np.asarray(fetch(outputs), float).tolist()
+    """Those of the user's own networks before training; None for built-in ones."""
+    found = []
+    for built in _own_networks(config, schema):
+        outputs = _untrained_outputs(place(built, hardware, built.partitioning), hardware)
+        found += np.asarray(fetch(outputs), float).tolist()
+    return found or None
+
+
+def _own_networks(config: Config, schema: Schema) -> Iterator[Architecture]:
+    own = (part for part in config.parts if "network" in part.own_code())
+    return (part.recipe(schema).architecture.as_built() for part in own)
 
 
 def starts_as_before(
@@ -66,8 +83,8 @@ def starts_as_before(
     if before is None or (now := first_outputs(config, schema, hardware)) is None:
         return True
 
-    def program() -> jax.Array:
-        return _untrained_outputs(config.recipe(schema).architecture.as_built(), hardware)
+    def program() -> list[jax.Array]:
+        return [_untrained_outputs(built, hardware) for built in _own_networks(config, schema)]
 
     scale = np.abs(np.nan_to_num(before, posinf=0, neginf=0)).max()
     return _agree(np.array(now), np.array(before), scale, program)
@@ -139,7 +156,8 @@ def _untrained_outputs(architecture: Architecture, hardware: Hardware) -> jax.Ar
 
 def _program(predictor: Predictor) -> Callable[[], Any]:
     row = predictor.recipe.architecture.batch_spec(1)
-    return lambda: predictor.outputs(jax.tree.map(jnp.zeros_like, row), predictor.default_key)
+    key = predictor.default_key
+    return lambda: [p.outputs(jax.tree.map(jnp.zeros_like, row), key) for p in predictor.parts]
 
 
 def _random_rows(architecture: Architecture) -> Inputs:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from uqflax.data.splits import Split
 from uqflax.diagnostics.evaluation import Evaluation
 from uqflax.diagnostics.extrapolation import Territory
 from uqflax.engine.mesh import Hardware
+from uqflax.engine.task import Recipe
 from uqflax.engine.training import FUNCTIONS, Training
 from uqflax.errors import InputError
 from uqflax.factories import importing
@@ -26,6 +28,8 @@ from uqflax.model.migration import migrated
 from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, predicts_as_before, probe, scores_as_before
 from uqflax.model.run_files import FROZEN, Run
+from uqflax.model.stack import Stack
+from uqflax.model.stacking import Stacked
 from uqflax.report import report_html
 from uqflax.tables.reader import Reading
 
@@ -42,7 +46,7 @@ def to_run(
         "reading": dataclasses.asdict(schema.reading),
         "schema": schema.to_json(),
         "is_flat": schema.is_flat,
-        "weights": predictor.recipe.architecture.shapes,
+        "weights": _by_part(predictor, lambda part: part.recipe.architecture.shapes),
         "report": predictor.draws.report,
         "notes": predictor.notes,
         "calibration_note": recalibration.note,
@@ -51,11 +55,11 @@ def to_run(
     }
 
     def fold_arrays(fold: Fold) -> dict[str, Any]:
-        own = _predictor_arrays(fold.predictor) if len(folds) > 1 else None
+        own = _by_part(fold.predictor, _predictor_arrays, True) if len(folds) > 1 else None
         return fold._asdict() | {"predictor": own, "x": _numbered(fold.x)}
 
     arrays = {
-        "predictor": _predictor_arrays(predictor),
+        "predictor": _by_part(predictor, _predictor_arrays, True),
         "temperature": recalibration.temperature,
         "cdf_map": recalibration.cdf_map,
         "folds": {str(k): fold_arrays(fold) for k, fold in enumerate(folds)},
@@ -64,7 +68,7 @@ def to_run(
         "row_hashes": predictor.row_hashes,
         "unseen": predictor.draws.unseen,
     }
-    if frozen := predictor.recipe.architecture.frozen:
+    if frozen := _by_part(predictor, lambda part: part.recipe.architecture.frozen):
         arrays[FROZEN] = frozen
     if predictor.config.own_code():
         probed = probe(predictor, folds[0].x)
@@ -99,6 +103,15 @@ def from_run(
     return predictor, calibration, evaluation, run.description["origin"]
 
 
+def _by_part(predictor: Predictor, of_one: Callable, with_shares: bool = False) -> dict[str, Any]:
+    """For a stack, that of each candidate that it kept, by its place among all of them."""
+    if not isinstance(predictor, Stacked):
+        return of_one(predictor)
+    names = list(predictor.config.candidates)
+    found = {str(names.index(name)): of_one(part) for name, part in predictor.candidates.items()}
+    return found | ({"shares": np.array(predictor.shares)} if with_shares else {})
+
+
 def _predictor_arrays(predictor: Predictor) -> dict[str, Any]:
     return {
         "draws": predictor.draws.arrays,
@@ -127,12 +140,28 @@ def _restore(
     description, arrays = run.description, run.arrays
     reading, is_flat = Reading(**description["reading"]), description["is_flat"]
     schema = Schema.from_json(description["schema"], reading=reading, is_flat=is_flat)
-    recipe = config.recipe(schema)
-    recipe.architecture.check_shapes(description["weights"], source)
-    recipe.architecture.check_frozen(frozen := arrays.get(FROZEN, {}), source)
-    recipe = recipe.with_frozen(frozen)
+
+    def recipe_for(config: Config, shapes: dict[str, Any], frozen: dict[str, Any]) -> Recipe:
+        recipe = config.recipe(schema)
+        recipe.architecture.check_shapes(shapes, source)
+        recipe.architecture.check_frozen(frozen, source)
+        return recipe.with_frozen(frozen)
+
+    shapes, frozen = description["weights"], arrays.get(FROZEN, {})
+    kept = {
+        name: (key, own, recipe_for(own, shapes[key], frozen.get(key, {})))
+        for place, (name, own) in enumerate(config.candidates.items())
+        if (key := str(place)) in shapes
+    }
+    whole = None if kept else recipe_for(config, shapes, frozen)
 
     def predictor_from(saved: dict[str, Any], draws: Draws) -> Predictor:
+        if whole:
+            return part_from(config, whole, saved, draws)
+        parts = {n: part_from(*own, saved[key], Draws({}, {})) for n, (key, *own) in kept.items()}
+        return Stacked.of(parts, saved["shares"], config=config, draws=draws)
+
+    def part_from(config: Config, recipe: Recipe, saved: dict[str, Any], draws: Draws) -> Predictor:
         likelihood = recipe.likelihood.restored(saved["likelihood"].tolist(), recipe.targets)
         if likelihood is None:
             raise InputError(f"{source} was fitted with another likelihood. Give that one.")
@@ -140,7 +169,7 @@ def _restore(
             config=config,
             schema=schema,
             recipe=recipe.replace(likelihood=likelihood),
-            draws=draws,
+            draws=dataclasses.replace(draws, arrays=saved["draws"]),
             x_scaler=Scaler(**saved["x_scaler"]) if "x_scaler" in saved else None,
             y_scaler=Scaler(**saved["units"]),
             logit_offsets=saved.get("logit_offsets"),
@@ -156,14 +185,13 @@ def _restore(
     def fold_from(saved: dict[str, Any]) -> Fold:
         own = saved.get("predictor")
         return Fold._make(map(saved.get, Fold._fields))._replace(
-            predictor=predictor_from(own, Draws(own["draws"], {})) if own else predictor,
+            predictor=predictor_from(own, Draws({}, {})) if own else predictor,
             x=_unnumbered(saved["x"], schema),
         )
 
     history = {name: column.to_numpy() for name, column in run.history.items()}
     records = {"unseen": arrays.get("unseen"), "report": description["report"]}
-    saved = arrays["predictor"]
-    predictor = predictor_from(saved, Draws(saved["draws"], history, **records))
+    predictor = predictor_from(arrays["predictor"], Draws({}, history, **records))
     folds = tuple(fold_from(arrays["folds"][str(k)]) for k in range(len(arrays["folds"])))
     note = description["calibration_note"]
     recalibration = Recalibration(arrays["temperature"], arrays.get("cdf_map"), note)
@@ -189,6 +217,8 @@ def _is_same_code(
 def _config(
     saved: dict[str, Any], given: dict[str, Any], trust_code: bool, training: Training | None = None
 ) -> Config:
+    if "candidates" in saved:
+        return _stack_config(saved, given, trust_code, training)
     chosen = {name: getattr(Config(**{name: value}), name) for name, value in given.items()}
     with importing(trust_code):
         for name in (name for name in CHOICES if name not in given):
@@ -199,3 +229,26 @@ def _config(
         own = {name: getattr(training, name) for name in FUNCTIONS} if training else {}
         restored = Training.from_json(saved["training"], trust_code).replace(**own)
         return Config.from_json(saved | chosen | {"training": restored})
+
+
+def _stack_config(
+    saved: dict[str, Any], given: dict[str, Any], trust_code: bool, training: Training | None
+) -> Config:
+    """A choice that is not built in is that of the given stack's candidate, or else as given."""
+    shared = {name: value for name, value in saved.items() if name != "candidates"}
+    stack = given.get("method")
+    listed = (isinstance(stack, Stack) and stack.candidates) or {}
+
+    def config_from(texts: dict[str, Any], own: Any, training: Training | None) -> Config:
+        own = vars(own) if isinstance(own, Config) else own
+        offered = {n: value for n, value in given.items() if not isinstance(value, Stack)}
+        offered |= own if isinstance(own, Mapping) else {"method": own}
+        needed = [n for n in CHOICES if n in offered and "." in (texts[n] or "").partition("(")[0]]
+        return _config(texts, {name: offered[name] for name in needed}, trust_code, training)
+
+    config = config_from(shared, {}, training)
+    candidates = {
+        name: config_from(shared | own, listed.get(name, {}), None)
+        for name, own in saved["candidates"].items()
+    }
+    return config.replace(method=config.method.replace(candidates=candidates))

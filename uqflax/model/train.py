@@ -22,6 +22,7 @@ from uqflax.methods import Draws, fit_tasks
 from uqflax.model.config import Config
 from uqflax.model.predictor import Predictor
 from uqflax.model.remedies import ruled_out_by
+from uqflax.model.stacking import stack
 from uqflax.model.territory import territory_of, with_features
 from uqflax.networks.architecture import Architecture, Arrays, Weights
 from uqflax.networks.start import Start, read_start
@@ -51,12 +52,23 @@ def train_batch(
     start: Start | None = None,
 ) -> list[Predictor | FitError]:
     """`train` for several fits at once. One that fails gives its error in place of a predictor."""
+    plans = {
+        (number, place): (part, split.for_weights()[0] if config.is_stack else split)
+        for place, (config, split) in enumerate(fits)
+        for number, part in enumerate(config.parts)
+    }
+    # Candidate by candidate, so that each program's first tasks are in the order of the fits.
+    plans = {key: plans[key] for key in sorted(plans)}
     begin = functools.cache(functools.partial(_begin, start=start))  # Fits share frozen weights.
-    tasks = [tasks_for(config, data, split, begin) for config, split in fits]
-    fitted = iter(fit_tasks(data.x, [task for of_fit in tasks for task in of_fit], runtime))
+    tasks = {key: tasks_for(config, data, split, begin) for key, (config, split) in plans.items()}
+    fitted = iter(fit_tasks(data.x, [task for each in tasks.values() for task in each], runtime))
+    by_fit: list[list[Predictor | FitError]] = [[] for _ in fits]
+    for key, (config, split) in plans.items():
+        draws, offsets = [next(fitted) for _ in tasks[key]], _logit_offsets(data, fits[key[1]][1])
+        by_fit[key[1]].append(_predictor(config, data, split, tasks[key], draws, offsets, runtime))
     return [
-        _predictor(config, data, split, of_fit, [next(fitted) for _ in of_fit], runtime)
-        for (config, split), of_fit in zip(fits, tasks, strict=True)
+        stack(config, data, split, parts) if config.is_stack else parts[0]
+        for (config, split), parts in zip(fits, by_fit, strict=True)
     ]
 
 
@@ -124,6 +136,18 @@ def check_targets(likelihood: Likelihood, logged: np.ndarray | None, data: Datas
     refuse_any(likelihood.outside_support(data.y), "The target", problem)
 
 
+def check_targets_for(config: Config, data: Dataset) -> None:
+    """Refuse new rows that no part of this config could have produced."""
+    refusals = []
+    for part in (parts := config.with_choices(data).parts):
+        try:
+            check_targets(part.likelihood, logged_targets(part, data), data)
+        except InputError as error:
+            refusals.append(error)
+    if refusals and len(refusals) == len(parts):
+        raise refusals[0]
+
+
 def logged_targets(config: Config, data: Dataset) -> np.ndarray | None:
     """(targets,) which are modelled on a log scale; None if none is."""
     names, logged = data.schema.targets, config.scaling.log_targets
@@ -151,6 +175,7 @@ def _predictor(
     split: Split,
     tasks: list[Task],
     fitted: list[Draws],
+    logit_offsets: np.ndarray | None,
     runtime: Runtime,
 ) -> Predictor | FitError:
     """From the draws for the training rows, followed by those without each fold."""
@@ -178,7 +203,7 @@ def _predictor(
     notes = *split.dependence.notes, *_scaling_notes(predictor, data), *predictor.draws.notes
     return predictor.replace(
         cross_fitted=tuple(cross_fitted),
-        logit_offsets=_logit_offsets(data, split),
+        logit_offsets=logit_offsets,
         notes=notes,
         devices=devices_in_words(),
         ruled_out=ruled_out_by(data, runtime.hardware, split.dependence.block_count(data.usable)),

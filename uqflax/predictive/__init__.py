@@ -20,6 +20,7 @@ __all__ = [
     "ClassPredictive",
     "ClassSummary",
     "Outputs",
+    "Part",
     "Prediction",
     "Predictive",
     "RegressionPredictive",
@@ -59,24 +60,21 @@ def from_outputs(
 
 
 def summarise(
-    likelihood: Likelihood,
-    outputs: jax.Array,
-    y_scaler: Scaler,
-    temperature: ArrayLike,
-    is_flat: bool,
+    parts: Sequence[Part], weights: np.ndarray, temperature: ArrayLike, is_flat: bool
 ) -> Prediction | ClassSummary:
-    """The moments or class probabilities of such outputs, in pure JAX.
+    """The moments or class probabilities of parts that hold such outputs, in pure JAX.
 
     A single draw has None for what only the draws' disagreement can say.
     """
-    if outputs.ndim > 3:
-        flat = outputs.reshape(len(outputs), -1, outputs.shape[-1])
-        result = summarise(likelihood, flat, y_scaler, temperature, is_flat)
-        return jax.tree.map(lambda a: a.reshape(*outputs.shape[1:-1], *a.shape[1:]), result)
-    is_single, weights = len(outputs) == 1, np.ones(1)
-    if likelihood.is_classification:
-        summary = ClassMixture.tempered([Part.from_logits(outputs)], weights, temperature).summary()
+    if len(shape := parts[0].outputs.shape[1:-1]) > 1:
+        flat = [p._replace(outputs=jax.lax.collapse(p.outputs, 1, -1)) for p in parts]
+        result = summarise(flat, weights, temperature, is_flat)
+        return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), result)
+    is_single = sum(len(part.outputs) for part in parts) == 1
+    if parts[0].likelihood.is_classification:
+        logits = [Part.from_logits(part.outputs) for part in parts]
+        summary = ClassMixture.tempered(logits, weights, temperature).summary()
         return summary._replace(mutual_information=None) if is_single else summary
-    mixture = Mixture.tempered([Part(likelihood, outputs, y_scaler)], weights, temperature)
+    mixture = Mixture.tempered(parts, weights, temperature)
     mean, std, epistemic, aleatoric = (m[:, 0] if is_flat else m for m in mixture.moments())
     return Prediction(mean, std, None if is_single else epistemic, aleatoric, mixture.covariance())

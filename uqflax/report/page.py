@@ -20,7 +20,7 @@ from uqflax.diagnostics.independence import find_independent_rows
 from uqflax.diagnostics.ranks import RankCheck
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
-from uqflax.report.score_tables import score_section
+from uqflax.report.score_tables import candidate_table, score_section
 from uqflax.report.set_tables import (
     MOST_TARGETS,
     by_target,
@@ -53,6 +53,7 @@ class Report:
     loo_lines: np.ndarray | None = None  # in the user's file, of the rows in `loo` and `elpds`
     elpds: dict[str, Elpd] = dataclasses.field(default_factory=dict)
     ranks: RankCheck | None = None
+    stack: Scores | None = None  # as in metrics.json
 
     caption: str = ""  # of the tables
     tables: Sequence[Table] = ()  # of methods, or of sets of data
@@ -104,6 +105,7 @@ def report_for(evaluation: Evaluation) -> Report:
         chains=evaluation.chains,
         loo=evaluation.pointwise_loo,
         loo_lines=evaluation.loo_lines,
+        stack=evaluation.stack,
         caption="± is one standard error.",
         tables=tables,
         sets=sets,
@@ -116,7 +118,10 @@ def render(report: Report) -> str:
     checks = report.verdict.checks if report.verdict else ()
     by_p_value = sorted(checks, key=lambda check: check.p_value)
     scores = score_section(report.metrics) if report.metrics else None
-    html = _template().render(report=report, scores=scores, checks=by_p_value)
+    candidates = candidate_table(report.stack) if report.stack else None
+    html = _template().render(
+        report=report, scores=scores, checks=by_p_value, candidates=candidates
+    )
     return html.strip() + "\n"
 
 

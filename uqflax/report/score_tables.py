@@ -7,6 +7,7 @@ from typing import NamedTuple
 from uqflax.data.rare_classes import thin_note
 from uqflax.diagnostics.evaluation import Scores
 from uqflax.plots.style import format_number
+from uqflax.report.typeset import Cell, Column, Table
 
 SCORE_LABELS = {
     "accuracy": "Accuracy",
@@ -90,6 +91,31 @@ def level_notes(target: Scores) -> Iterator[str]:
 def describe_worst_class(scores: Scores) -> str:
     """The class that the sets of one level cover least, and on how many rows."""
     return f"{str(scores['worst_class'])!r} ({scores['worst_class_rows']:,} rows checked)"
+
+
+def candidate_table(stack: Scores) -> Table:
+    """Each candidate of a stack, with its held-out score and its weight."""
+    candidates = stack["candidates"]
+
+    def score(each: Scores) -> Cell:
+        if each["nll"] is not None:
+            return Cell(*format_estimate(each["nll"], each["nll_se"]))
+        return Cell("failed" if each["support"] is None else "not comparable")
+
+    weights = [
+        Cell(f"{each['weight']:.2f}" if each["weight"] else "dropped") for each in candidates
+    ]
+    note = ""
+    if len({each["support"] for each in candidates} - {None}) > 1:
+        kept = next(each["support"] for each in candidates if each["weight"])
+        note = f"Candidates that allow {kept} scored best, so those that allow others are dropped."
+    return Table(
+        f"Each on its own, before calibration, on {stack['weighed_on']:,} rows that it never saw",
+        "Candidate",
+        [each["name"] for each in candidates],
+        [Column("", "NLL", list(map(score, candidates))), Column("", "Weight", weights)],
+        note,
+    )
 
 
 def plus_minus(value: float, error: float | None) -> str:

@@ -222,7 +222,7 @@ class Design:
                 given.replace(seed=seed), data, self.splits, self.splits[0].dependence
             )
             config, fits = plans[0][0], []
-            config.recipe(data.schema)  # which refuses a network that does not suit the data
+            config.program(data.schema)  # which refuses a network that does not suit the data
             if self.test is not None:
                 check_test_targets(config, self.test)
             provenance = provenance_of(config, data, self.test, self.start)

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from uqflax import scores
@@ -151,8 +150,9 @@ class Fits:
         for key, fit in fits.items():
             if key not in resumed and not self.store.checksum(fit.folder):
                 # Scaling is part of it since it may refuse the data, which fails a whole batch.
-                program = jax.tree.structure(fit.config.recipe(self.data.schema))
-                programs.setdefault((program, fit.config.scaling), []).append(fit)
+                program = fit.config.program(self.data.schema)
+                scalings = tuple(part.scaling for part in fit.config.parts)
+                programs.setdefault((program, scalings), []).append(fit)
         return [[fits[key] for key in keys] for keys in stopped] + list(programs.values())
 
     def _train(self, batch: list[Fit]) -> None:
@@ -221,7 +221,7 @@ class Fits:
         if not np.isfinite(evidence.joint_log_prob).all():
             raise FitError("It gave a held-out row a log density that is not finite.")
         self._evidence[fit.folder] = evidence
-        has_chains = fit.config.method.kind == "chains"
+        has_chains = any(part.method.kind == "chains" for part in fit.config.parts)
         posterior = check_posterior(predictor, self.data) if has_chains else None
         if self.test is self.data:
             evaluation = evaluate(
@@ -287,7 +287,7 @@ class Fits:
 
     def _predict_seconds(self, model: Model, rows: np.ndarray) -> float:
         """For these rows, once compiled."""
-        activations = model.predictor.recipe.architecture.profile.activations
+        activations = sum(p.recipe.architecture.profile.activations for p in model.predictor.parts)
         timed = rows[: max(TIMED_ACTIVATIONS // activations, LEAST_TIMED_ROWS)]
         for _ in range(2):  # The first compiles.
             started = time.perf_counter()

@@ -13,7 +13,6 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import pandas as pd
 
@@ -225,7 +224,7 @@ def _batches(
             yield batch
     programs: dict[Any, list[str]] = {}
     for key, cell in cells.items():
-        programs.setdefault(jax.tree.structure(cell.resolved.recipe(data.schema)), []).append(key)
+        programs.setdefault(cell.resolved.program(data.schema), []).append(key)
     for keys in programs.values():
         size = math.ceil(len(keys) / math.ceil(len(keys) / most))
         padded = keys + keys[-1:] * (-len(keys) % size)

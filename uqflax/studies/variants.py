@@ -1,15 +1,14 @@
 """The methods of a comparison by name, each crossed with the settings that apply to it."""
 
 import itertools
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from uqflax.errors import InputError
 from uqflax.factories import as_factory, describe
-from uqflax.methods import METHODS
 from uqflax.model.config import CHOICES, Config
 from uqflax.model.overrides import flatten, full_name, option_types, short_name
+from uqflax.model.stack import ALL_METHODS, split_at_commas
 from uqflax.options import Options, option
 from uqflax.studies.search import BARE_NAMES, Setting, in_words, read_space
 
@@ -33,19 +32,18 @@ class Variant(NamedTuple):
         if own not in option_types(built := Config(method=method).method):
             return False
         if isinstance(method, str):
-            return own not in as_factory(method, METHODS).arguments
+            return own not in as_factory(method, ALL_METHODS).arguments
         return getattr(built, own) == getattr(type(built), own, None)  # which is its default
 
 
 def _by_name(methods: Any) -> dict[str, Any]:
-    if isinstance(methods, str):  # Commas part methods, except within their brackets.
-        methods = [each.strip() for each in re.split(r",(?![^()]*\))", methods) if each.strip()]
+    methods = split_at_commas(methods) if isinstance(methods, str) else methods
     if not isinstance(methods, Mapping):
         each = methods if isinstance(methods, list | tuple) else [methods]
-        described = (describe(Config(method=m).method, METHODS, brief=True) for m in each)
+        described = (describe(Config(method=m).method, ALL_METHODS, brief=True) for m in each)
         methods = {m if isinstance(m, str) else d: m for m, d in zip(each, described, strict=True)}
     if not methods:
-        raise InputError(f"methods is empty. Choose from {', '.join(METHODS)}.")
+        raise InputError(f"methods is empty. Choose from {', '.join(ALL_METHODS)}.")
     return dict(methods)
 
 
@@ -104,6 +102,6 @@ def _variant(name: Any, given: Any) -> Variant:
                 f"{name} cannot set {option_name!r}. A method may have its own options of the "
                 "method, network, likelihood, training, scaling and calibration."
             )
-    if "method" not in options and name not in METHODS:
+    if "method" not in options and name not in ALL_METHODS:
         raise InputError(f"Say which method {name} is, as in {{'method': 'ensemble', ...}}.")
     return Variant(options.pop("method", name), options)
