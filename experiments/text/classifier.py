@@ -21,18 +21,18 @@ class Head(nnx.Module):
         inputs: int,
         outputs: int,
         rngs: nnx.Rngs,
-        width: int = 512,
         dropout: float = 0.4,
+        width: int = 512,
         scale: float = 18.0,
     ):
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         self.hidden = nnx.Linear(inputs, width, rngs=rngs)
-        self.classes = nnx.Param(rngs.normal((width, outputs)) / width**0.5)
+        self.kernel = nnx.Param(rngs.normal((width, outputs)) / width**0.5)
         self.scale = scale
 
     def __call__(self, features: jax.Array) -> jax.Array:
         h = nnx.relu(self.hidden(self.dropout(features)))
-        return unit(h) @ unit(self.classes[...], axis=0) * self.scale
+        return unit(h) @ unit(self.kernel[...], axis=0) * self.scale
 
 
 class Classifier(nnx.Module):
@@ -46,9 +46,10 @@ class Classifier(nnx.Module):
         weights: str,
         adapted: int = 0,
         rank: int = 8,
+        dropout: float = 0.4,
     ):
         self.encoder = MiniLM(_load(weights), rngs, adapted, rank)
-        self.head = Head(2 * self.encoder.words.shape[1], outputs, rngs)
+        self.head = Head(2 * self.encoder.words.shape[1], outputs, rngs, dropout)
 
     def __call__(self, x: dict) -> jax.Array:
         ids, mask = x["ids"], x["mask"]

@@ -74,7 +74,9 @@ def post_hoc(likelihood, **changes):
     return uq.fit(X, Y, network=Own, likelihood=likelihood, **settings | changes)
 
 
-@pytest.mark.parametrize("kind", ["last_layer", "diagonal"])
+@pytest.mark.parametrize(
+    "kind", ["last_layer", pytest.param("last_layer_diagonal", marks=pytest.mark.slow), "diagonal"]
+)
 def test_a_given_network_keeps_its_mean_and_gets_a_noise_level(kind, tmp_path):
     model = post_hoc(uq.Gaussian(noise="constant"), method=uq.Laplace(curvature=kind, draws=50))
     model.save(tmp_path / "run")
@@ -183,6 +185,18 @@ def test_a_dense_last_layer_takes_a_short_cut_to_the_same_matrix(network, axis, 
         monkeypatch.setattr(curvature, "_by_output", lambda *_: None)
         expected = curvature.gauss_newton(fitted, paths, False)
         np.testing.assert_allclose(found[axis], expected, atol=1e-6 * expected.max())
+
+
+@pytest.mark.parametrize(("network", "form"), [(Own, "dense diagonal"), (Mixed, "diagonal")])
+def test_so_does_its_diagonal(network, form):
+    _, labels = np.unique(small.labels(small.curve()[1]), return_inverse=True)
+    task = make_task(X, labels, range(31), network=network)
+    weights = task.recipe.architecture.init(jax.random.key(0))
+    paths = curvature.last_layer(task.recipe)
+    fitted = curvature.FittedNetwork(task.recipe, weights, DeviceData.from_tasks(X, [task]), 0, 31)
+    assert curvature._diagonal_form(fitted, paths, np.arange(31)) == form
+    found, full = (curvature.gauss_newton(fitted, paths, diagonal) for diagonal in (True, False))
+    np.testing.assert_allclose(found, np.diag(full), atol=1e-5 * full.max())
 
 
 def test_the_diagonal_never_holds_the_whole_jacobian(monkeypatch):

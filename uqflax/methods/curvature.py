@@ -31,6 +31,7 @@ from uqflax.networks.trunk import AfterTrunk
 # A row's positions take this many sets of gradients, and not one set each, which is quadratic.
 POSITION_GROUPS = 16
 ELEMENTWISE = ("add", "sub", "mul", "div", "concatenate")  # These join a layer, and start none.
+Form = Literal["full", "diagonal", "dense diagonal", "parts"]
 
 
 class FittedNetwork(NamedTuple):
@@ -96,12 +97,26 @@ def gauss_newton(
     size = count({path: network.weights.params[path] for path in paths})
     total = np.zeros(size if diagonal else (size, size))
     jacobian_size = size if diagonal else size * architecture.outputs * groups
-    for positions in _chunks(network, jacobian_size, limit):
-        part = fetch(_chunk_factors(network, positions, paths, "diagonal" if diagonal else "full"))
+    chunks = list(_chunks(network, jacobian_size, limit))
+    form = _diagonal_form(network, paths, chunks[0]) if diagonal else "full"
+    for positions in chunks:
+        part = fetch(_chunk_factors(network, positions, paths, form))
         # Products in float32 would bury the weakest directions under the strongest's rounding.
         part = ravel_draws(part, 0).reshape(-1, size)
         total += part[0] if diagonal else part.T @ part
     return total
+
+
+def _diagonal_form(network: FittedNetwork, paths: tuple[str, ...], positions: np.ndarray) -> Form:
+    """The short cut if these may be the weights of one dense layer, and it holds on these rows."""
+    architecture, params = network.recipe.architecture, network.weights.params
+    if architecture.positions or not all(architecture.outputs in params[p].shape for p in paths):
+        return "diagonal"
+    exact, short = (
+        ravel_draws(fetch(_chunk_factors(network, positions, paths, form)), 0)
+        for form in ("diagonal", "dense diagonal")
+    )
+    return "dense diagonal" if np.abs(short - exact).max() < 1e-4 * exact.max() else "diagonal"
 
 
 def _by_output(
@@ -147,15 +162,13 @@ def _probe(width: int) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnames=("paths", "form"))
 def _chunk_factors(
-    network: FittedNetwork,
-    positions: jax.Array,
-    paths: tuple[str, ...],
-    form: Literal["full", "diagonal", "parts"],
+    network: FittedNetwork, positions: jax.Array, paths: tuple[str, ...], form: Form
 ) -> Any:
     """Factors of JᵀFJ for the rows at these positions.
 
     In the form "full", (outputs, rows, weights) roots. In "diagonal", the sums of their squares
-    by path. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F.
+    by path; "dense diagonal" gives those from one gradient a row, if each weight moves only one
+    output. In "parts", Jᵀ1 and Jᵀ`_probe`, each (rows, weights), and roots of F.
     """
     recipe, weights, data, task, rows = network
     chosen, width = {path: weights.params[path] for path in paths}, recipe.architecture.outputs
@@ -170,7 +183,7 @@ def _chunk_factors(
     def gradients(directions: jax.Array) -> Any:
         roots = jax.vmap(jax.grad(along), (None, 0, 0))(centre, batch.x, directions)
         roots = jax.vmap(optax.tree.where, (0, 0, None))(positions < rows, roots, zeros)
-        if form == "diagonal":  # A flat vector could not be split as the weights are.
+        if "diagonal" in form:  # A flat vector could not be split as the weights are.
             return jax.tree.map(lambda array: (array**2).sum(axis=0), roots)
         return jax.vmap(lambda of_row: ravel(of_row)[0])(roots)
 
@@ -188,6 +201,8 @@ def _chunk_factors(
 
     with jax.default_matmul_precision("highest"):
         information = jax.vmap(fisher)(predict(recipe, weights, batch.x), batch.errors, positions)
+        if form == "dense diagonal":
+            return gradients(jnp.maximum(information.diagonal(0, 1, 2)[:, :width], 0) ** 0.5)
         spectrum, vectors = jnp.linalg.eigh(information[..., :width, :width])
         directions = vectors * jnp.sqrt(jnp.maximum(spectrum, 0))[..., None, :]
         if recipe.architecture.positions:

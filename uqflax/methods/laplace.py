@@ -39,8 +39,8 @@ class Laplace(Method):
 
     curvature: str = option(
         "last_layer",
-        "For laplace: a full matrix for the last layer, or a diagonal for all layers.",
-        choices=("last_layer", "diagonal"),
+        "For laplace: the last layer's full matrix or its diagonal, or a diagonal for all layers.",
+        choices=("last_layer", "last_layer_diagonal", "diagonal"),
     )
     draws: int = option(1000, DRAWS_HELP, at_least=1, at_most=MAX_DRAWS)
     prior_scale: float | None = option(None, PRIOR_HELP, above=0)
@@ -93,17 +93,17 @@ class Laplace(Method):
 
     def _shapes(self, recipe: Recipe) -> dict[str, tuple[int, ...]]:
         """Those of the weights that get a distribution, if its curvature fits in memory."""
-        is_full = self.curvature == "last_layer"
-        paths = curvature.last_layer(recipe) if is_full else curvature.all_layers(recipe)
+        is_last = self.curvature != "diagonal"
+        paths = curvature.last_layer(recipe) if is_last else curvature.all_layers(recipe)
         shapes = prior.param_shapes(recipe)
         size = sum(shapes[path].size for path in paths)
         if not size:
             raise InputError("Laplace found no nnx.Param that sets the network's outputs. Add one.")
-        if is_full:
+        if self.curvature == "last_layer":
             prior.check_size(
                 8 * size**2,
                 f"The full curvature of the last layer's {size:,} weights",
-                "Set curvature to diagonal, or narrow the last hidden layer.",
+                "Set curvature to last_layer_diagonal, or narrow the last hidden layer.",
             )
         return {path: shapes[path].shape for path in paths}
 
@@ -163,7 +163,7 @@ def _draws(data: DeviceData, index: int, task: Task, trained: Draws, placement: 
     fit = fetch(_measure_fit(recipe, placed, data, index, rows, _is_given(task), limit))
     weights, placed = (w._replace(params=w.params | fit.shared) for w in (weights, placed))
     network = curvature.FittedNetwork(recipe, placed, data, index, rows)
-    matrix = curvature.gauss_newton(network, paths, method.curvature == "diagonal", limit)
+    matrix = curvature.gauss_newton(network, paths, method.curvature != "last_layer", limit)
     if not (np.isfinite(matrix).all() and np.isfinite(fit.log_likelihood)):
         failure = "The network's outputs or their gradients are not finite on the training rows."
         return Draws({}, trained.history, f"{failure} Check its weights and its inputs.")
