@@ -89,6 +89,15 @@ def test_a_given_network_keeps_its_mean_and_gets_a_noise_level(kind, tmp_path):
     assert model.history.empty and not model.notes
 
 
+@pytest.mark.slow
+def test_a_temperature_scales_the_variance():
+    full, cold = (
+        post_hoc(uq.Gaussian(noise="constant"), method=method, recalibration="none").predict(X)
+        for method in (uq.Laplace(draws=50), uq.Laplace(draws=50, temperature=0.04))
+    )
+    np.testing.assert_allclose(cold.epistemic_std, 0.2 * full.epistemic_std, rtol=1e-3)
+
+
 @pytest.mark.parametrize("log_sd", [-9.0, 0.5])
 def test_a_shared_value_is_found_whatever_its_link(log_sd):
     class LogScale(uq.Gaussian):

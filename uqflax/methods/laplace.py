@@ -44,12 +44,20 @@ class Laplace(Method):
     )
     draws: int = option(1000, DRAWS_HELP, at_least=1, at_most=MAX_DRAWS)
     prior_scale: float | None = option(None, PRIOR_HELP, above=0)
+    temperature: float | None = option(
+        None,
+        "For laplace: multiply the covariance by this, such as 0.01 for many classes.",
+        above=0,
+        omit_default=True,
+    )
     streams = False
     kind = "approximation"
 
     def draw_prior(self, recipe: Recipe, key: jax.Array) -> Weights:
         if self.prior_scale is None:
             raise NotAssessableError("Laplace fits its prior to the data. Give it a prior_scale.")
+        if self.temperature is not None:
+            raise NotAssessableError("With a temperature, Laplace is not its prior's posterior.")
         return prior.draw_weights(recipe, key, self.prior_scale)
 
     def loss(
@@ -171,7 +179,7 @@ def _draws(data: DeviceData, index: int, task: Task, trained: Draws, placement: 
     chosen = {path: weights.params[path] for path in paths}
     centre, spectrum = prior.ravel_draws(chosen, 0), Curvature.from_matrix(matrix)
     prior_scale = method.prior_scale or spectrum.best_prior_scale(centre)
-    sds = spectrum.sds(prior_scale)
+    sds = spectrum.sds(prior_scale) * (method.temperature or 1) ** 0.5
 
     def chunks(generator: np.random.Generator) -> Iterator[tuple]:
         for pairs in placement.chunks(math.ceil(method.draws / 2)):
