@@ -34,6 +34,7 @@ def get_config() -> ml_collections.ConfigDict:
     config.methods = {
         "single": "ensemble(members=1)",
         "dropout": "dropout(passes=10)",
+        "laplace": "laplace(draws=64, curvature='last_layer_diagonal', temperature=0.03)",
         "sngp": "sngp(draws=64, random_features=2048, length_scale=2.0, prior_scale=4.0)",
         "heads": "ensemble(members=8)",
         "adapters": {
