@@ -1,5 +1,6 @@
 """The experiments and the named runs keep up with the library."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests import small
-from uqflax.cli import fit, sweep
+from uqflax.cli import compare, fit, sweep
 from uqflax.cli.flags import build, parse
 from uqflax.data.schema import Columns
 from uqflax.data.sources import Source
@@ -37,11 +38,17 @@ def test_the_experiments_import():
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.py")), ids=lambda file: file.stem)
 def test_a_config_sets_valid_options(file, monkeypatch):
     monkeypatch.syspath_prepend(file.parent)  # so that what parsing adds to the path is undone
-    name, command = ("sweep", sweep) if "uqflax sweep" in file.read_text() else ("fit", fit)
-    values = parse(name, [f"--config={file}"], command.FLAGS)
+    commands = {"fit": fit, "sweep": sweep, "compare": compare}
+    name = re.search(rf"uqflax ({'|'.join(commands)}) ", file.read_text())[1]
+    values = parse(name, [f"--config={file}"], commands[name].FLAGS)
     assert build(Source, values).data == values["data"]
     assert build(Columns, values).target == values.get("target", ())
     x, y = small.curve()
     if values["data"].startswith("tfds:"):
         x, y = x.repeat(32, axis=1).reshape(-1, 8, 8, 1), small.labels(y)
-    assert fit.config_for(values, small.dataset(x, y)).seed == values.get("seed", 0)
+    data = small.dataset(x, y)
+    if name == "compare":
+        configs = compare.configs_for(values, data, build(compare.Study, values).variants())
+    else:
+        configs = {name: fit.config_for(values, data)}
+    assert {config.seed for config in configs.values()} == {values.get("seed", 0)}
