@@ -21,9 +21,9 @@ def get_config() -> ml_collections.ConfigDict:
         "laplace": {"method": "laplace", "draws": 30},
         "ensemble": {"method": "ensemble", "members": 5},
     }
-    config.seeds = 3
+    config.seeds = 2
 
-    # As in fashion_mnist.py, with a third of its steps, since 24 networks are trained.
+    # As in fashion_mnist.py, with a third of its steps, since 16 networks are trained.
     config.network = "cnn"
     config.dropout = 0.25
     config.steps = 4000
