@@ -1,6 +1,6 @@
 """Data many times the process's memory: how fast they train, and that they calibrate and predict.
 
-    python -m experiments.speed.larger_than_memory [--nopredict] [--cap_gb=1.5 --times=5]
+    python -m experiments.speed.larger_than_memory [--nopredict] [--cap_gb=1.6 --times=5]
 
 It writes a data set of `--times` the cap, and runs `uqflax fit` and then `uqflax predict` on all of
 it, each under `ulimit -d`. That caps all that a process allocates, but not the system's cache of
@@ -23,7 +23,7 @@ from absl import app, flags
 from experiments.speed.timing import print_header, print_row
 from experiments.speed.workloads import WORKLOADS
 
-CAP = flags.DEFINE_float("cap_gb", 1.5, "The memory that each command may allocate.")
+CAP = flags.DEFINE_float("cap_gb", 1.6, "The memory that each command may allocate.")
 TIMES = flags.DEFINE_float("times", 5, "The size of the inputs, as a multiple of the cap.")
 FEATURES = flags.DEFINE_integer("features", 512, "In place of the workload's own.")
 FORMAT = flags.DEFINE_enum("format", "npy", ["npy", "parquet"], "Of the data.")
