@@ -57,3 +57,14 @@ def test_logs_are_undone_alike_in_numpy_and_jax():
         assert wrap(Scaler.undo)(scaler, standard) == pytest.approx(values)
         assert wrap(Scaler.log_slope)(scaler, standard) == pytest.approx(slopes)
     assert isinstance(scaler.undo(standard), np.ndarray)
+
+
+def test_moments_that_are_merged_from_chunks_are_those_of_the_whole(monkeypatch):
+    monkeypatch.setattr("uqflax.data.scaling.CHUNK_VALUES", 40)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 4)) * [1, 1e-3, 1, 1] + [0, 1e6, 0, 0]
+    x[:100, 2], x[:150, 3] = np.nan, 5  # Whole chunks are empty, or constant.
+    rows = rng.permutation(300)[:250]
+    scaler = Scaler.fit(x, rows)
+    np.testing.assert_allclose(scaler.shift, np.nanmean(x[rows], axis=0), rtol=1e-12)
+    np.testing.assert_allclose(scaler.scale, np.nanstd(x[rows], axis=0), rtol=1e-9)

@@ -52,7 +52,7 @@ class Scaler(NamedTuple):
 
         found = reduce_rows(values, rows, values.size // len(values), moments, _Moments.merged)
         shift = np.nan_to_num(found.low) + found.span * found.mean
-        sd = found.span * np.sqrt(found.squares / np.maximum(found.count, 1))
+        sd = found.span * np.sqrt(found.squares / np.maximum(found.counts, 1))
         scale = np.where(found.high > found.low, sd, np.inf)
         if skip is None:
             return cls(shift, scale)
@@ -122,7 +122,7 @@ class _Moments(NamedTuple):
 
     low: np.ndarray  # NaN for a column with no values
     high: np.ndarray
-    count: np.ndarray
+    counts: np.ndarray
     mean: np.ndarray  # on that range, as is the next
     squares: np.ndarray  # of the deviations from the mean, summed
 
@@ -147,11 +147,11 @@ class _Moments(NamedTuple):
 
     def merged(self, other: "_Moments") -> "_Moments":
         """Those of the values of both (Chan, Golub and LeVeque 1979)."""
-        lows, highs, counts, means, squares = np.stack([self, other], axis=1)
-        both = self._replace(low=np.fmin(*lows), high=np.fmax(*highs), count=counts.sum(axis=0))
+        lows, highs, counts, means, squares = np.array([self, other]).swapaxes(0, 1)
+        both = self._replace(low=np.fmin(*lows), high=np.fmax(*highs), counts=counts.sum(axis=0))
         starts, widths = np.nan_to_num([lows - both.low, highs - lows]) / both.span
         means = starts + widths * means
-        mean = (counts * means).sum(axis=0) / np.maximum(both.count, 1)
+        mean = (counts * means).sum(axis=0) / np.maximum(both.counts, 1)
         squares = widths**2 * squares + counts * (means - mean) ** 2
         return both._replace(mean=mean, squares=squares.sum(axis=0))
 

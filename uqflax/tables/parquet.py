@@ -29,8 +29,8 @@ def read_parquet(source: epath.Path) -> tuple[pd.DataFrame, bool]:
     Each host fetches and unpacks its share of the row groups, and sends the others the result.
     """
     files = _files_in(source) if (is_directory := source.is_dir()) else [source]
-    share = Share.of(sum(sizes := list(map(size_of, files))))
-    picks = dict(share.files(sizes))
+    share = Share.of(sum(packed := list(map(size_of, files))))
+    picks = dict(share.files(packed))
     root = share.keep(lambda: local_copy(source, [files[i] for i in picks]))
     paths = [root / file.relative_to(source) for file in files]  # Only its own are there.
 

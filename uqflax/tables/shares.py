@@ -110,8 +110,8 @@ class Share:
         sizes = [max(size, 1) for size in sizes]
         start, stop = (Fraction(sum(sizes) * h, self.hosts) for h in (self.host, self.host + 1))
         for index, size in enumerate(sizes):
-            if (low := max(start / size, 0)) < (high := min(stop / size, 1)):
-                yield index, lambda n, low=low, high=high: range(int(low * n), int(high * n))  # type: ignore[misc]
+            if start < size and stop > 0:
+                yield index, functools.partial(_between, start / size, stop / size)
             start, stop = start - size, stop - size
 
     def each(self, work: Callable[[], T]) -> list[T]:
@@ -218,6 +218,10 @@ def all_to_all(values: Sequence[T]) -> list[T]:
         for whole, piece, length in zip(received, _swap(pieces), lengths, strict=True):
             whole.extend(piece[: length - len(whole)].data)
     return list(map(pickle.loads, received))
+
+
+def _between(low: Fraction, high: Fraction, count: int) -> range:
+    return range(max(int(low * count), 0), min(int(high * count), count))
 
 
 def _place() -> tuple[int, int]:
