@@ -65,13 +65,7 @@ class ModelLoo(Loo):
 
 
 def check_posterior(predictor: Predictor, data: Dataset) -> PosteriorChecks:
-    """All the checks that apply to these draws and are quick, given the data of the fit.
-
-    A stack has no posterior, but a broken chain among its candidates must still be known.
-    """
-    for part in predictor.parts if predictor.config.is_stack else ():
-        if (figures := _convergence_figures(convergence_of(part, data))).get("is_broken"):
-            return PosteriorChecks(figures)
+    """All the checks that apply to these draws and are quick, given the data of the fit."""
     chains, traces = convergence_of(predictor, data), {}
     if chains.rhat is not None:
         traces["Log density"] = chains.draws[..., 0]

@@ -23,6 +23,7 @@ from uqflax.errors import FitError, InputError
 from uqflax.likelihoods import Support
 from uqflax.model.calibrate import MOST_POSITIONS, most_positions
 from uqflax.model.config import Config
+from uqflax.model.posterior_checks import convergence_of
 from uqflax.model.predictor import Flags, Predictor
 from uqflax.predictive import Predictive
 from uqflax.scores import estimates
@@ -167,6 +168,9 @@ def stacking_weights(log_probs: np.ndarray) -> np.ndarray:
 def _scored(predictor: Predictor | FitError, data: Dataset, samples: Sequence[tuple]) -> Scored:
     if isinstance(predictor, FitError):
         raise predictor
+    # Held-out rows judge the draws of the folds, and would not show a fault in these.
+    if np.any((chains := convergence_of(predictor, data)).stuck):
+        raise FitError(chains.summary)
     predictions, log_probs = [], []
     for without_rows, (rows, places, y) in zip(
         predictor.cross_fitted or [predictor], samples, strict=True

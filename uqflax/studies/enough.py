@@ -97,6 +97,7 @@ def enough(
     own = [name for name in config.method.draw_axes if name in SIZES]
     if unsuited := [name for name in asked.of if name not in (*own, "rows")]:
         raise InputError(f"of must be {' or '.join([*own, 'rows'])} here, not {unsuited[0]!r}.")
+    config = config.replace(splits=config.splits.replace(folds=config.splits.folds or 0))
     split = config.split_rows(data, data.usable, config.splits.dependence(data))
     clusters = split.dependence.clusters(split.test)
     if split.folds or len(split.test) < MIN_TEST_ROWS:

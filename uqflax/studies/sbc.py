@@ -23,7 +23,7 @@ from uqflax.engine.loop import Runtime
 from uqflax.engine.mesh import AXIS, CPU_MAX_CHUNK, Cost, Hardware, Layout, on_cpu
 from uqflax.engine.task import Recipe, Task
 from uqflax.engine.training import Training
-from uqflax.errors import FitError, InputError, UqflaxWarning
+from uqflax.errors import FitError, InputError, NotAssessableError, UqflaxWarning
 from uqflax.likelihoods import Gaussian
 from uqflax.methods import fit_tasks
 from uqflax.methods.method import CPU_ROW_PASSES
@@ -211,6 +211,8 @@ def design(x: Any, y: Any, rows: int | None, columns: Columns, reading: Reading)
 
 def _fixed_recipe(config: Config, data: Dataset, rows: np.ndarray) -> Recipe:
     """One model for the simulator and every fit: it uses all rows, and has seen no y."""
+    if config.is_stack:
+        raise NotAssessableError("A Stack has no prior. Test each Bayesian candidate on its own.")
     steps = config.training.steps or (CHAIN_START_STEPS if config.method.kind == "chains" else None)
     training = config.training.replace(validation_fraction=0.0, steps=steps)
     config = config.replace(training=training).resolve(data, [Split(rows, NO_ROWS, NO_ROWS)])
