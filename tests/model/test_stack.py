@@ -237,7 +237,7 @@ def test_a_failed_candidate_is_dropped_and_named(tmp_path):
     assert any("'wild' failed. Training diverged" in note for note in model.notes)
     np.testing.assert_array_equal(uq.load(tmp_path).predict(NEW).std, model.predict(NEW).std)
     with pytest.raises(uq.FitError, match="Every candidate failed"):
-        fit({"wild": wild})
+        fit({"wild": wild}, training=small.SETTINGS["training"].replace(learning_rate=None))
 
 
 @pytest.mark.slow
