@@ -144,7 +144,7 @@ def config_for(values: Values, data: Dataset) -> Config:
         if dot:
             options[name] = value
     config = override(config, data, options)
-    parts = config.chosen_candidates(data, data.usable).values() if config.is_stack else [config]
+    parts = config.chosen_candidates(data).values() if config.is_stack else [config]
     for part, (choice, known) in itertools.product(parts, CHOICES.items()):
         try:
             Config().replace(**{choice: describe(getattr(part, choice), known)})

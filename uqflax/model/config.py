@@ -95,7 +95,7 @@ class Config(Options):
     def candidates(self) -> dict[str, Self]:
         """Those of a stack that is resolved, by name. Any other fit has none."""
         listed = (self.is_stack and self.method.candidates) or {}
-        return {name: each for name, each in listed.items() if isinstance(each, type(self))}
+        return listed if all(isinstance(each, Config) for each in listed.values()) else {}
 
     @property
     def parts(self) -> list[Self]:
@@ -187,15 +187,11 @@ class Config(Options):
         smallest limits the batch size.
         """
         if self.is_stack:
-            config, inner = (
-                self.replace(splits=splits[0].options),
-                [s.for_weights()[0] for s in splits],
-            )
-            chosen = config.chosen_candidates(data, splits[0].train)
+            config = self.replace(splits=splits[0].options)
+            inner, chosen = [s.for_weights()[0] for s in splits], config.chosen_candidates(data)
             resolved = {name: each.resolve(data, inner) for name, each in chosen.items()}
-            return config.replace(
-                method=Stack(effort=self.method.chosen_effort, candidates=resolved)
-            )
+            stack = Stack(effort=self.method.chosen_effort, candidates=resolved)
+            return config.replace(method=stack)
         sizes = [len(rows) for split in splits for rows in split.training_sets]
         training, method = self.training, self.method
         for rows in max(sizes), min(sizes):
@@ -203,14 +199,15 @@ class Config(Options):
             training = method.training_for(training)
         return self.with_choices(data).replace(training=training, splits=splits[0].options)
 
-    def chosen_candidates(self, data: Dataset, rows: np.ndarray) -> dict[str, Self]:
-        """A stack's own and its effort's, for a fit that knows these rows, with their choices."""
-        if len(self.candidates) == len(self.method.candidates or [None]):
-            return {name: self.as_candidate(each) for name, each in self.candidates.items()}
+    def chosen_candidates(self, data: Dataset) -> dict[str, Self]:
+        """A stack's own and its effort's, each with its network and likelihood chosen."""
+        if self.candidates:
+            return {name: self._as_candidate(each) for name, each in self.candidates.items()}
         effort, listed = self.method.chosen_effort, self.method.candidates or {}
         given = _options_of({name: vars(self)[name] for name in OWN_FIELDS if name != "method"})
-        blank, chosen, unused = self.as_candidate(type(self)()), {}, set(given)
-        for name, own in (candidates_for(effort, data, rows) if effort else {}).items():
+        blank, chosen, unused = self._as_candidate(type(self)()), {}, set(given)
+        # By all rows, since a candidate is refused if any of them lies outside its support.
+        for name, own in (candidates_for(effort, data, data.usable) if effort else {}).items():
             config, unused = override(blank, data, _options_of(own) | given), set()
             if config not in chosen.values():  # What the user has set may make two alike.
                 chosen[name] = config
@@ -228,7 +225,7 @@ class Config(Options):
             )
         return chosen
 
-    def as_candidate(self, config: Self) -> Self:
+    def _as_candidate(self, config: Self) -> Self:
         """`config` with the seed, splits and calibration of this one."""
         return self.replace(**{name: vars(config)[name] for name in OWN_FIELDS})
 
@@ -306,6 +303,8 @@ def _options_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in flatten(candidate).items():
         if name in groups and type(value) is type(groups[name]):
             options |= {n: v for n, v in vars(value).items() if v != vars(groups[name])[n]}
+        elif name in groups and isinstance(value, Mapping):
+            options |= _options_of(value)
         elif name in CHOICES and value is None:
             continue
         elif full_name(name).partition(".")[0] in CHOICES or any(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -52,23 +53,20 @@ def train_batch(
     start: Start | None = None,
 ) -> list[Predictor | FitError]:
     """`train` for several fits at once. One that fails gives its error in place of a predictor."""
-    plans = {
-        (number, place): (part, split.for_weights()[0] if config.is_stack else split)
-        for place, (config, split) in enumerate(fits)
-        for number, part in enumerate(config.parts)
-    }
+    inner = [split.for_weights()[0] if config.is_stack else split for config, split in fits]
     # Candidate by candidate, so that each program's first tasks are in the order of the fits.
-    plans = {key: plans[key] for key in sorted(plans)}
+    by_place = itertools.zip_longest(*(config.parts for config, _ in fits))
+    parts = [(k, part) for each in by_place for k, part in enumerate(each) if part]
     begin = functools.cache(functools.partial(_begin, start=start))  # Fits share frozen weights.
-    tasks = {key: tasks_for(config, data, split, begin) for key, (config, split) in plans.items()}
-    fitted = iter(fit_tasks(data.x, [task for each in tasks.values() for task in each], runtime))
-    by_fit: list[list[Predictor | FitError]] = [[] for _ in fits]
-    for key, (config, split) in plans.items():
-        draws, offsets = [next(fitted) for _ in tasks[key]], _logit_offsets(data, fits[key[1]][1])
-        by_fit[key[1]].append(_predictor(config, data, split, tasks[key], draws, offsets, runtime))
+    tasks = [tasks_for(part, data, inner[k], begin) for k, part in parts]
+    fitted = iter(fit_tasks(data.x, [task for of_part in tasks for task in of_part], runtime))
+    trained: list[list[Predictor | FitError]] = [[] for _ in fits]
+    for (k, part), of_part in zip(parts, tasks, strict=True):
+        draws, offsets = [next(fitted) for _ in of_part], _logit_offsets(data, fits[k][1])
+        trained[k].append(_predictor(part, data, inner[k], of_part, draws, offsets, runtime))
     return [
-        stack(config, data, split, parts) if config.is_stack else parts[0]
-        for (config, split), parts in zip(fits, by_fit, strict=True)
+        stack(config, data, split, own) if config.is_stack else own[0]
+        for (config, split), own in zip(fits, trained, strict=True)
     ]
 
 
