@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
-from jax.scipy.special import erfc, logsumexp
+from jax.scipy.special import erf, erfc, logsumexp
 from jax.scipy.stats import norm
 
 from uqflax.errors import InputError
@@ -55,6 +55,13 @@ class Normals(NamedTuple):
         axis = self.log_weight.ndim - 1
         weight = jnp.exp(jnp.expand_dims(self.log_weight, range(axis + 1, values.ndim)))
         return (weight * values).sum(axis)
+
+    def crps(self, y: jax.Array) -> jax.Array:
+        """(..., targets) E|X - y| - E|X - X'| / 2, in closed form (Grimit et al. 2006)."""
+        gaps = self.mean[..., None, :] - self.mean[..., None, :, :]
+        sds = jnp.sqrt(self.scale[..., None, :] ** 2 + self.scale[..., None, :, :] ** 2)
+        from_others = self.average(_mean_size(gaps, sds))
+        return self.average(_mean_size(self.mean - y[..., None, :], self.scale) - from_others / 2)
 
 
 class NormalFamily(Likelihood):
@@ -192,6 +199,7 @@ class GaussianMixture(NormalFamily, Floored):
     """Weights, means and sds of a few components (Bishop 1994)."""
 
     components: int = option(3, "Gaussians in the mixture.", at_least=2, at_most=100)
+    objective: str = option("nll", "The training loss.", choices=("nll", "crps"), omit_default=True)
 
     def outputs(self, targets: int) -> int:
         return self.components * (2 * targets + 1)
@@ -216,6 +224,17 @@ class GaussianMixture(NormalFamily, Floored):
         floored = self.scale_from(scale.reshape(shape))
         return Normals(jax.nn.log_softmax(logits), mean.reshape(shape) + offsets, floored)
 
+    def loss(self, p: Normals, y: jax.Array) -> jax.Array:
+        if self.objective == "nll":
+            return super().loss(p, y)
+        check_shape(self.mean(p), y)
+        if y.shape[-1] > 1:  # Their covariance would be arbitrary.
+            raise InputError(
+                f"The CRPS cannot teach a mixture how {y.shape[-1]} targets go together. "
+                "Use the objective nll, or fit one target."
+            )
+        return p.crps(y).mean()
+
 
 class FullCovariance(NormalFamily, Floored):
     """A mean vector and the Cholesky factor of a covariance matrix, for each row."""
@@ -239,6 +258,12 @@ class FullCovariance(NormalFamily, Floored):
 def _pooled(p: Normals, means: jax.Array, covariances: jax.Array) -> tuple[jax.Array, jax.Array]:
     mean = p.average(means)
     return mean, p.average(covariances + outer(means - mean[..., None, :]))
+
+
+def _mean_size(mean: jax.Array, sd: jax.Array) -> jax.Array:
+    """E|X| for a normal X."""
+    z = mean / sd
+    return mean * erf(z / 2**0.5) + sd * (2 / np.pi) ** 0.5 * jnp.exp(-(z**2) / 2)
 
 
 def _log_total(log_values: jax.Array, axis: int) -> jax.Array:
