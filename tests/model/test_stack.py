@@ -26,7 +26,7 @@ NEW, NEW_Y = small.curve(20, seed=1)
 MEMBERS = {"method": small.SETTINGS["method"]}
 # They differ in floats alone, so they share a program.
 PAIR = {"light": MEMBERS | {"weight_decay": 0.0}, "heavy": MEMBERS | {"weight_decay": 0.3}}
-UNLIKE = {"plain": MEMBERS, "logged": MEMBERS | {"log_targets": "y", "likelihood": "student_t"}}
+UNLIKE = {"plain": MEMBERS, "logged": MEMBERS | {"log_targets": "y", "likelihood": "mixture"}}
 FOLDS = uq.Splits(folds=2)
 
 
@@ -178,6 +178,15 @@ def test_which_options_a_candidate_gets():
     *of_effort, mine = (type(part.likelihood) for part in config.parts)
     assert set(of_effort) == {uq.StudentT} and mine is uq.Gaussian
     assert resolved(uq.Stack())[0].method.effort == "standard"
+
+
+def test_an_effort_leaves_out_what_the_options_of_the_fit_rule_out(monkeypatch):
+    listed = {"plain": {}, "mixture": {"likelihood": "mixture"}, "logged": {"log_targets": "y"}}
+    monkeypatch.setattr("uqflax.model.config.candidates_for", lambda *_: listed)
+    assert list(resolved(uq.Stack())[0].candidates) == list(listed)
+    assert list(resolved(uq.Stack(), likelihood="student_t")[0].candidates) == ["plain"]
+    with pytest.raises(uq.InputError, match="The target holds numbers"):
+        resolved(uq.Stack(), likelihood="categorical")
 
 
 @pytest.mark.parametrize(

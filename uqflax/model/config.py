@@ -205,12 +205,9 @@ class Config(Options):
             return {name: self._as_candidate(each) for name, each in self.candidates.items()}
         effort, listed = self.method.chosen_effort, self.method.candidates or {}
         given = _options_of({name: vars(self)[name] for name in OWN_FIELDS if name != "method"})
-        blank, chosen, unused = self._as_candidate(type(self)()), {}, set(given)
-        # By all rows, since a candidate is refused if any of them lies outside its support.
-        for name, own in (candidates_for(effort, data, data.usable) if effort else {}).items():
-            config, unused = override(blank, data, _options_of(own) | given), set()
-            if config not in chosen.values():  # What the user has set may make two alike.
-                chosen[name] = config
+        blank = self._as_candidate(type(self)())
+        chosen = _of_effort(effort, blank, data, given) if effort else {}
+        unused = set() if effort else set(given)
         for name, own in listed.items():
             own = own if isinstance(own, Mapping) else {"method": own}
             try:
@@ -295,6 +292,26 @@ class Config(Options):
     def _bare_stack(self) -> Stack:
         """Without its candidates, which are shown and saved on their own."""
         return Stack(effort=self.method.chosen_effort)
+
+
+def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    """Its candidates with the user's options, less those that these rule out or make alike."""
+    chosen: dict[str, Config] = {}
+    refusals, schema = [], data.schema
+    # By all rows, since a candidate is refused if any of them lies outside its support.
+    for name, own in candidates_for(effort, data, data.usable).items():
+        try:
+            config = override(blank, data, _options_of(own) | given)
+            is_logged, has_errors = bool(config.scaling.log_targets), bool(schema.errors)
+            config.likelihood.check_options(len(schema.targets), is_logged, has_errors)
+        except InputError as error:
+            refusals.append(error)
+            continue
+        if config not in chosen.values():
+            chosen[name] = config
+    if not chosen:
+        raise refusals[0]
+    return chosen
 
 
 def _options_of(candidate: Mapping[str, Any]) -> dict[str, Any]:

@@ -178,6 +178,7 @@ class Fits:
     @contextlib.contextmanager
     def _runtime_for(self, batch: list[Fit], checkpoints: Checkpoints | None) -> Iterator[Runtime]:
         by_task = [fit for fit in batch for _ in fit.split.training_sets]
+        by_task *= len(batch[0].config.parts)  # Candidates that share a program follow each other.
         runtime = self.log.watching(self.runtime, [fit.logged_as for fit in by_task])
         logs, held_out = self.store.logs([fit.folder for fit in by_task]), self._held_out
         scorer = SetScorer(
