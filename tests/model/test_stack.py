@@ -243,6 +243,7 @@ def test_a_failed_candidate_is_dropped_and_named(tmp_path):
     wild = MEMBERS | {"learning_rate": 1e9}
     model = fit({"wild": wild, "tame": MEMBERS}, workdir=tmp_path)
     assert model.candidates.weight.tolist() == [0, 1] and model.metrics["stack"]["weighed_on"] == 28
+    assert model.evaluation.facts["Rows"].startswith("112 to train, 28 to weigh")
     assert any("'wild' failed. Training diverged" in note for note in model.notes)
     np.testing.assert_array_equal(uq.load(tmp_path).predict(NEW).std, model.predict(NEW).std)
     with pytest.raises(uq.FitError, match="Every candidate failed"):

@@ -260,7 +260,8 @@ class Config(Options):
     def in_words(self) -> dict[str, str]:
         """The three choices, each with the options that are set."""
         if self.is_stack:
-            return {"Method": describe(self._bare_stack, ALL_METHODS, brief=True)}
+            effort = self.method.chosen_effort
+            return {"Method": f"stack(effort={effort!r})" if effort else "stack of own candidates"}
         return {n.capitalize(): describe(vars(self)[n], CHOICES[n], brief=True) for n in CHOICES}
 
     def to_json(self) -> dict[str, Any]:
@@ -268,7 +269,8 @@ class Config(Options):
         saved: dict[str, Any] = {}
         for name, value in saved_values(self).items():
             if name in CHOICES:
-                value = self._bare_stack if isinstance(value, Stack) else value
+                if isinstance(value, Stack):  # Its candidates are saved on their own.
+                    value = Stack(effort=value.chosen_effort)
                 saved[name] = value and describe(value, CHOICES[name])
             elif isinstance(value, Options):
                 saved[name] = {key: _plain(item) for key, item in saved_values(value).items()}
@@ -287,11 +289,6 @@ class Config(Options):
         """Any entry may be an object in place of its saved form."""
         as_text = {name: group for name, group in _groups().items() if type(saved[name]) is dict}
         return cls(**saved | {name: group(**saved[name]) for name, group in as_text.items()})
-
-    @property
-    def _bare_stack(self) -> Stack:
-        """Without its candidates, which are shown and saved on their own."""
-        return Stack(effort=self.method.chosen_effort)
 
 
 def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) -> dict[str, Any]:
@@ -316,7 +313,8 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
 
 def _options_of(candidate: Mapping[str, Any]) -> dict[str, Any]:
     """Those that are set, by their full names. A `Training` or `Scaling` gives all that it sets."""
-    groups, options = {name: _groups()[name]() for name in OWN_GROUPS}, {}
+    groups = {name: _groups()[name]() for name in OWN_GROUPS}
+    options: dict[str, Any] = {}
     for name, value in flatten(candidate).items():
         if name in groups and type(value) is type(groups[name]):
             options |= {n: v for n, v in vars(value).items() if v != vars(groups[name])[n]}

@@ -210,6 +210,9 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         calibrates = f"the same to calibrate by cross-fitting in {len(calibration.folds)} folds"
     tests = f", {len(split.test):,} to test" if len(split.test) else ""
     trains = f"{len(split.train):,} to train," if len(split.train) else "Trained elsewhere;"
+    stack = predictor.draws.report if config.is_stack else None
+    if held := stack and stack["held_back"]:
+        trains = f"{len(split.train) - held:,} to train, {held:,} to weigh the candidates,"
     facts = config.in_words() | {"Rows": f"{trains} {calibrates}{tests}"}
     if positions := predictor.schema.positions:
         masks = " and ".join(predictor.schema.masks) or "nothing"
@@ -229,7 +232,7 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         "targets": predictor.schema.targets,
         "has_posterior": config.method.kind != "members",
         "history": history,
-        "stack": predictor.draws.report if config.is_stack else None,
+        "stack": stack,
         "facts": facts,
         "notes": (*predictor.notes, note) if note else predictor.notes,
     }

@@ -158,7 +158,10 @@ def _restore(
     def predictor_from(saved: dict[str, Any], draws: Draws) -> Predictor:
         if whole:
             return part_from(config, whole, saved, draws)
-        parts = {n: part_from(*own, saved[key], Draws({}, {})) for n, (key, *own) in kept.items()}
+        parts = {
+            name: part_from(own, recipe, saved[key], Draws({}, {}))
+            for name, (key, own, recipe) in kept.items()
+        }
         return Stacked.of(parts, saved["shares"], config=config, draws=draws)
 
     def part_from(config: Config, recipe: Recipe, saved: dict[str, Any], draws: Draws) -> Predictor:

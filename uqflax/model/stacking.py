@@ -108,7 +108,7 @@ def stack(
     config: Config, data: Dataset, split: Split, trained: Sequence[Predictor | FitError]
 ) -> Stacked | FitError:
     """From the result of each of `config.candidates`. It fails only if all of them have."""
-    held_out = split.for_weights()[1]
+    inner, held_out = split.for_weights()
     most = most_positions(data.schema, MOST_POSITIONS) // len(held_out)
     samples = [(rows, *data.sample_positions(rows, most)) for rows in held_out]
     scored, failures = {}, {}
@@ -135,6 +135,7 @@ def stack(
     report = {
         "candidates": _table(config, scored, weights, split.dependence.clusters(rows)),
         "weighed_on": sum(map(len, held_out)),
+        "held_back": len(split.train) - len(inner.train),  # Those rows trained nothing.
     }
     notes = dict.fromkeys(note for part in kept.values() for note in part.notes)
     return Stacked.of(
