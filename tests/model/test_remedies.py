@@ -10,15 +10,22 @@ from uqflax.model.remedies import accepts, ruled_out_by
 
 X, Y = small.curve()
 LOGGED = {"scaling": uq.Scaling(log_targets="y")}
+COUNTS = {"scaling": uq.Scaling(support="counts")}
 
 
 @pytest.mark.parametrize(
     ("setting", "changes", "errors", "rows"),
     [
-        (("log_targets", True), {}, np.ones(len(X)), 140),
-        (("log_targets", True), {"likelihood": "student_t"}, None, 140),
+        (("log_targets", "y"), {}, np.ones(len(X)), 140),
+        (("log_targets", "y"), {"likelihood": "student_t"}, None, 140),
         (("likelihood", "student_t"), {}, np.ones(len(X)), 140),
         (("likelihood", "student_t"), LOGGED, None, 140),
+        (("log_targets", "y"), LOGGED, None, 140),
+        (("log_targets", "y"), COUNTS, None, 140),
+        (("support", "y=0:"), COUNTS, None, 140),
+        (("support", "y=0:"), {}, np.ones(len(X)), 140),
+        (("support", "y=0:"), {"likelihood": "full_covariance"}, None, 140),
+        (("support", "y=0:"), {"recalibration": "cdf"}, None, 140),
         (("method", "mcmc"), {}, None, 10**7),
         (("folds", 5), {"splits": uq.Splits(calibration_fraction=0.2)}, None, 140),
         (("folds", 5), {}, None, 10),

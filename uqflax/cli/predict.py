@@ -111,11 +111,10 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
 def _regression_columns(
     p: RegressionPredictive, lower: np.ndarray, upper: np.ndarray, model: Model
 ) -> dict[str, Any]:
-    logged = p.logged  # The mean of such a target can lie far above all its likely values.
     epistemic = p.epistemic_std if p.draws > 1 else np.full(p.mean.shape, "not assessable")
     parts = {
         "mean": p.mean,
-        **({} if logged is None else {"median": p.quantile(0.5)}),
+        "median": p.median,
         "std": p.std,
         "epistemic_std": epistemic,
         "aleatoric_std": p.aleatoric_std,
@@ -127,7 +126,6 @@ def _regression_columns(
         f"{target}_{part}": values.reshape(len(p), -1)[:, t]
         for t, target in enumerate(model.schema.targets)
         for part, values in parts.items()
-        if part != "median" or (logged is not None and logged[t])
     }
 
 

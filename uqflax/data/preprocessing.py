@@ -95,11 +95,9 @@ def new_outlier_notes(data: Dataset, x_scaler: Scaler | None) -> list[str]:
 def target_outlier_notes(data: Dataset, logged: np.ndarray | None) -> list[str]:
     """Name the outliers among the targets. `logged` is (targets,) bool, as a `Scaler` has it."""
     # On the scale that is modelled: a log target may span many decades.
-    y = (
-        data.y_by_row
-        if logged is None
-        else np.log(data.y_by_row, where=logged, out=data.y_by_row.copy())
-    )
+    y = data.y_by_row
+    if logged is not None:  # A support may allow zeros, which are then no outliers.
+        y = np.log(y, where=logged & (y > 0), out=np.where(logged, np.nan, y))
     if data.schema.classes or (outliers := find_outliers(y)) is None:
         return []
     outliers = outliers._replace(values=data.y_by_row[outliers.rows, outliers.columns])

@@ -1,6 +1,9 @@
 """What all checks share: the budget of false alarms, remedies, slices, and a test of counts."""
 
 import bisect
+import csv
+import io
+import shlex
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
@@ -26,7 +29,12 @@ class Setting(NamedTuple):
 
     @property
     def flag(self) -> str:
-        return f"--{self.option}" if self.value is True else f"--{self.option}={self.value}"
+        """As it is typed in a shell, whatever a target is called."""
+        if self.value is True:
+            return f"--{self.option}"
+        item = io.StringIO()  # A list flag is read as a line of CSV.
+        csv.writer(item, lineterminator="").writerow([self.value])
+        return f"--{self.option}={shlex.quote(item.getvalue())}"
 
     def is_among(self, flags: Collection[str]) -> bool:
         """Whether the flags hold this one. A bare "--folds" stands for every value."""
@@ -36,6 +44,7 @@ class Setting(NamedTuple):
 # Every setting that a verdict suggests.
 STUDENT_T, MIXTURE = Setting("likelihood", "student_t"), Setting("likelihood", "mixture")
 MCMC, LOG_TARGETS = Setting("method", "mcmc"), Setting("log_targets")
+SUPPORT = Setting("support")  # This and LOG_TARGETS get their targets as their value.
 FOLDS, TIME_ORDERED = Setting("folds", 5), Setting("time_ordered")
 
 

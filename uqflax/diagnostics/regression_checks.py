@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import special
 
+from uqflax.data.piles import find_pile, has_long_tail
 from uqflax.diagnostics import findings
 from uqflax.diagnostics.evidence import MAX_Z, RegressionEvidence, z_scores
 from uqflax.diagnostics.findings import (
@@ -12,9 +13,11 @@ from uqflax.diagnostics.findings import (
     MCMC,
     MIXTURE,
     STUDENT_T,
+    SUPPORT,
     TOLERANCE,
     Finding,
     Remedy,
+    Setting,
     SliceTest,
     Slicing,
 )
@@ -25,6 +28,7 @@ BIAS_TOLERANCE = 0.2  # in sds
 PIT_TOLERANCE = 0.1  # the largest gap between the PIT's CDF and the diagonal
 SHAPE_TOLERANCE = 0.15  # the root mean square gap from a straight QQ plot, in sds
 CAP = 4.0  # on |z|, so that one outlier gets advice and does not decide the verdict
+SKEWED = 0.7  # Heavier tails do not mend a skewness of z beyond this.
 SHAPIRO_ROWS = 5000  # the most for which its p-value holds
 LEVELS = np.array([0.5, 0.8, 0.9, 0.95, 0.99, 0.999])
 SLICE_LEVELS = np.array([0.5, 0.9])  # Wide error bars show at the first, narrow at the second.
@@ -41,6 +45,7 @@ DISPERSE = Remedy("a likelihood with a spread of its own to fit, or a fuller pos
 CENTRE = Remedy("training for longer, or on rows more like these")
 HEAVY_TAILS = Remedy("a likelihood with heavier tails", (STUDENT_T,))
 RESHAPE = Remedy("a more flexible likelihood or a transformed target", (MIXTURE, LOG_TARGETS))
+UNSKEW = Remedy(RESHAPE.words, (LOG_TARGETS, MIXTURE))
 LOCALISE = Remedy(
     "more training rows there, or a transformed target or fuller posterior", (LOG_TARGETS, MCMC)
 )
@@ -52,7 +57,8 @@ def check(evidence: RegressionEvidence) -> Iterator[tuple[str, Finding]]:
     # With endless rows the band is the tolerance and the temperature's noise alone.
     low, high = _scale_band(findings.MAX_ROWS, evidence.temperature_rows, len(evidence.names))
     band = min(low, 1 / LOCAL_TOLERANCE), max(high, LOCAL_TOLERANCE)
-    for name, pit, std in zip(evidence.names, evidence.pit.T, evidence.std.T, strict=True):
+    columns = evidence.names, evidence.y.T, evidence.pit.T, evidence.std.T
+    for name, y, pit, std in zip(*columns, strict=True):
         z = z_scores(pit)
         size, ordered = np.abs(z), np.sort(z)
         overall = [_scale(z, evidence), _mean(z)]
@@ -63,7 +69,11 @@ def check(evidence: RegressionEvidence) -> Iterator[tuple[str, Finding]]:
         local = [_slice_coverage(size, band, noun, *family) for family in families]
         # A wrong shape shows in every slice, and a wrong slice in the shape, but less clearly.
         details = sorted(shape + local, key=lambda finding: finding.p_value)
-        yield from ((name, finding) for finding in overall + details)
+        # If the target's own kind explains a wrong shape, that is the cause of the rest too.
+        is_misshapen = details[0].p_value < findings.FALSE_ALARMS and evidence.has_temperature
+        cure = _for_kind_of_target(name, y, z) if is_misshapen else None
+        for finding in overall + details:
+            yield name, finding._replace(remedy=_naming(cure or finding.remedy, name))
 
 
 def rows_needed(evidence: RegressionEvidence, temperature_rows: int | None) -> int | None:
@@ -74,6 +84,26 @@ def rows_needed(evidence: RegressionEvidence, temperature_rows: int | None) -> i
         return _chance_if_flawed(rows, low, high) <= findings.MISSES
 
     return findings.least_rows(is_enough)
+
+
+def _for_kind_of_target(name: str, y: np.ndarray, z: np.ndarray) -> Remedy | None:
+    """The remedy for counts, a pile or skewed errors, from one target's (rows,) values and z."""
+    centred = (capped := np.clip(z, -CAP, CAP)) - capped.mean()
+    skew = np.mean(centred**3) / max(_rms(centred), 1e-9) ** 3
+    if pile := find_pile(y):
+        support = SUPPORT._replace(value=f"{name}={pile.support}")
+        # Once the support is in use, the others are left.
+        others = (LOG_TARGETS, MIXTURE) if has_long_tail(y) else (MIXTURE,)
+        return Remedy(f"a likelihood that suits {pile.words}", (support, *others))
+    return UNSKEW if skew > SKEWED else RESHAPE if skew < -SKEWED else None
+
+
+def _naming(remedy: Remedy, target: str) -> Remedy:
+    """With the target that any `--log_targets` needs."""
+    named = Setting(LOG_TARGETS.option, target)
+    return remedy._replace(
+        settings=tuple(named if s == LOG_TARGETS else s for s in remedy.settings)
+    )
 
 
 def _scale_band(rows: int, temperature_rows: int | None, targets: int) -> tuple[float, float]:
@@ -149,7 +179,7 @@ def _normality(ordered: np.ndarray) -> Finding:
         f"the Shapiro-Wilk W of z is {stats.shapiro(z).statistic:.3f} (ideal 1), with "
         f"skewness {skew:+.1f} and excess kurtosis {kurtosis:+.1f} once outliers are capped"
     )
-    remedy = HEAVY_TAILS if kurtosis > 0 and abs(skew) < 0.7 else RESHAPE
+    remedy = HEAVY_TAILS if kurtosis > 0 and abs(skew) < SKEWED else RESHAPE
     return Finding("normality", p_value, measured, fault, remedy)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from uqflax.engine.task import Batch, Recipe
 from uqflax.errors import InputError
@@ -88,9 +89,9 @@ def _changeable(recipe: Recipe, y: jax.Array, what: str) -> jax.Array:
         )
     if isinstance(likelihood, Categorical):
         return likelihood.soft_labels(y, recipe.targets)
-    if likelihood.support.discrete:
+    if np.any(likelihood.support.discrete):
         raise InputError(
-            f"{what} could leave the {likelihood.support} that {type(likelihood).__name__} "
+            f"{what} could leave the {likelihood.support} that {likelihood.subject} "
             "takes. Augment x alone."
         )
     return y

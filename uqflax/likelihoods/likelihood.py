@@ -241,6 +241,11 @@ class Likelihood(Options):
         return {"noise_sd": self.variance(p), "residual_rms": (y - self.mean(p)) ** 2}
 
     @property
+    def subject(self) -> str:
+        """What a message about its support calls it."""
+        return type(self).__name__
+
+    @property
     def is_stretched(self) -> bool:
         """Whether a temperature stretches the predictions, rather than changing the parameters."""
         return self.support.is_real_line and not self._tempers_parameters
@@ -323,8 +328,8 @@ def _sum_unmasked(function: Callable, outputs: jax.Array, y: jax.Array) -> jax.A
 def require_real_line(likelihood: Likelihood, what: str) -> None:
     if not likelihood.support.is_real_line:
         raise InputError(
-            f"{what} would take {type(likelihood).__name__} outside its support, "
-            f"{likelihood.support}. Leave them out, or use the gaussian likelihood."
+            f"{what} would take {likelihood.subject} outside its support, {likelihood.support}. "
+            "Leave them out, or use the gaussian likelihood with no support."
         )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from uqflax.errors import InputError
 
 # Rounding may put a bound this share inside a whole number that it should reach.
 BOUND_ROUNDING = 1e-12
+
+NAMED = {"none": ":", "counts": "0::whole"}  # for `Support.declared`
 
 Array = TypeVar("Array", np.ndarray, jax.Array)
 
@@ -40,8 +42,41 @@ class Support:
             raise InputError(f"Atoms must be bounds of a continuous support, not {self.atoms}.")
 
     @classmethod
-    def union(cls, supports: Sequence[Self]) -> Self:
+    def declared(cls, given: Any) -> Self:
+        """From a support, None, or text: "0:", "0:1", "1:5:whole", "counts" or "none".
+
+        A target may take the value of a bound that is declared, so each is an atom.
+        """
+        if isinstance(given, Support):
+            low, high, discrete = given.low, given.high, given.discrete
+        else:
+            text = str(given).strip().lower()
+            *ends, last = NAMED.get(text, text).split(":")
+            discrete = len(ends) == 2 and last == "whole"
+            try:
+                first, second = ends if discrete else [*ends, last]
+                low, high = float(first or "-inf"), float(second or "inf")
+            except ValueError:
+                raise InputError(
+                    f"Cannot read the support {given!r}. Write LOW:HIGH, as in mass=0: or "
+                    "share=0:1; LOW:HIGH:whole; counts; or none."
+                ) from None
+        bounds = cls(low, high, discrete).bounds
+        return cls(low, high, discrete, () if discrete else bounds)
+
+    @property
+    def text(self) -> str:
+        """What `declared` reads."""
+        ends = (repr(float(end) + 0.0).removesuffix(".0") for end in (self.low, self.high))
+        text = ":".join("" if "inf" in end else end for end in ends) + ":whole" * self.discrete
+        return {spelled: name for name, spelled in NAMED.items()}.get(text, text)
+
+    @classmethod
+    def union(cls, supports: Sequence[Any]) -> Any:
         """That of a mixture, whose parts must agree on which values have a mass."""
+        if targets := max(len(s.each) if isinstance(s, Supports) else 0 for s in supports):
+            by_target = zip(*(support.by_target(targets) for support in supports), strict=True)
+            return Supports.of([cls.union(each) for each in by_target])
         if len({(support.discrete, support.atoms) for support in supports}) > 1:
             kinds = "; ".join(dict.fromkeys(map(str, supports)))
             raise InputError(f"A mass and a density cannot be mixed. The parts take: {kinds}.")
@@ -56,6 +91,10 @@ class Support:
         upper = f"up to {high:.15g}" if has_high else f"below {high:.15g}"
         limits = [words for words, bound in ((lower, low), (upper, high)) if math.isfinite(bound)]
         return f"{'whole ' if self.discrete else ''}numbers {' and '.join(limits)}".strip()
+
+    def by_target(self, targets: int) -> tuple["Support", ...]:
+        """Itself for each target."""
+        return (self,) * targets
 
     @property
     def bounds(self) -> tuple[float, ...]:
@@ -100,3 +139,62 @@ class Support:
         if not self.bounds:
             return lower, upper
         return lower.clip(self.low, self.high), upper.clip(self.low, self.high)
+
+
+@dataclasses.dataclass(frozen=True)
+class Supports:
+    """Those of several targets that differ. It stands in for a `Support`, with a (targets,) array
+    for each number, and takes arrays with a last axis of targets."""
+
+    each: tuple[Support, ...]
+    is_real_line = False
+
+    @classmethod
+    def of(cls, each: Sequence[Support]) -> "Support | Supports":
+        """One `Support` if they are all alike."""
+        return each[0] if len(set(each)) == 1 else cls(tuple(each))
+
+    def __str__(self) -> str:
+        return f"{'; '.join(map(str, self.each))} (target by target)"
+
+    def by_target(self, targets: int) -> tuple[Support, ...]:
+        return self.each
+
+    @property
+    def low(self) -> np.ndarray:
+        return np.array([support.low for support in self.each], float)
+
+    @property
+    def high(self) -> np.ndarray:
+        return np.array([support.high for support in self.each], float)
+
+    @property
+    def discrete(self) -> np.ndarray:
+        return np.array([support.discrete for support in self.each])
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, ...]:
+        """Infinite where a target has none."""
+        return self.low, self.high
+
+    @property
+    def atoms(self) -> tuple[np.ndarray, ...]:
+        """The lower ones and the upper ones, with NaN where a target has none."""
+        ends = [[b if b in s.atoms else np.nan for b in (s.low, s.high)] for s in self.each]
+        return tuple(np.transpose(ends))
+
+    @property
+    def has_mass(self) -> bool:
+        return any(support.has_mass for support in self.each)
+
+    def has_mass_at(self, y: Array) -> Array:
+        is_whole = (y % 1 == 0) & (y >= self.low) & (y <= self.high)
+        return is_whole & self.discrete | (y == self.atoms[0]) | (y == self.atoms[1])
+
+    def contains(self, y: Array) -> Array:
+        return (y > self.low) & (y < self.high) & ~self.discrete | self.has_mass_at(y)
+
+    def tighten(self, lower: np.ndarray, upper: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ends = [s.tighten(lower[..., t], upper[..., t]) for t, s in enumerate(self.each)]
+        lower, upper = np.stack(ends, axis=-1)
+        return lower, upper

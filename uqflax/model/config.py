@@ -21,13 +21,16 @@ from uqflax.engine.training import OPTAX, Training
 from uqflax.errors import InputError
 from uqflax.factories import Factory, choose, describe
 from uqflax.likelihoods import LIKELIHOODS, Likelihood
+from uqflax.likelihoods.censored import Censored
 from uqflax.methods import METHODS, Method
 from uqflax.model.candidates import candidates_for
 from uqflax.model.overrides import CHOICES, flatten, full_name, override, short_name
 from uqflax.model.stack import ALL_METHODS, Stack
+from uqflax.model.supports import declarations, declared_supports
 from uqflax.networks import NETWORKS, Architecture, as_network, split_dropout_rate
 from uqflax.options import Options, option, saved_values
 from uqflax.tables.containers import as_array
+from uqflax.tables.names import find_columns
 
 # What a candidate of a stack has of its own. It shares all else with the fit.
 OWN_GROUPS = "training", "scaling"
@@ -38,6 +41,13 @@ class Scaling(Options):
     """How inputs and targets are transformed. Results are always transformed back."""
 
     log_targets: tuple[str, ...] = option((), "Positive targets to model on a log scale.")
+    support: tuple[str, ...] = option(
+        (),
+        "The values that targets can take, as in mass=0:, share=0:1, visits=counts, "
+        "stars=1:5:whole or mass=none. With no name, it is for every target.",
+        convert=declarations,
+        omit_default=True,
+    )
     standardise: bool = option(True, "Scale inputs and targets by their training mean and sd.")
     robust: bool = option(True, "Keep a few outliers in an input from setting its scale.")
 
@@ -163,7 +173,10 @@ class Config(Options):
                 f"The target holds {'classes' if has_classes else 'numbers'}, which "
                 f"{type(likelihood).__name__} cannot model. Change the likelihood or the task."
             )
-        check_recalibration(self.recalibration, likelihood, has_errors)
+        if self.scaling.support and has_classes:
+            raise InputError("The target holds classes. For a support, give --task=regression.")
+        with_support = self.replace(likelihood=likelihood).likelihood_for(data.schema)
+        check_recalibration(self.recalibration, with_support, has_errors)
         if self.scaling.log_targets and (has_classes or has_errors):
             raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
         moves_pixels, schema = self.training.crop or self.training.flip, data.schema
@@ -179,6 +192,14 @@ class Config(Options):
         default = "cnn" if data.schema.is_image else self.method.default_network
         network = self.method.network_for(self.network or as_network(default))
         return self.replace(network=network, likelihood=likelihood)
+
+    def likelihood_for(self, schema: Schema) -> Likelihood:
+        """The likelihood that was chosen, within any supports that are declared."""
+        supports = declared_supports(self.scaling.support, schema.targets)
+        if all(each.is_real_line for each in supports) or isinstance(self.likelihood, Censored):
+            return self.likelihood
+        logged = find_columns(self.scaling.log_targets, schema.targets)
+        return Censored.around(self.likelihood, supports, [n in logged for n in schema.targets])
 
     def resolve(self, data: Dataset, splits: Sequence[Split]) -> Self:
         """This config with every default filled in, alike for these splits and all their folds.
@@ -208,7 +229,16 @@ class Config(Options):
         blank, chosen, unused = self._as_candidate(type(self)()), {}, set(given)
         # By all rows, since a candidate is refused if any of them lies outside its support.
         for name, own in (candidates_for(effort, data, data.usable) if effort else {}).items():
-            config, unused = override(blank, data, _options_of(own) | given), set()
+            own, unused = _options_of(own), set()
+            if "support" in own.keys() & given.keys():  # Its logs may rest on its own support.
+                del own["support"]
+                own.pop("log_targets", None)
+            try:
+                config = override(blank, data, own | given)
+            except InputError:
+                if "support" not in own:
+                    raise
+                continue  # What the user has set cannot take the support that was proposed.
             if config not in chosen.values():  # What the user has set may make two alike.
                 chosen[name] = config
         for name, own in listed.items():
@@ -235,7 +265,7 @@ class Config(Options):
 
     def recipe(self, schema: Schema) -> Recipe:
         """What the engine needs of a resolved config."""
-        targets, likelihood = len(schema.classes or schema.targets), self.likelihood
+        targets, likelihood = len(schema.classes or schema.targets), self.likelihood_for(schema)
         network, dropout = split_dropout_rate(self.network)
         sizes = likelihood.outputs(targets), likelihood.shared(targets)
         return Recipe(

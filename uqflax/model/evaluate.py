@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from uqflax.diagnostics.independence import find_independent_rows
 from uqflax.diagnostics.terms import terms_of
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.errors import warn
+from uqflax.likelihoods.censored import Censored
 from uqflax.model.calibrate import Calibration, Conformal, Fold, most_positions, recalibrate_on
 from uqflax.model.posterior_checks import PosteriorChecks
 from uqflax.model.predictor import Flags, Predictor
@@ -26,7 +28,7 @@ from uqflax.model.remedies import accepts
 from uqflax.model.train import check_targets
 from uqflax.predictive import ClassPredictive
 from uqflax.scores import Terms, diversity, joint_nll_terms, member_terms, uncertainty
-from uqflax.tables.names import match
+from uqflax.tables.names import listing, match
 
 LEVELS = (0.68, 0.9, 0.95, 0.99)  # of the conformal intervals and sets that are always scored
 COVERAGE = 0.9
@@ -135,7 +137,7 @@ def check_new_rows(predictor: Predictor, data: Dataset, folds: Sequence[Fold] = 
     if scaling.treats_outliers:
         notes += preprocessing.new_outlier_notes(data, predictor.x_scaler)
     if scaling.robust:
-        notes += preprocessing.target_outlier_notes(data, predictor.logged)
+        notes += preprocessing.target_outlier_notes(data, predictor.on_log_scale)
     trained = predictor.row_hashes[predictor.split.train]
     seen = np.concatenate([trained, *(fold.hashes for fold in folds)])
     repeats, rows = int(np.isin(data.row_hashes[data.usable], seen).sum()), len(data.usable)
@@ -210,7 +212,10 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         calibrates = f"the same to calibrate by cross-fitting in {len(calibration.folds)} folds"
     tests = f", {len(split.test):,} to test" if len(split.test) else ""
     trains = f"{len(split.train):,} to train," if len(split.train) else "Trained elsewhere;"
-    facts = config.in_words() | {"Rows": f"{trains} {calibrates}{tests}"}
+    facts = config.in_words()
+    if isinstance(likelihood := predictor.recipe.likelihood, Censored):
+        facts["Support"] = _describe_support(likelihood, predictor)
+    facts["Rows"] = f"{trains} {calibrates}{tests}"
     if positions := predictor.schema.positions:
         masks = " and ".join(predictor.schema.masks) or "nothing"
         used = sum(len(fold.y) for fold in calibration.folds)
@@ -233,6 +238,22 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         "facts": facts,
         "notes": (*predictor.notes, note) if note else predictor.notes,
     }
+
+
+def _describe_support(likelihood: Censored, predictor: Predictor) -> str:
+    """The candidates of a stack share their supports, but not their scales or objectives."""
+    config, named = predictor.config, defaultdict(list)
+    by_target = predictor.schema.targets, likelihood.supports, likelihood.logged
+    for name, support, is_logged in zip(*by_target, strict=True):
+        if not support.is_real_line:
+            scale = ", on a log scale" if is_logged and not config.is_stack else ""
+            named[f"{support}{scale}"].append(name)
+    text = "; ".join(f"{listing(names, 3)}: {words}" for words, names in named.items())
+    if config.is_stack:
+        is_chosen = len({part.scaling.support for part in config.parts}) > 1
+        return text + (" (assumed, since held-out rows score better so)" if is_chosen else "")
+    is_replaced = likelihood.piled and likelihood.has_plain_objective
+    return text + (" (trained on the NLL, since some rows have a mass)" if is_replaced else "")
 
 
 def _predicted(

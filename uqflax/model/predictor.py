@@ -31,6 +31,7 @@ from uqflax.engine.mesh import (
 )
 from uqflax.engine.partition import MODEL_AXIS, device_bytes, model_axis_of
 from uqflax.engine.task import Recipe
+from uqflax.likelihoods.censored import Censored
 from uqflax.methods import Draws, Method
 from uqflax.methods.method import CPU_ROW_PASSES
 from uqflax.model.config import Config
@@ -95,6 +96,12 @@ class Predictor:
         """(targets,) True where every part models the logarithm, so that y must be positive."""
         by_part = [part.y_scaler.logged for part in self.parts]
         return None if any(each is None for each in by_part) else np.all(np.array(by_part), axis=0)
+
+    @property
+    def on_log_scale(self) -> np.ndarray | None:
+        """As `logged`, but with the targets of a declared support, which may also be 0."""
+        likelihood = self.recipe.likelihood
+        return likelihood.logged if isinstance(likelihood, Censored) else self.logged
 
     def with_passes(self, passes: int) -> Self:
         return self.replace(

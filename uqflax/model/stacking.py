@@ -25,6 +25,7 @@ from uqflax.model.calibrate import MOST_POSITIONS, most_positions
 from uqflax.model.config import Config
 from uqflax.model.posterior_checks import convergence_of
 from uqflax.model.predictor import Flags, Predictor
+from uqflax.model.supports import kept_support
 from uqflax.predictive import Predictive
 from uqflax.scores import estimates
 
@@ -98,6 +99,7 @@ class Scored(NamedTuple):
     predictor: Predictor
     predictions: list[Any]
     log_prob: np.ndarray  # (held-out rows,) or positions, of all sets in turn
+    has_mass: np.ndarray  # (held-out rows, targets) where that is of a mass, and no density
 
     @property
     def support(self) -> Support:
@@ -180,31 +182,28 @@ def _scored(predictor: Predictor | FitError, data: Dataset, samples: Sequence[tu
     log_prob = np.concatenate(log_probs)
     if not (log_prob < np.inf).all():
         raise FitError("It gave a held-out row a log density that is no number.")
-    return Scored(predictor, predictions, log_prob)
+    has_mass = p.support.has_mass_at(np.concatenate([y for *_, y in samples]))
+    return Scored(predictor, predictions, log_prob, has_mass)
 
 
 def _of_best_support(scored: dict[str, Scored], truths: Sequence[np.ndarray]) -> dict[str, float]:
     """The weights of the candidates to keep, which all allow the same values.
 
-    So a bound holds for the whole mixture, and no mass is weighed against a density. If some
-    supports have masses where others do not, only the CRPS can compare them.
+    So a bound holds for the whole mixture, and no mass is weighed against a density.
     """
     by_support: dict[Support, dict[str, np.ndarray]] = {}
     for name, each in scored.items():
         by_support.setdefault(each.support, {})[name] = each.log_prob
     mixtures = list(map(_pruned, by_support.values()))
 
-    def nll(weights: dict[str, float]) -> float:
-        return _nll({name: scored[name].log_prob for name in weights}, weights)
-
-    def crps(weights: dict[str, float]) -> float:
+    def crps(weights: dict[str, float]) -> np.ndarray:
         by_set = zip(*(scored[name].predictions for name in weights), strict=True)
         mixed = (Predictive.mix(parts, list(weights.values())) for parts in by_set)
-        terms = np.vstack([p.as_matrix(p.crps(y)) for p, y in zip(mixed, truths, strict=True)])
-        # Logarithms, since each target has units of its own.
-        return np.nan_to_num(np.log(terms.mean(axis=0)).sum(), nan=np.inf)
+        return np.vstack([p.as_matrix(p.crps(y)) for p, y in zip(mixed, truths, strict=True)])
 
-    return min(mixtures, key=nll if len(set(map(_masses, by_support))) == 1 else crps)
+    if len(mixtures) == 1:
+        return mixtures[0]
+    return mixtures[kept_support(list(by_support), list(map(crps, mixtures)))]
 
 
 def _pruned(log_probs: dict[str, np.ndarray]) -> dict[str, float]:
@@ -228,18 +227,14 @@ def _nll(log_probs: dict[str, np.ndarray], weights: dict[str, float]) -> float:
     return -logsumexp(terms, axis=0).mean()
 
 
-def _masses(support: Support) -> tuple:
-    return support.discrete, support.atoms
-
-
 def _table(
     config: Config, scored: dict[str, Scored], weights: dict[str, float], units: np.ndarray
 ) -> list[dict[str, Any]]:
     """Each candidate's entry in the report. An NLL that is not like the stack's own is None."""
-    support, table = scored[next(iter(weights))].support, []
+    has_mass, table = scored[next(iter(weights))].has_mass, []
     for name, candidate in config.candidates.items():
         entry = {"name": name, "weight": weights.get(name, 0.0), "nll": None, "nll_se": None}
-        if (own := scored.get(name)) and _masses(own.support) == _masses(support):
+        if (own := scored.get(name)) and np.array_equal(own.has_mass, has_mass):
             with np.errstate(invalid="ignore"):  # A row may be impossible.
                 entry |= estimates({"nll": -own.log_prob}, units)
         entry["draws"] = own.predictions[0].draws if own and name in weights else 0

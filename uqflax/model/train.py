@@ -19,6 +19,7 @@ from uqflax.engine.loop import Runtime
 from uqflax.engine.task import Task
 from uqflax.errors import FitError, InputError
 from uqflax.likelihoods import Likelihood
+from uqflax.likelihoods.censored import Censored
 from uqflax.methods import Draws, fit_tasks
 from uqflax.model.config import Config
 from uqflax.model.predictor import Predictor
@@ -79,14 +80,14 @@ def _begin(architecture: Architecture, start: Start | None = None) -> tuple[Arra
 def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _begin) -> list[Task]:
     """A task for each of `split.training_sets`, scaled by its own rows alone."""
     scaling, blocks = config.scaling, split.dependence.blocks
-    logged = logged_targets(config, data)
-    check_targets(config.likelihood, logged, data)
+    chosen, logged = config.likelihood_for(data.schema), logged_targets(config, data)
+    check_targets(chosen, logged, data)
 
     def task_for(fold: int, rows: np.ndarray) -> Task:
         _check_varies(data, rows)
-        y_scaler = config.likelihood.target_scaler(data.y[rows], logged, scaling.standardise)
+        y_scaler = chosen.target_scaler(data.y[rows], logged, scaling.standardise)
         y, errors = scaled_targets(data, rows, y_scaler)
-        likelihood = config.likelihood.for_training(
+        likelihood = chosen.for_training(
             y, y_scaler, standardise=scaling.standardise, has_errors=errors is not None
         )
         recipe = config.replace(likelihood=likelihood).recipe(data.schema)
@@ -120,18 +121,26 @@ def scaled_targets(
 def check_targets(likelihood: Likelihood, logged: np.ndarray | None, data: Dataset) -> None:
     """Refuse a target that the model could not have produced. `logged` marks the log targets."""
 
-    def refuse_any(is_bad: np.ndarray, subject: str, problem: str) -> None:
+    def refuse_any(is_bad: np.ndarray, subject: str, problem: Callable[[int], str]) -> None:
         for cell in np.argwhere(is_bad)[:1]:
-            name, where = data.schema.targets[cell[-1]], data.table.where(cell[0])
+            name, where = names[cell[-1]], data.table.where(cell[0])
             raise InputError(
-                f"{subject} {name!r} is {data.y[tuple(cell)]:.15g} in {where}{problem}"
+                f"{subject} {name!r} is {data.y[tuple(cell)]:.15g} in {where}{problem(cell[-1])}"
             )
 
+    def outside(target: int) -> str:
+        support = likelihood.support.by_target(len(names))[target]
+        remedy = ", or fit with another --support" if isinstance(likelihood, Censored) else ""
+        return f", but {likelihood.subject} takes only {support}. Correct it{remedy}."
+
+    names = data.schema.targets
     if logged is not None:
-        problem = ". It must be above 0: remove the row, or drop log_targets."
-        refuse_any((data.y <= 0) & logged, "The log target", problem)
-    problem = f", but {type(likelihood).__name__} takes only {likelihood.support}. Correct it."
-    refuse_any(likelihood.outside_support(data.y), "The target", problem)
+        problem = (
+            ". It must be above 0: remove the row, drop log_targets, or allow zeros with "
+            "--support={}=0:"
+        )
+        refuse_any((data.y <= 0) & logged, "The log target", lambda t: problem.format(names[t]))
+    refuse_any(likelihood.outside_support(data.y), "The target", outside)
 
 
 def check_targets_for(config: Config, data: Dataset) -> None:
@@ -139,7 +148,7 @@ def check_targets_for(config: Config, data: Dataset) -> None:
     refusals = []
     for part in (parts := config.with_choices(data).parts):
         try:
-            check_targets(part.likelihood, logged_targets(part, data), data)
+            check_targets(part.likelihood_for(data.schema), logged_targets(part, data), data)
         except InputError as error:
             refusals.append(error)
     if refusals and len(refusals) == len(parts):
@@ -147,8 +156,10 @@ def check_targets_for(config: Config, data: Dataset) -> None:
 
 
 def logged_targets(config: Config, data: Dataset) -> np.ndarray | None:
-    """(targets,) which are modelled on a log scale; None if none is."""
+    """(targets,) which the scaler takes logs of; None if none. A `Censored` takes its own."""
     names, logged = data.schema.targets, config.scaling.log_targets
+    if isinstance(config.likelihood_for(data.schema), Censored):
+        return None
     return np.isin(names, find_columns(logged, names)) if logged else None
 
 
@@ -184,8 +195,11 @@ def _predictor(
     def predictor_for(task: Task, draws: Draws) -> Predictor:
         assert task.y_scaler
         clusters = split.dependence.clusters(task.rows)
+        fitted = task.recipe.likelihood
         return Predictor(
-            config=config.replace(likelihood=task.recipe.likelihood),
+            config=config.replace(
+                likelihood=fitted.base if isinstance(fitted, Censored) else fitted
+            ),
             schema=data.schema,
             recipe=task.recipe,
             draws=draws,
@@ -204,7 +218,9 @@ def _predictor(
         logit_offsets=logit_offsets,
         notes=notes,
         devices=devices_in_words(),
-        ruled_out=ruled_out_by(data, runtime.hardware, split.dependence.block_count(data.usable)),
+        ruled_out=ruled_out_by(
+            data, runtime.hardware, split.dependence.block_count(data.usable), split.test
+        ),
     )
 
 
@@ -224,7 +240,7 @@ def _scaling_notes(predictor: Predictor, data: Dataset) -> list[str]:
     if scaling.treats_outliers:
         notes += preprocessing.input_outlier_notes(data)
     if scaling.robust:
-        notes += preprocessing.target_outlier_notes(data, predictor.y_scaler.logged)
+        notes += preprocessing.target_outlier_notes(data, predictor.on_log_scale)
     return notes + preprocessing.merged_value_notes(
         data, rows, predictor.x_scaler, predictor.y_scaler
     )

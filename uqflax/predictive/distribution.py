@@ -89,7 +89,7 @@ class Predictive:
 
     @property
     def support(self) -> Support:
-        """The values that the target can take."""
+        """The values that the target can take. Where targets differ, `support.each` has theirs."""
         return Support.union([part.likelihood.support for part in self.parts])
 
     @property

@@ -9,8 +9,10 @@ import numpy as np
 from jax.scipy.special import erf
 from numpy.polynomial.legendre import leggauss
 
+from uqflax.data.scaling import Array
 from uqflax.likelihoods import Support
 from uqflax.likelihoods.gaussian import Normals
+from uqflax.predictive.latent import CensoredPart
 from uqflax.predictive.part import Part
 
 MAX_PAIRED = 32  # normal components; beyond this, a quadrature is cheaper than the sum over pairs
@@ -19,6 +21,8 @@ NORMAL_REACH = 7.0  # in sds of each component
 
 MAX_TERMS, TAIL = 1 << 16, 1e-7  # of a sum over whole numbers, and the probability beyond each end
 BLOCK = 32  # terms of that sum in one step, which share the work that depends on the draw alone
+WINDOW = 64  # terms of a censored likelihood's sum, beyond which it is an integral
+NEGLIGIBLE = 1e-4  # of the target's size. A CRPS below this is found as closely as one at it.
 
 MAX_PANELS, TOLERANCE = 64, 1e-4
 REACH = 5.0  # An integral covers its split point, and sinh(REACH) = 74 sds around each part's mean.
@@ -45,6 +49,8 @@ class MixtureLike(Protocol):
 
 def crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
     """(rows, targets) the integral of F² below y, and of (1 - F)² above it, in y's units."""
+    if any(isinstance(part, CensoredPart) for part in mixture.parts):
+        return _censored_crps(mixture, y)
     if mixture.support.discrete:
         return _discrete_crps(mixture, y)
     if all(isinstance(p.observed, Normals) and p.y_scaler.logged is None for p in mixture.parts):
@@ -59,7 +65,12 @@ def integrate(mixture: MixtureLike, integrand: Integrand, split: jax.Array) -> j
     """
     is_smooth = len(mixture.parts) == 1 and mixture.support.is_real_line
     grid = _sinh_grid(mixture, split) if is_smooth else _joined_grid(mixture, split)
-    nodes, weights = leggauss(grid.nodes)
+    return _integrate_on(grid, integrand, 0.0)
+
+
+def _integrate_on(grid: "_Grid", integrand: Integrand, beside: Array) -> jax.Array:
+    """The tolerance is a share of the integral's size and `beside` together."""
+    (nodes, weights), split = leggauss(grid.nodes), grid.split
 
     def with_panels(panels: jax.Array) -> jax.Array:
         def add(i: jax.Array, total: jax.Array) -> jax.Array:
@@ -80,9 +91,9 @@ def integrate(mixture: MixtureLike, integrand: Integrand, split: jax.Array) -> j
         """Narrow modes are steps in the CDF, so the panels double until the integral settles."""
         panels, old, done = search
         new = jnp.where(done, old, with_panels(panels))
-        return 2 * panels, new, ~(jnp.abs(new - old) > TOLERANCE * jnp.abs(new))
+        return 2 * panels, new, ~(jnp.abs(new - old) > TOLERANCE * (jnp.abs(new) + beside))
 
-    first = grid.panels, jnp.zeros_like(split), jnp.zeros(split.shape, bool)
+    first = grid.panels, jnp.zeros_like(split) - beside, jnp.zeros(split.shape, bool)
     return jax.lax.while_loop(lambda s: (s[0] <= MAX_PANELS) & ~s[2].all(), refine, first)[1]
 
 
@@ -110,19 +121,51 @@ def _sinh_grid(mixture: MixtureLike, split: jax.Array) -> _Grid:
     return _Grid(edges, split, at, nodes=16, panels=2)
 
 
-def _joined_grid(mixture: MixtureLike, split: jax.Array) -> _Grid:
+def _joined_grid(mixture: MixtureLike, split: jax.Array, *more: jax.Array) -> _Grid:
     """Edges in y from every part, so that each is resolved on its own scale, up to its bounds."""
     z = np.sinh(np.linspace(-REACH, REACH, 21))[:, None, None]
-    edges = [split[None]]
+    edges = [jnp.stack([split, *more])]
     for part in mixture.parts:
-        support, y = part.likelihood.support, part.from_own(part.centre + part.spread * z)
-        edges.append(y.clip(max(support.low, -LARGEST), min(support.high, LARGEST)))
+        support, y = part.likelihood.support, part.landmarks(z).clip(-LARGEST, LARGEST)
+        edges.append(y.clip(support.low, support.high))
     ordered = jnp.sort(jnp.concatenate(edges), axis=0)
     return _Grid(ordered, split, lambda y: (y, 1.0, mixture.cdf(y)), nodes=4, panels=1)
 
 
 def _squared_gap(y: jax.Array, cdf: jax.Array, limit: jax.Array) -> jax.Array:
     return (cdf - limit) ** 2
+
+
+def _censored_crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
+    """For whole numbers, a sum over a window about the centre. A long tail would make that too
+    slow, and there the steps are so small that the unrounded CDF has the same integral."""
+    support, parts = mixture.support, mixture.parts
+    first = last = y
+    total = jnp.zeros_like(y)
+    if np.any(support.discrete):
+        centre = mixture.average([part.landmarks(0.0) for part in parts])
+        first = jnp.minimum(jnp.floor(centre) - WINDOW // 2, support.high - WINDOW)
+        first = jnp.maximum(first, support.low)
+        last = first + WINDOW * support.discrete
+
+        def add(i: jax.Array, total: jax.Array) -> jax.Array:
+            return total + _over_step(first + i, mixture.cdf(first + i), y)
+
+        total = jnp.where(support.discrete, jax.lax.fori_loop(0, WINDOW, add, total), 0)
+
+    def at(t: jax.Array) -> tuple:
+        cdf = mixture.average([part.unrounded_cdf(t) for part in parts])
+        return t, (t < first) | (t >= last), cdf
+
+    grid = _joined_grid(mixture, y, first, last)._replace(at=at)
+    beside = total + NEGLIGIBLE * parts[0].y_scaler.scale
+    return total + _integrate_on(grid, _squared_gap, beside)
+
+
+def _over_step(k: jax.Array, cdf: jax.Array, y: jax.Array) -> jax.Array:
+    """The CRPS's integral over [k, k + 1), where the CDF is flat."""
+    below = jnp.clip(y - k, 0, 1)  # the share that lies below y
+    return below * cdf**2 + (1 - below) * (1 - cdf) ** 2
 
 
 def _discrete_crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
@@ -142,9 +185,7 @@ def _discrete_crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
         k = first + terms + jnp.arange(BLOCK)[:, None, None]
         masses = jax.vmap(lambda k: mixture.average([part.mass(k) for part in mixture.parts]))(k)
         cdfs = cdf + masses.cumsum(axis=0)
-        below = jnp.clip(y - k, 0, 1)  # the share of [k, k + 1) that lies below y
-        squares = below * cdfs**2 + (1 - below) * (1 - cdfs) ** 2
-        return terms + BLOCK, cdfs[-1], total + squares.sum(axis=0)
+        return terms + BLOCK, cdfs[-1], total + _over_step(k, cdfs, y).sum(axis=0)
 
     def is_open(state: tuple) -> jax.Array:
         terms, cdf, _ = state

@@ -13,8 +13,10 @@ from scipy.special import comb
 from uqflax.data.scaling import Array
 from uqflax.errors import NotAssessableError
 from uqflax.likelihoods import Support
+from uqflax.likelihoods.censored import Censored
 from uqflax.likelihoods.likelihood import outer
 from uqflax.predictive import integrals
+from uqflax.predictive.latent import CensoredPart
 from uqflax.predictive.part import Moments, Part, invert_cdf
 
 EDGE = 1e-14  # float64 resolves a CDF no closer to 1
@@ -98,7 +100,7 @@ class Mixture(WeightedParts):
     def tempered(cls, parts: Sequence[Part], weights: Array, temperature: Array) -> Self:
         """Parts that share a scale, linear or log, are stretched together about their mean."""
         stretched = [k for k, part in enumerate(parts) if part.likelihood.is_stretched]
-        parts = list(parts)
+        parts = [CensoredPart(*p) if isinstance(p.likelihood, Censored) else p for p in parts]
         if len(stretched) > 1:
             centres = jnp.stack([parts[k].centre_and_spread()[0] for k in stretched])
             is_logged = jnp.stack([parts[k].is_logged for k in stretched])
@@ -130,7 +132,7 @@ class Mixture(WeightedParts):
         if len(self.parts) == 1:
             return by_part[0]
         pairs = zip(self.parts, by_part, strict=True)
-        spreads = jnp.stack([part.spread * part.slope(part.to_own(y)) for part, y in pairs])
+        spreads = jnp.stack([part.spread_at(y) for part, y in pairs])
         bracket, start = (by_part.min(axis=0), by_part.max(axis=0)), jnp.median(by_part, axis=0)
         return invert_cdf(self.cdf, self.log_prob, self.support, q, bracket, start, spreads.min(0))
 
@@ -140,9 +142,9 @@ class Mixture(WeightedParts):
     def moments(self) -> Moments:
         """The parts' disagreement is epistemic, as that of the draws within one part is."""
         by_part = [part.moments() for part in self.parts]
+        mean = self._within(self.average([m.mean for m in by_part]))
         if len(by_part) == 1:
-            return by_part[0]
-        mean = self.average([m.mean for m in by_part])
+            return by_part[0]._replace(mean=mean)
         between = self.average([(m.mean - mean) ** 2 for m in by_part])
         between = jnp.where(jnp.isinf(mean), jnp.inf, between)
         return Moments(
@@ -183,13 +185,18 @@ class Mixture(WeightedParts):
         return [part.offset for part in self.parts]
 
     def draw_means(self) -> jax.Array:
-        return self.by_draw(Part.draw_means)
+        return self._within(self.by_draw(Part.draw_means))
 
     def draw_pits(self, y: jax.Array, uniform: jax.Array) -> jax.Array:
         return self.by_draw(lambda part: part.draw_pits(y, uniform))
 
     def draw_summaries(self) -> dict[str, jax.Array]:
         return self.by_draw(Part.draw_summaries)
+
+    def _within(self, means: jax.Array) -> jax.Array:
+        """Rounding may have put a mean just past a bound."""
+        support = self.support
+        return jnp.clip(means, support.low, support.high) if support.bounds else means
 
     @property
     def _is_logged(self) -> jax.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.scipy.special import logsumexp, ndtri
 
 from uqflax.data.scaling import Array, Scaler
-from uqflax.likelihoods import Categorical, Likelihood, Support
+from uqflax.likelihoods import Categorical, Support
 from uqflax.likelihoods.likelihood import Parameters, diagonal, outer
 
 MAX_STEPS, PRECISION = 200, 1e-12  # of the search for a quantile, in sds
@@ -34,7 +34,7 @@ class Part(NamedTuple):
     A `Predictive` holds parts for all its rows, and hands the methods a chunk of rows at a time.
     """
 
-    likelihood: Likelihood
+    likelihood: Any  # a `Likelihood`
     outputs: Any  # (draws, rows, width): `Outputs` in a `Predictive`, and an array in a chunk
     y_scaler: Scaler
     temperature: Array = 1.0  # one, or (targets,)
@@ -77,6 +77,10 @@ class Part(NamedTuple):
     def cdf(self, y: jax.Array) -> jax.Array:
         return self.own_cdf(self.to_own(y))
 
+    def unrounded_cdf(self, y: jax.Array) -> jax.Array:
+        """A CDF that may be smoother, and has the value for a whole number k at k + ½."""
+        return self.cdf(y)
+
     def draw_pits(self, y: jax.Array, uniform: jax.Array) -> jax.Array:
         """Each draw's CDF, less a `uniform` share of its step at y."""
         u, support = self.to_own(y), self.likelihood.support
@@ -104,10 +108,20 @@ class Part(NamedTuple):
 
         return self.from_own(jax.vmap(one)(keys).astype(self.outputs.dtype))
 
+    def landmarks(self, sds: Array) -> jax.Array:
+        """(..., rows, targets) the y at (..., 1, 1) sds from the mean, on the part's own scale."""
+        return self.from_own(self.centre + self.spread * sds)
+
+    def spread_at(self, y: jax.Array) -> jax.Array:
+        """About how far y moves from here with one sd on the part's own scale."""
+        return self.spread * self.slope(self.to_own(y))
+
     def moments(self) -> Moments:
         origin, factor, means, variances = self._draw_moments(full=False)
         mean = self.average(means)
-        epistemic = factor * jnp.sqrt(self.average((means - mean) ** 2))
+        spread = self.average((means - mean) ** 2)
+        # All draws may be sure of one bound, and the root has no slope at 0.
+        epistemic = factor * jnp.sqrt(jnp.where(spread == 0, 1, spread)) * (spread != 0)
         aleatoric = factor * jnp.sqrt(self.average(variances))
         if self.y_scaler.logged is not None:  # Far from the data exp overflows; inf - inf is NaN.
             epistemic, aleatoric = (
@@ -291,8 +305,14 @@ def invert_cdf(
     would call back from the host at every step, and take no derivative.
     """
     low, high = (jnp.clip(end, support.low, support.high) for end in bracket)
-    if support.discrete:
-        return _bisect_whole_numbers(cdf, q, jnp.floor(low) - 1, jnp.ceil(high))
+    is_known = jnp.broadcast_to(support.discrete, start.shape)
+    if support.bounds:
+        start = jnp.where((low < start) & (start < high), start, (low + high) / 2)
+    if np.any(support.discrete):
+        ends = (jnp.where(is_known, end, 0) for end in (jnp.floor(low) - 1, jnp.ceil(high)))
+        start = jnp.where(is_known, _bisect_whole_numbers(cdf, q, *ends), start)
+        if np.all(support.discrete):
+            return start
 
     def refine(search: tuple) -> tuple:
         count, low, high, x, done = search
@@ -307,14 +327,11 @@ def invert_cdf(
         moved = jnp.where(done | (excess == 0), x, jnp.where(is_good, newton, (low + high) / 2))
         return count + 1, low, high, moved, jnp.abs(moved - x) <= PRECISION * size
 
-    if support.bounds:
-        start = jnp.where((low < start) & (start < high), start, (low + high) / 2)
-    is_atom = jnp.zeros(start.shape, bool)
     for atom in support.atoms:
         at = jnp.full_like(start, atom)
         is_here = (cdf(at) - jnp.exp(log_prob(at)) < q) & (q <= cdf(at))
-        start, is_atom = jnp.where(is_here, at, start), is_atom | is_here
-    first = 0, low, high, start, is_atom
+        start, is_known = jnp.where(is_here, at, start), is_known | is_here
+    first = 0, low, high, start, is_known
     return jax.lax.while_loop(lambda s: (s[0] < MAX_STEPS) & ~s[4].all(), refine, first)[3]
 
 

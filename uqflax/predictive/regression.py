@@ -128,7 +128,12 @@ class RegressionPredictive(Predictive):
 
     def crps(self, y: ArrayLike) -> np.ndarray:
         """The continuous ranked probability score; lower is better."""
-        return self._at("crps", y, cost=BLOCK if self.support.discrete else 1)
+        return self._at("crps", y, cost=BLOCK if np.any(self.support.discrete) else 1)
+
+    @cached_property
+    def median(self) -> np.ndarray:
+        """The quantile at one half, which a long tail does not move as it does the mean."""
+        return self.quantile(0.5)
 
     def quantile(self, q: Any) -> np.ndarray:
         """The mixture's own quantile. A list of levels adds a leading axis."""

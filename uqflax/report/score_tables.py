@@ -108,7 +108,7 @@ def candidate_table(stack: Scores) -> Table:
     note = ""
     if len({each["support"] for each in candidates} - {None}) > 1:
         kept = next(each["support"] for each in candidates if each["weight"])
-        note = f"Candidates that allow {kept} scored best, so those that allow others are dropped."
+        note = f"By their CRPS, the candidates that allow {kept} are kept, and no others."
     return Table(
         f"Each on its own, before calibration, on {stack['weighed_on']:,} rows that it never saw",
         "Candidate",
