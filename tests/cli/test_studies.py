@@ -42,6 +42,13 @@ def test_compare_says_that_its_errors_are_over_groups(uqflax):
     assert "over their 12 groups" in " ".join(done.out.split()) and "--drop" not in done.out
 
 
+def test_compare_leaves_out_no_outlier_if_it_is_not_robust(uqflax):
+    (table := small.table()).loc[7, "mass"] = 1e6
+    table.to_csv("runs.csv", index=False)
+    done = uqflax(f"compare {DATA} --methods=ensemble --folds=3 --norobust", *FLAGS)
+    assert "200 distinct" in done.out
+
+
 def test_compare_never_replaces_the_report_of_a_fit(uqflax):
     Path("out/checkpoints").mkdir(parents=True)
     assert uqflax(f"compare {DATA} --workdir=out --overwrite").refuses("holds a fit")

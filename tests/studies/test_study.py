@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from flax import nnx
@@ -185,6 +186,34 @@ def test_a_killed_overwrite_keeps_its_own_work(first, workdir, batches, monkeypa
     assert len(batches) == 1
 
 
+def test_overwriting_resumes_no_batch_but_its_own(tmp_path):
+    with pytest.raises(uq.Stopped):
+        study(tmp_path, log=Terminating())
+    study(tmp_path, overwrite=True, log=(heard := Steps()))
+    assert heard.first_steps == [20, 20] and not (tmp_path / "batches").exists()
+
+
+@pytest.mark.slow
+def test_errors_follow_a_change_in_the_test_rows_groups(tmp_path):
+    def error(groups, workdir):
+        data, test = small.table().assign(g=range(200)), small.table(60, 1).assign(g=groups)
+        options = OPTIONS | {"test": test, "shifted": None, "ood": None, "workdir": workdir}
+        return compare(data, "energy", groups="g", **options).table.nll_se[0]
+
+    by_row, by_group = error(range(60), tmp_path), error(np.arange(60) // 20, tmp_path)
+    assert by_row != by_group == pytest.approx(error(np.arange(60) // 20, None))
+
+
+@pytest.mark.slow
+def test_a_method_that_cannot_predict_a_set_ends_nothing():
+    def root(inputs, outputs, rngs):
+        return nnx.Sequential(lambda x: (x + 2.5) ** 0.5, nnx.Linear(2, outputs, rngs=rngs))
+
+    methods = {"root": METHODS["fast"] | {"network": root}, "fast": METHODS["fast"]}
+    result = study(None, methods=methods, shifted=None)
+    assert list(result.scored) == ["fast"] and "In the ood set 'far'" in result.failures["root"]
+
+
 @pytest.mark.slow
 def test_scores_during_training_are_logged_by_fit_and_change_nothing(first, tmp_path):
     pd.testing.assert_frame_equal(scores_of(study(tmp_path, score_every=100)), scores_of(first[0]))
@@ -197,7 +226,7 @@ def test_scores_during_training_are_logged_by_fit_and_change_nothing(first, tmp_
 
 
 @pytest.mark.slow
-def test_edited_code_is_refused(tmp_path):
+def test_edited_code_is_refused_unless_it_overwrites(tmp_path, monkeypatch, batches):
     def network_with(activation):
         def network(inputs, outputs, rngs):
             first, last = nnx.Linear(2, 4, rngs=rngs), nnx.Linear(4, outputs, rngs=rngs)
@@ -205,9 +234,13 @@ def test_edited_code_is_refused(tmp_path):
 
         return network
 
-    study(tmp_path, network=network_with(nnx.tanh))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fits.Fits, "tested", lambda *_: signal.raise_signal(signal.SIGINT))
+        study(tmp_path, network=network_with(nnx.tanh), overwrite=True)
     with pytest.raises(uq.InputError, match="gives other predictions than it saved"):
         study(tmp_path, network=network_with(nnx.relu))
+    assert not study(tmp_path, network=network_with(nnx.relu), overwrite=True).failures
+    assert batches[1] == batches[0]
 
 
 @pytest.mark.slow
@@ -247,6 +280,18 @@ def test_settings_go_to_the_methods_that_leave_them_open():
     variants = Study(methods=methods, settings={"members": [3, 5], "width": [8]}).variants()
     names = ["a, members=3, width=8", "a, members=5, width=8", "b, width=8", "mcmc", "c, width=8"]
     assert list(variants) == names and variants["mcmc"].options == {"network.width": 4}
+
+
+def test_a_methods_own_network_keeps_what_it_sets_and_takes_only_what_it_has():
+    networks = {"wide": "mlp(width=64)", "deep": uq.MLP(depth=5), "cnn": "cnn"}
+    methods = {name: {"method": "ensemble", "network": each} for name, each in networks.items()}
+    variants = Study(methods=methods, settings={"width": [8]}).variants()
+    assert list(variants) == ["wide", "deep, width=8", "cnn"]
+
+
+def test_a_function_among_the_settings_is_named_alike_in_every_process():
+    variants = Study(methods="ensemble", settings={"optimizer": [optax.sgd]}).variants()
+    assert list(variants) == ["ensemble, optimizer=sgd"]
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,11 @@ def main(values: Values) -> None:
             data=data,
             test=fit.read_test_data(values, data),
             sets=fit.read_named_sets(values, data.schema, *configs.values()),
-            base=Config(splits=build(Splits, values), seed=values.get("seed", Config.seed)),
+            base=Config(
+                splits=build(Splits, values),
+                scaling=build(Scaling, values),
+                seed=values.get("seed", Config.seed),
+            ),
             configs=configs,
             seeds=study.seeds,
             folding=folding,
@@ -92,7 +96,7 @@ def configs_for(
     values: Values, data: Dataset, variants: Mapping[str, Variant]
 ) -> dict[str, Config]:
     """One for each method. A flag such as --members goes to all that have it and leave it open."""
-    unused, configs = {name for name in values if name.startswith("method.")}, {}
+    unused, configs = {name for name in values if "." in name}, {}
     for name, variant in variants.items():
         left_open = {n: value for n, value in values.items() if variant.leaves_open(n)}
         configs[name] = fit.config_for(

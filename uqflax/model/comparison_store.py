@@ -42,6 +42,7 @@ class ComparisonStore(Store):
     _stale: list[str]  # those to be overwritten. They go when the first new block of steps runs.
     _record: dict[str, Any]
     _scored_on: Mapping[str, str]
+    _is_afresh: bool  # whether the scores, the log and stopped batches go with them
 
     def _check_directory(self) -> None:
         directory = self._directory
@@ -98,7 +99,9 @@ class ComparisonStore(Store):
         kept = runs.keys() - others
         self._saved = {name: runs[name]["checksums"][CHECKPOINT] for name in kept}
         self._stale = [name for name in found if name not in kept] if self.overwrite else []
-        self._has_begun = False
+        self._has_begun = self._is_afresh = False
+        if not reuses:
+            self.reuse_nothing()
         try:
             yield
         except FitError:  # The user may now mend a network, so the next overwrite starts afresh.
@@ -106,16 +109,21 @@ class ComparisonStore(Store):
                 self._save(None, is_replacing=False)
             raise
 
+    def reuse_nothing(self) -> None:
+        """Overwrite all that is here, even the work of an overwrite that was stopped."""
+        self._stale += self._saved
+        self._saved, self._is_afresh, self._resumes_batches = {}, True, False
+
     def begin(self) -> None:
         """Take the directory, and clear what is to be overwritten. Until then nothing changes."""
         if self._has_begun:
             return
-        self._has_begun, is_afresh = True, self.overwrite and not self._record.get("is_replacing")
+        self._has_begun = True
 
         def clear() -> None:
             for name in self._stale:
                 _remove_run(self._directory.path / name)
-            self._directory.remove(*[SCORES, LOG] * is_afresh)
+            self._directory.remove(*[SCORES, LOG, BATCHES] * self._is_afresh)
             self._directory.record(MODELS, SCORES, LOG)
 
         write_once(clear)

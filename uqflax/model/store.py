@@ -98,6 +98,7 @@ class Store:
         self._has_stale_cells = False  # They go when the first new one is kept.
         self._earlier_winners: set[str] = set()
         self._table: str | None = None
+        self._resumes_batches = True
 
     @classmethod
     @contextlib.contextmanager
@@ -238,7 +239,8 @@ class Store:
     def stopped_batches(self) -> list[list[str]]:
         """The keys of each batch that has begun and not ended, in their order."""
         directory, records = self._directory, []
-        if BATCHES in directory.pointer().entries and (directory.path / BATCHES).exists():
+        are_ours = self._resumes_batches and BATCHES in directory.pointer().entries
+        if are_ours and (directory.path / BATCHES).exists():
             names = sorted(folder.name for folder in (directory.path / BATCHES).iterdir())
             records = [directory.read_json(f"{BATCHES}/{name}/{BATCH}") for name in names]
         barrier()  # Every host has looked before anything changes.
@@ -256,7 +258,7 @@ class Store:
         directory = self._directory
         name = f"{BATCHES}/{digest_of([json.dumps(list(keys)).encode()])[:16]}"
         directory.check_unused([BATCHES])
-        saved = directory.read_json(f"{name}/{BATCH}")
+        saved = directory.read_json(f"{name}/{BATCH}") if self._resumes_batches else {}
         barrier()
         is_resumed = bool(saved) and first.starts_as_before(saved["outputs"])
         if saved and not is_resumed and not self.overwrite:

@@ -170,7 +170,7 @@ class Design:
     data: Dataset
     test: Dataset | None
     sets: Sequence[NamedSet]
-    base: Config  # whose seed and dependence split the rows
+    base: Config  # whose seed, dependence and scaling split the rows
     configs: Mapping[str, Config]
     seeds: int
     folding: Folding
@@ -287,13 +287,26 @@ def compare_design(
 
 def _run(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame] | None:
     """Train, score and log one method. It gives each seed's results, or None if it has failed."""
-    seeds, names = fits.by_method[method], fits.data.schema.targets
     fits.train(method)
-    if method in fits.failures:
-        for first, *_ in seeds:
+    result = None
+    if method not in fits.failures:
+        try:
+            result = _score(method, fits)
+        except FitError as error:  # such as a prediction for some set that is not finite
+            fits.failures[method] = error
+    for first, *_ in fits.by_method[method] if fits.runtime.listeners else ():
+        if result is None:
             fits.log.end(first.logged_as, None)
-        return None
+        else:
+            own = result[1][result[1].seed == first.config.seed]
+            fits.log.end(first.logged_as, fits.model(first), own)
+    fits.release(method)
+    return result
 
+
+def _score(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame]:
+    """Each seed's results on the test rows, and the method's rows of `by_seed`."""
+    seeds, names = fits.by_method[method], fits.data.schema.targets
     if fits.sets:
         fits.announce(f"Scoring {method} on {len(fits.sets) + 1:,} sets")
     tested, rows = list(map(fits.tested, seeds)), []
@@ -302,11 +315,7 @@ def _run(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame] | None:
         for (first, *_), own in zip(seeds, terms, strict=True):
             labels = {"method": method, "seed": first.config.seed, **_set_columns(named)}
             rows += [labels | {"target": name} | own.means(t) for t, name in enumerate(names)]
-    table = pd.DataFrame(rows)
-    for first, *_ in seeds if fits.runtime.listeners else ():
-        fits.log.end(first.logged_as, fits.model(first), table[table.seed == first.config.seed])
-    fits.release(method)
-    return tested, table
+    return tested, pd.DataFrame(rows)
 
 
 def _compared(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import time
@@ -19,7 +20,7 @@ from uqflax.diagnostics.terms import detection_terms, terms_of
 from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.hosts import survivable_errors
 from uqflax.engine.loop import Runtime
-from uqflax.errors import FitError
+from uqflax.errors import FitError, InputError
 from uqflax.model.calibrate import calibrate
 from uqflax.model.comparison_store import ComparisonStore
 from uqflax.model.config import Config
@@ -90,12 +91,17 @@ class Fits:
     def __post_init__(self) -> None:
         self._models: dict[str, Model] = {}  # by folder
         self._evidence: dict[str, Evidence] = {}  # of the test rows, until it is saved
+        try:
+            for method in self.by_method:  # Loading refuses code that has been edited since.
+                saved = (fit for fit in self._of(method) if self.store.checksum(fit.folder))
+                if (fit := next(saved, None)) and fit.config.own_code():
+                    self.model(fit)
+                    self.release(method)
+        except InputError:
+            if not self.store.overwrite:
+                raise
+            self.store.reuse_nothing()
         self._waiting = self._batches()
-        for method in self.by_method:  # Loading refuses code that has been edited since.
-            saved = (fit for fit in self._of(method) if self.store.checksum(fit.folder))
-            if (fit := next(saved, None)) and fit.config.own_code():
-                self.model(fit)
-                self.release(method)
 
     def train(self, method: str) -> None:
         """Run the batches that hold any of its fits. A failure is added to `failures`."""
@@ -172,7 +178,7 @@ class Fits:
                 for method in methods:
                     own = [(f, p) for f, p in zip(batch, predictors) if f.method == method]  # noqa: B905
                     self._finish(method, own, seconds)
-        except survivable_errors() as error:
+        except (FitError, *survivable_errors()) as error:
             self.failures |= dict.fromkeys(methods, error)
 
     @contextlib.contextmanager
@@ -298,7 +304,13 @@ class Fits:
     def _scores_key(self, fits: Sequence[Fit], named: NamedSet | None = None) -> str:
         models = [(fit.key, self.store.checksum(fit.folder)) for fit in fits]
         of_set = named and (named.kind, named.digest)
-        return _digest(models, of_set, importlib.metadata.version("uqflax"))
+        return _digest(models, of_set, importlib.metadata.version("uqflax"), *self._test_clusters)
+
+    @functools.cached_property
+    def _test_clusters(self) -> list[str]:
+        """A digest for each split whose test rows are grouped. No provenance covers that."""
+        grouped = (each for each in self._held_out if each.dependence.matters(each.test))
+        return [_digest(each.dependence.clusters(each.test).tolist()) for each in grouped]
 
     @property
     def _held_out(self) -> list[Split]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from uqflax.errors import InputError
-from uqflax.factories import as_factory, describe
+from uqflax.factories import ADDRESS, Factory, as_factory, describe
 from uqflax.methods import METHODS
 from uqflax.model.config import CHOICES, Config
 from uqflax.model.overrides import flatten, full_name, option_types, short_name
@@ -27,14 +27,19 @@ class Variant(NamedTuple):
     def leaves_open(self, name: str) -> bool:
         """Whether it has the option of this full name, and does not set it itself."""
         choice, _, own = name.partition(".")
-        if name in self.options or choice != "method":
-            return name not in self.options
         method = self.method.method if isinstance(self.method, Config) else self.method
-        if own not in option_types(built := Config(method=method).method):
+        given = method if choice == "method" else self.options.get(choice)
+        if name in self.options or given is None:
+            return name not in self.options
+        chosen = getattr(Config(**{choice: given}), choice)
+        if isinstance(chosen, Factory):
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in chosen.parameters.values())
+            return own not in chosen.arguments and (takes_any or own in option_types(chosen))
+        if own not in option_types(chosen):
             return False
-        if isinstance(method, str):
-            return own not in as_factory(method, METHODS).arguments
-        return getattr(built, own) == getattr(type(built), own, None)  # which is its default
+        if isinstance(given, str):
+            return own not in as_factory(given, CHOICES[choice]).arguments
+        return getattr(chosen, own) == getattr(type(chosen), own, None)  # which is its default
 
 
 def _by_name(methods: Any) -> dict[str, Any]:
@@ -77,8 +82,7 @@ class Study(Options):
             unused -= own.keys()
             for values in itertools.product(*own.values()):
                 setting = dict(zip(own, values, strict=True))
-                words = in_words({short_name(option): v for option, v in setting.items()})
-                label = f"{name}, {words}" if words else name
+                label = _label(name, setting)
                 if label in variants:
                     raise InputError(f"Two fits would be called {label!r}. Name each of them.")
                 variants[label] = variant._replace(options=variant.options | setting)
@@ -90,6 +94,12 @@ class Study(Options):
             name = short_name(min(unused))
             raise InputError(f"The setting {name} applies to none of the methods. Drop it.")
         return variants
+
+
+def _label(name: str, setting: Setting) -> str:
+    """It names a folder, so it is the same in every process, also for a function."""
+    values = {short_name(option): getattr(v, "__name__", v) for option, v in setting.items()}
+    return f"{name}, {ADDRESS.sub('', in_words(values))}" if values else name
 
 
 def _variant(name: Any, given: Any) -> Variant:
