@@ -17,6 +17,7 @@ from uqflax.cli.main import main
 from uqflax.data.dataset import Dataset
 from uqflax.data.sources import Source
 from uqflax.model import named_sets
+from uqflax.model.config import Config
 from uqflax.model.named_sets import read_sets
 from uqflax.model.predictor import Predictor
 from uqflax.model.shifts import Shifted
@@ -80,6 +81,14 @@ def test_names_and_severities(tmp_path, monkeypatch):
 def test_a_bad_set_is_refused_by_name(given, message):
     with pytest.raises(uq.InputError, match=message):
         read_sets(PICTURES.schema, **given)
+
+
+def test_a_set_with_other_groups_is_another_set():
+    config = Config(splits=uq.Splits(groups="g"))
+    schema = config.read(small.table().assign(g=range(200)), "energy").schema
+    sets = {str(size): small.table(20, 1).assign(g=np.arange(20) // size) for size in (1, 5)}
+    first, second = read_sets(schema, sets, configs=[config])
+    assert first.digest != second.digest
 
 
 def test_what_cannot_be_scored_is_refused_before_training(monkeypatch):

@@ -274,6 +274,15 @@ def test_the_paired_error_of_an_auroc_counts_the_rows_on_both_sides():
         assert found[f"{name}_se"].mean() == pytest.approx(found[name].std(), rel=0.12)
 
 
+def test_a_score_that_the_best_method_lacks_is_paired_with_the_next():
+    def terms(values):
+        return [SetTerms({"score": np.array(values, float)[:, None]}, np.arange(3))]
+
+    methods = {"a": terms([np.nan] * 3), "b": terms([1, 2, 3]), "c": terms([2, 4, 6])}
+    row = dict(paired_scores(methods, 0))["c"]
+    assert (row["score_difference"], row["score_difference_se"]) == pytest.approx((2, 3**-0.5))
+
+
 def test_settings_go_to_the_methods_that_leave_them_open():
     methods = {"a": "ensemble", "b": "ensemble(members=2)", "mcmc": {"width": 4}}
     methods["c"] = uq.Ensemble(members=4)

@@ -21,6 +21,7 @@ from uqflax.errors import FitError, InputError, warn
 from uqflax.model.config import Config
 from uqflax.model.evaluate import split_of_new_rows
 from uqflax.model.predictor import Predictor
+from uqflax.model.run_files import digest_of
 from uqflax.model.shifts import SHIFTS, Shifted
 from uqflax.model.train import check_targets, logged_targets
 from uqflax.options import Options, option
@@ -78,7 +79,8 @@ class NamedSet:
         # A corruption may rightly change the contrast.
         notes = [] if self.severity else predictor.scale_notes(data.x)
         trained = predictor.row_hashes[predictor.split.train]
-        if not self.is_built_in and (seen := np.isin(data.row_hashes, trained).sum()):
+        has_own_targets = self.kind == "shifted" and not self.is_built_in  # Hashes cover those.
+        if has_own_targets and (seen := np.isin(data.row_hashes, trained).sum()):
             notes.append(f"{seen:,} of the {len(data):,} rows also trained the model.")
         return [f"In the set {self.name!r}: {note}" for note in notes]
 
@@ -174,7 +176,15 @@ def _checked(
     corruption = re.match(r"tfds:\w+_corrupted/(\w+)", value) if isinstance(value, str) else None
     graded = GRADED.fullmatch(name) or (corruption and GRADED.fullmatch(corruption[1]))
     shift, severity = (graded["shift"], float(graded["severity"])) if graded else (None, None)
-    return NamedSet(name, kind, shift, severity, data.fingerprint, read)
+    return NamedSet(name, kind, shift, severity, _digest(data, configs), read)
+
+
+def _digest(data: Dataset, configs: Sequence[Config]) -> str:
+    """Of the rows, and of any column of groups, which decides their standard errors."""
+    if not (configs and isinstance(configs[0].splits.groups, str)):
+        return data.fingerprint
+    clusters = split_of_new_rows(configs[0].splits, data).dependence.clusters(data.usable)
+    return digest_of([data.fingerprint.encode(), clusters.astype("<i8").tobytes()])
 
 
 def _check_built_in(kind: str, schema: Schema, shift: str, severity: str) -> None:

@@ -23,14 +23,15 @@ LABELS = SCORE_LABELS | {
     "flagged": "Flagged",
     "auroc": "AUROC",
     "aupr": "AUPR",
+    "information_auroc": "AUROC by mutual information",
     "distance_auroc": "AUROC by distance",
     "fpr95": "FPR95",
 }
-HIGHER_IS_BETTER = "accuracy", "auroc", "aupr", "distance_auroc"
+HIGHER_IS_BETTER = "accuracy", "auroc", "aupr", "information_auroc", "distance_auroc"
 UNRANKED = "coverage", "width", "size", "diversity", "flagged"
 MAIN = "accuracy", "rmse", "nll", "ece", "calibration_error"
 COVERED = "coverage", "width", "size", "flagged"
-OOD = "auroc", "aupr", "fpr95", "distance_auroc", "flagged"
+OOD = "auroc", "aupr", "fpr95", "information_auroc", "distance_auroc", "flagged"
 MOST_TARGETS = 20  # with tables of their own
 NOTES = {
     "coverage": "Coverage is of the 90% conformal intervals or sets.",
@@ -94,7 +95,7 @@ def tables_of_sets(rows: pd.DataFrame) -> Iterator[Table]:
             own = rows[rows.kind.isin(["test", kind] if kind == "shifted" else [kind])]
             known = (key for key in keys if not np.isnan(_get(own, key)).all())
             columns = [Column("", label_of(k), cells_of(own, k, scale_of(k))) for k in known]
-            yield Table(title, "Set", list(own["set"]), columns, _note(columns))
+            yield Table(title, "Set", list(own["set"]), columns, _note(columns, rows))
 
 
 def by_target(table: pd.DataFrame) -> dict[str, pd.DataFrame]:
@@ -159,7 +160,7 @@ def _table(
         for key in keys
         if (cells := _ranked(scores.reindex(methods), key))
     ]
-    return Table(title, "Method", methods, columns, _note(columns))
+    return Table(title, "Method", methods, columns, _note(columns, rows))
 
 
 def _by_shift(rows: pd.DataFrame) -> Iterator[Table]:
@@ -195,14 +196,16 @@ def _ranked(scores: pd.DataFrame, key: str) -> list[Cell]:
     best = np.nanargmin(losses)
     # Differences are paired with one method, whose margin is 0. For two others, the sum is a bound.
     margins = _get(scores, f"{key}_difference_margin")
-    is_tied = ~np.isnan(losses) & ~(losses > losses[best] + margins + margins[best])
+    is_tied = np.isfinite(losses) & ~(losses > losses[best] + margins + margins[best])
     marks = np.select([losses == losses[best], is_tied], ["best", "tied"], "")
     return [cell._replace(mark=str(mark)) for cell, mark in zip(cells, marks, strict=True)]
 
 
-def _note(columns: Sequence[Column]) -> str:
+def _note(columns: Sequence[Column], rows: pd.DataFrame) -> str:
     labels = {column.label.rstrip(" ↑↓") for column in columns}
-    return " ".join(note for key, note in NOTES.items() if label_of(key) in labels)
+    doubt = "entropy" if "accuracy" in rows else "epistemic sd, or a single network's learned sd"
+    notes = {"auroc": f"Unfamiliar rows are the positives, and are told by the {doubt}."} | NOTES
+    return " ".join(note for key, note in notes.items() if label_of(key) in labels)
 
 
 def _heading(key: str) -> str:

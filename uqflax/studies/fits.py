@@ -329,7 +329,7 @@ def _methods_in(batch: Sequence[Fit]) -> dict[str, None]:
 
 def _without_pictures(model: Model) -> Model:
     """They take longer to draw than a small network to fit."""
-    bare = {"evidence": None, "history": None, "chains": {}, "pointwise_loo": None}
+    bare: dict[str, Any] = {"evidence": None, "history": None, "chains": {}, "pointwise_loo": None}
     page = report_html(dataclasses.replace(model.evaluation, **bare))
     return dataclasses.replace(
         model, evaluation=dataclasses.replace(model.evaluation, saved_report=page)

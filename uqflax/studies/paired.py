@@ -73,7 +73,8 @@ def paired_scores(
 ) -> Iterator[tuple[str, dict[str, float]]]:
     """Each method's scores on one set from its seeds' terms, and how they differ from the first's.
 
-    Each seed is scored alone: pooled, their errors of calibration would partly cancel.
+    Each seed is scored alone: pooled, their errors of calibration would partly cancel. Where the
+    first method lacks a score, as a single draw does some, the next that has it stands in.
     """
     best = next(iter(by_method.values()))
     repeats, familiar = Repeats.for_seeds(best[0].point, len(best)), best[0].familiar
@@ -84,6 +85,10 @@ def paired_scores(
         tests = [e.familiar[0][score] for e in seeds if e.familiar and score in e.familiar[0]]
         return [np.concatenate(side, dtype=float) for side in (own, tests) if side]
 
+    def first_with(score: str) -> Sequence[SetTerms]:
+        having = (each for each in by_method.values() if not np.isnan(each[0].terms[score]).all())
+        return next(having, best)
+
     def of_familiar(tests: Sequence[np.ndarray]) -> list[Variance]:
         # The seeds' scatter is the same on both sides, so it counts once.
         return of_tests.variances(tests[0])[:1] if of_tests and tests else []
@@ -93,7 +98,7 @@ def paired_scores(
         for score in seeds[0].terms:
             terms, *tests = own = sides(seeds, score)
             row |= repeats.estimate(score, terms, of_familiar(tests))
-            terms, *tests = map(np.subtract, own, sides(best, score))
+            terms, *tests = map(np.subtract, own, sides(first_with(score), score))
             row |= repeats.estimate(f"{score}_difference", terms, more := of_familiar(tests))
             row[f"{score}_difference_margin"] = repeats.margin(terms, len(by_method), more)
         yield method, row
