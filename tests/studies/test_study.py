@@ -283,6 +283,22 @@ def test_a_score_that_the_best_method_lacks_is_paired_with_the_next():
     assert (row["score_difference"], row["score_difference_se"]) == pytest.approx((2, 3**-0.5))
 
 
+def test_a_perfect_share_is_no_more_certain_than_in_a_fit():
+    perfect = [SetTerms({"accuracy": np.ones((32, 1))}, np.arange(32))]
+    row = dict(paired_scores({"a": perfect * 2}, 0))["a"]
+    assert row["accuracy_se"] == pytest.approx(1 / 33) and row["accuracy_difference_se"] == 0
+
+
+def test_the_verdict_suggests_no_flag_of_fit(first):
+    assert first[0].scored["fast"].verdict.sentence.endswith("try more held-out rows.")
+
+
+@pytest.mark.slow
+def test_test_rows_that_trained_get_no_verdict():
+    verdict = study(None, test=(X[:60], Y[:60])).scored["fast"].verdict
+    assert "Most of these rows trained" in verdict.sentence
+
+
 def test_settings_go_to_the_methods_that_leave_them_open():
     methods = {"a": "ensemble", "b": "ensemble(members=2)", "mcmc": {"width": 4}}
     methods["c"] = uq.Ensemble(members=4)

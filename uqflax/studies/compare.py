@@ -291,15 +291,14 @@ def _run(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame] | None:
     result = None
     if method not in fits.failures:
         try:
-            result = _score(method, fits)
+            result = _, table = _score(method, fits)
         except FitError as error:  # such as a prediction for some set that is not finite
             fits.failures[method] = error
     for first, *_ in fits.by_method[method] if fits.runtime.listeners else ():
-        if result is None:
-            fits.log.end(first.logged_as, None)
+        if result:
+            fits.log.end(first.logged_as, fits.model(first), table[table.seed == first.config.seed])
         else:
-            own = result[1][result[1].seed == first.config.seed]
-            fits.log.end(first.logged_as, fits.model(first), own)
+            fits.log.end(first.logged_as, None)
     fits.release(method)
     return result
 
@@ -408,11 +407,11 @@ def _scored(fits: Fits, method: str, seeds: list[Tested]) -> Scored:
         notes.append(f"Convergence is in doubt in {len(doubts)} of {len(chains)} fits. {doubts[0]}")
 
     broken = [each["summary"] for each in chains if each.get("is_broken")]
-    if fits.test is fits.data or broken:  # No row may count twice.
+    if facts[0]["verdict"] and not broken:  # It had seen the test rows.
+        verdict = Verdict.from_json(json.loads(facts[0]["verdict"]))
+    else:  # No row may count twice.
         evidence = first.evidence.take(np.flatnonzero(_is_first(first)))
         verdict = judge(evidence, broken[:1], own_fit=False)
-    else:  # The first fit has predicted every row, and knows if it had seen them.
-        verdict = Verdict.from_json(json.loads(facts[0]["verdict"]))
     evidence = type(first.evidence).concatenate([each.evidence for each in seeds])
 
     def load() -> list[Model]:

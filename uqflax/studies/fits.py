@@ -169,6 +169,7 @@ class Fits:
         )
         keys, stack = [fit.key for fit in batch], contextlib.ExitStack()
         checkpoints = stack.enter_context(self.store.batch(keys, identity, self.store.begin))
+        survivable: tuple[type[Exception], ...] = FitError, *survivable_errors()
         try:
             with stack:
                 started, plans = time.perf_counter(), [(fit.config, fit.split) for fit in batch]
@@ -178,7 +179,7 @@ class Fits:
                 for method in methods:
                     own = [(f, p) for f, p in zip(batch, predictors) if f.method == method]  # noqa: B905
                     self._finish(method, own, seconds)
-        except (FitError, *survivable_errors()) as error:
+        except survivable as error:
             self.failures |= dict.fromkeys(methods, error)
 
     @contextlib.contextmanager
@@ -282,9 +283,10 @@ class Fits:
         evaluation, notes = model.evaluation, list(model.notes)
         if repeats := evaluation.scores.get("rows_seen_in_fit"):
             notes.append(f"{repeats:,} test rows also trained or calibrated, which flatters it.")
+        is_unjudged = repeats and not evaluation.verdict.checks  # Its evidence does not show why.
         return {
             "notes": notes,
-            "verdict": json.dumps(evaluation.verdict.to_json()),
+            "verdict": json.dumps(evaluation.verdict.to_json()) if is_unjudged else None,
             "convergence": evaluation.convergence,
             "devices": model.predictor.devices,
             "train_seconds": evaluation.scores["train_seconds"],

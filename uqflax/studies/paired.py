@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import special
 
 from uqflax import scores
+from uqflax.model.scoring import SHARES
 from uqflax.report.comparison import BEST, TIED, WORSE
 
 FALSE_ALARMS = 0.05  # the chance of calling any of several equal methods worse
@@ -98,6 +99,9 @@ def paired_scores(
         for score in seeds[0].terms:
             terms, *tests = own = sides(seeds, score)
             row |= repeats.estimate(score, terms, of_familiar(tests))
+            if score in (*SHARES, "fpr95") and row[f"{score}_se"] == 0:  # as in `scores.estimates`
+                counted = of_tests if of_tests and tests else repeats
+                row[f"{score}_se"] = 1 / (len(np.unique(counted.point)) + 1)
             terms, *tests = map(np.subtract, own, sides(first_with(score), score))
             row |= repeats.estimate(f"{score}_difference", terms, more := of_familiar(tests))
             row[f"{score}_difference_margin"] = repeats.margin(terms, len(by_method), more)
