@@ -159,6 +159,16 @@ def test_mapped_token_ids_and_their_mask_are_divided(on_hosts, tmp_path):
         assert found[:3] == work()[:3] and len(found[3].local) < 0.4 * ROWS
 
 
+def test_hosts_agree_though_only_the_one_with_least_memory_has_mapped_an_array(on_hosts, tmp_path):
+    x, y = rows((2, 6))
+    np.save(tmp_path / "x.npy", x)
+
+    def work(host):
+        return Dataset.read(np.load(tmp_path / "x.npy", mmap_mode=None if host else "r"), y)
+
+    assert on_hosts(lambda host: work(host).fingerprint) == [work(0).fingerprint] * HOSTS
+
+
 def test_a_shared_array_is_indexed_as_a_whole_one_even_if_a_host_has_no_rows(on_hosts):
     whole, edges = np.arange(3000 * 6).reshape(3000, 2, 3), np.array([0, 900, 900, 3000])
     chosen = np.random.default_rng(0).integers(3000, size=(4, 500))

@@ -152,8 +152,9 @@ ALL = Share()
 
 def shared(array: Any) -> Any:
     """A large mapped array, which all hosts have, as one of which each reads only its share."""
-    share = Share.of(array.nbytes) if is_mapped(array) and array.ndim > 1 else ALL
-    if share.hosts == 1 or not any(all_gather(is_large(array.nbytes))):
+    share = Share.of(array.nbytes) if isinstance(array, np.ndarray) and array.ndim > 1 else ALL
+    # A host with more memory may hold what another has had to map.
+    if share.hosts == 1 or not any(all_gather(is_mapped(array) and is_large(array.nbytes))):
         return array
     return share.joined(array[share.rows(len(array))])
 
