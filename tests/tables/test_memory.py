@@ -94,6 +94,15 @@ def test_folders_add_columns_and_types_are_widened(tmp_path):
     np.testing.assert_array_equal(read.numbers("year").values, [2020, 2020, 2021, 2022])
 
 
+def test_a_link_to_a_folder_repeats_no_rows_and_a_broken_link_is_named(tmp_path):
+    in_parts(table(), tmp_path / "2024")
+    (tmp_path / "latest").symlink_to("2024")
+    assert len(read_table(tmp_path)) == len(table())
+    (tmp_path / "gone.parquet").symlink_to("nowhere")
+    with pytest.raises(InputError, match=r"gone\.parquet is a link to a missing file"):
+        read_table(tmp_path)
+
+
 @pytest.mark.parametrize(
     ("other", "message"),
     [

@@ -116,7 +116,7 @@ class Source(Options):
         if is_npz := name.lower().endswith(".npz"):
             arrays = arrays_in(path) or {}  # `read_table` explains a broken file.
         elif not WORKBOOK.fullmatch(data):
-            files = files_in(path, is_deep=False)
+            files = files_in(path)
             arrays = _memory_mapped(path, [file for file in files if file != path], split)
             shards = [] if arrays else array_record_files(files)
         try:

@@ -18,14 +18,11 @@ BLOCK = 1 << 24  # bytes that are copied at once
 
 
 def local_copy(name: StrPath, only: Sequence[epath.Path] | None = None) -> Path:
-    """A local path itself. For a bucket's file or directory, a copy of what it holds now.
-
-    The copy of a directory may have `only` some of its files.
-    """
+    """A local path itself, or a copy of a bucket's file, or of `only` some in its directory."""
     if is_local(source := epath.Path(name)):
         return Path(source).expanduser()
     with in_bucket(source):
-        files = files_in(source) if only is None else only
+        files = [source] if only is None else only
         if not (entry := entry_for(files, str(source))).exists():
             with filling(entry) as directory:
                 for file in files:
@@ -49,14 +46,13 @@ def as_path(name: StrPath) -> epath.Path:
     return path.expanduser() if is_local(path) else path
 
 
-def files_in(source: epath.Path, is_deep: bool = True) -> list[epath.Path]:
-    """This file, or those in this directory by name. A shallow list has its folders too."""
+def files_in(source: epath.Path) -> list[epath.Path]:
+    """This file, or the files and folders in this directory, by name."""
     with in_bucket(source):
         if not source.is_dir():
             return [source]
         # A bucket may list a folder within itself. `walk` would lose the gs:// of each path.
-        paths = sorted(path for path in source.iterdir() if path != source)
-    return [file for path in paths for file in files_in(path)] if is_deep else paths
+        return sorted(path for path in source.iterdir() if path != source)
 
 
 def size_of(file: epath.Path) -> int:

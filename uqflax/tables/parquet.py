@@ -3,7 +3,7 @@
 import functools
 import re
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ import pyarrow.parquet
 from etils import epath
 
 from uqflax.errors import InputError
-from uqflax.tables.cache import files_in, local_copy, size_of
+from uqflax.files import is_local
+from uqflax.tables.cache import files_in, in_bucket, local_copy, size_of
 from uqflax.tables.memory import is_large, mapped, memory_limit, scratch_file
 from uqflax.tables.names import listing
 from uqflax.tables.shares import Share
@@ -83,19 +84,26 @@ def _columns(schema: pa.Schema) -> pa.Schema:
 
 
 def _files_in(directory: epath.Path) -> list[epath.Path]:
-    """In the order of their names, with part-2 before part-10. Writers hide their own with _."""
+    """In the order of their names, with part-2 before part-10."""
 
     def order(file: epath.Path) -> list:
         return [int(s) if i % 2 else s for i, s in enumerate(re.split(r"(\d+)", str(file)))]
 
-    files = [
-        file
-        for file in files_in(directory)
-        if not any(p[0] in "._" for p in file.relative_to(directory).parts)
-    ]
-    if not files:
+    if not (files := list(_walk(directory))):
         raise InputError("The directory holds neither Parquet files nor .npy files.")
     return sorted(files, key=lambda file: (order(file), file))
+
+
+def _walk(folder: epath.Path) -> Iterator[epath.Path]:
+    """Writers hide their own files with _. A link to a folder, such as latest, may repeat rows."""
+    for path in (path for path in files_in(folder) if path.name[0] not in "._"):
+        is_link = is_local(path) and Path(path).is_symlink()
+        if is_link and not path.exists():
+            raise InputError(f"{path.name} is a link to a missing file. Mend or move it.")
+        with in_bucket(path):
+            is_folder = path.is_dir()
+        if not (is_folder and is_link):
+            yield from _walk(path) if is_folder else [path]
 
 
 def _dataset(path: Path, schemas: dict[Path, pa.Schema], picks: dict[int, Callable]) -> Any:
