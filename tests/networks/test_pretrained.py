@@ -14,6 +14,7 @@ from tests import small
 from uqflax.methods import caching, method
 from uqflax.networks import Architecture, as_network
 from uqflax.networks.start import read_start, start_bytes
+from uqflax.networks.trunk import AfterTrunk
 
 X, Y = small.curve()
 WIDTH = 24  # No other axis has this length.
@@ -238,6 +239,20 @@ def test_features_are_not_cached_where_they_would_be_wrong_or_too_large():
     assert features_for(augment=lambda batch, key: jax.tree.map(jnp.negative, batch)) is None
     assert features_for(metrics=lambda outputs, batch: {"first": batch.x[:, 0]}) is None
     assert features_for(hardware=uq.Hardware(memory_gb=2e-5)) is None
+
+
+def test_a_trunk_that_was_first_cut_for_a_prediction_serves_a_fit():
+    class Fresh(Net):
+        """No other test has traced it."""
+
+    def cut(x):
+        AfterTrunk.cut(whole, [("predict", None)], None, 5)
+        return x
+
+    whole, spec = architecture(Fresh).as_built(), jax.P("other")
+    mesh = jax.sharding.Mesh(jax.devices()[:1], "other")
+    jax.eval_shape(jax.shard_map(cut, mesh=mesh, in_specs=spec, out_specs=spec), X)
+    assert features_for(Fresh)
 
 
 def test_metrics_and_augments_of_the_targets_alone_leave_the_features_cached():

@@ -194,7 +194,9 @@ class _Call(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def _member_specs(architecture: Architecture) -> tuple[Weights, Any]:
-    return jax.eval_shape(lambda: (architecture.init(key := jax.random.key(0)), key))
+    """Without the mesh of the first caller, which later ones may not have."""
+    specs = jax.eval_shape(lambda: (architecture.init(key := jax.random.key(0)), key))
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype), specs)
 
 
 def _form(var: Any) -> tuple:
