@@ -46,6 +46,16 @@ def test_features_are_what_the_last_layers_read(name):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("rows", [2, 8, 9])
+def test_a_network_that_takes_its_batch_in_parts_has_its_outputs_whatever_the_batch(rows):
+    def network(x):
+        return jax.lax.map(lambda row: hidden(row) @ B[:, :2], x, batch_size=4)
+
+    x = RNG.normal(size=(rows, 4)).astype(np.float32)
+    found = jax.jit(lambda x: features_of(network, x))(x)
+    np.testing.assert_allclose(found, np.tanh(x @ A) @ B[:, :2], atol=1e-5)
+
+
 def test_a_wide_layer_gives_a_bounded_sample():
     x = np.arange(2 * 5000, dtype=np.float32).reshape(2, -1)
     found = jax.jit(lambda x: features_of(lambda x: x @ np.ones((5000, 1), np.float32), x))(x)

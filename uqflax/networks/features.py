@@ -12,6 +12,7 @@ from uqflax.data.inputs import Inputs, num_rows
 from uqflax.networks.analysis import PRODUCTS, primitives
 
 MOST_FEATURES = 1024  # Of more, evenly spaced ones are kept.
+MORE_ROWS = 1031  # so many that a network which takes its batch in parts has more parts
 CALLS = "jit", "remat2"
 
 Found = tuple[Any, tuple[int, ...] | None]  # a value, and its axes of features; None is the last
@@ -25,17 +26,16 @@ def features_of(network: Callable[[Inputs], jax.Array], x: Inputs) -> jax.Array:
     """
     rows = num_rows(x)
     found = _last_inputs(network, x)
-    more = jax.tree.map(lambda a: jax.ShapeDtypeStruct((rows + 1, *a.shape[1:]), a.dtype), x)
+    many = rows + MORE_ROWS
+    more = jax.tree.map(lambda a: jax.ShapeDtypeStruct((many, *a.shape[1:]), a.dtype), x)
     wider = jax.eval_shape(lambda x: [value for value, _ in _last_inputs(network, x)], more)
     pooled = []
-    for (value, axes), other in zip(found, wider, strict=False):
+    for (value, axes), other in zip(found, wider, strict=True) if len(found) == len(wider) else ():
         # Sizes cannot tell rows from tokens, but only the axis of rows grows with the batch.
-        grown = [
-            i for i, (a, b) in enumerate(zip(value.shape, other.shape, strict=False)) if a != b
-        ]
-        if len(grown) == 1 and value.shape[grown[0]] == rows == other.shape[grown[0]] - 1:
-            pooled.append(_pooled(value, grown[0], axes))
-    features = jnp.concatenate(pooled[:-1] or pooled, axis=1)
+        sizes = list(zip(value.shape, other.shape, strict=False))
+        if [(a, b) for a, b in sizes if a != b] == [(rows, many)]:
+            pooled.append(_pooled(value, sizes.index((rows, many)), axes))
+    features = jnp.concatenate(pooled[:-1] or [_pooled(found[-1][0], 0, None)], axis=1)
     width = features.shape[1]
     return features[:, np.linspace(0, width - 1, min(width, MOST_FEATURES)).round().astype(int)]
 
