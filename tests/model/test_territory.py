@@ -52,6 +52,19 @@ def test_unseen_words_are_flagged_and_fresh_rows_seldom(model):
     assert model.extrapolating(held_out).sum() == len(model.rows.calibration) // 100
 
 
+def test_raw_numbers_out_of_range_are_flagged_though_the_network_is_blind_to_them():
+    class Blind(Reader):
+        def __call__(self, x):
+            return super().__call__(x) + 0 * x["length"]
+
+    (x, y), rng = sentences(1500, 0), np.random.default_rng(0)
+    x["length"] = rng.random((1500, 1), np.float32)
+    model = small.fit(x, y, network=Blind, task="classification")
+    fresh = FRESH | {"length": rng.random((2000, 1), np.float32)}
+    assert model.extrapolating(fresh).mean() < 0.025
+    assert model.extrapolating(fresh | {"length": fresh["length"] + 2}).all()
+
+
 def test_the_features_are_those_of_the_first_network(model):
     expected = model.networks()[0].embed(FRESH["ids"]).mean(axis=1)
     np.testing.assert_allclose(model.predictor.features(FRESH), expected, atol=1e-5)

@@ -28,7 +28,7 @@ class Territory(NamedTuple):
     radius: np.ndarray  # all but 1% of rows are this close to their fifth neighbour among those
     low: np.ndarray  # (inputs,)
     high: np.ndarray
-    margin: np.ndarray  # how far past those a row may lie, in units of the range
+    margin: np.ndarray  # how far past those a row may lie, in units of the range; or by input
     gaps: np.ndarray | None = None  # (gaps, 3) an input, and the ends of a stretch that it avoids
     least_contrast: np.ndarray | None = None  # (channels,) of an image or a sequence
     features: np.ndarray | None = None  # (rows, features) a network's, for some training rows
@@ -138,7 +138,7 @@ def _shortened(features: np.ndarray) -> np.ndarray:
 
 
 def _is_beyond(x: np.ndarray, low: np.ndarray, high: np.ndarray, margin: np.ndarray) -> np.ndarray:
-    reach = margin * (high - low) + 1e-6
+    reach = margin * np.maximum(high - low, 1e-30) + 1e-6  # A margin may be infinite.
     return ((x < low - reach) | (x > high + reach)).any(axis=-1)
 
 

@@ -122,15 +122,15 @@ class Predictor:
                 for part in chunks
             )
             by_features = np.concatenate(list(map(territory.feature_distance, found)))
-            if self.x_scaler is None:  # Distances between token ids mean nothing.
-                return Flags(by_features, by_features > 1)
 
         def by_values(part: slice) -> tuple[np.ndarray, np.ndarray]:
             values = self.standardised(take_rows(x, part))
-            distance = territory.distance(values)
-            if territory.features is not None:
-                # A network is blind to some changes, so the pixels count too, for half as much.
-                distance = by_features[part] * distance**0.5
+            if territory.features is None:
+                distance = territory.distance(values)
+            elif self.x_scaler is None:  # Distances between token ids mean nothing.
+                distance = by_features[part]
+            else:  # A network is blind to some changes, so the pixels count too, for half as much.
+                distance = by_features[part] * territory.distance(values) ** 0.5
             return distance, territory.is_outside(values, distance)
 
         parts = map(by_values, row_chunks(rows, values_per_row(x)))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from uqflax.data.dataset import Dataset
@@ -41,7 +43,7 @@ def territory_of(
         order = np.random.default_rng(0).permutation(len(rows))
         rows, groups = rows[order], groups[order]
     axes = data.x.ndim if robust and x_scaler is not None else 0
-    return Territory.from_sample(
+    territory = Territory.from_sample(
         values_of(data.x, rows[:THRESHOLD_ROWS]),
         low,
         high,
@@ -49,6 +51,11 @@ def territory_of(
         find_gaps=axes == 2,
         channels=data.x.shape[-1] if axes > 2 else None,
     )
+    if x_scaler is not None:
+        return territory
+    specs = jax.tree.leaves(data.schema.input_spec)  # Ids and masks have no range to leave.
+    is_float = np.hstack([[jnp.issubdtype(a.dtype, jnp.floating)] * a.size for a in specs])
+    return territory._replace(margin=np.where(is_float, territory.margin, np.inf))
 
 
 def with_features(predictors: Sequence[Predictor], data: Dataset, split: Split) -> list[Predictor]:
@@ -88,9 +95,8 @@ def _sample(rows: np.ndarray, most: int) -> np.ndarray:
 def _distances(predictor: Predictor, x: Inputs) -> np.ndarray:
     """(rows,) with infinity for those that are flagged whatever the radius is."""
     distance = predictor.flags(x).distance
-    if predictor.x_scaler is not None:
-        nearby = np.zeros(len(x))
-        distance[predictor.territory.is_outside(predictor.standardised(x), nearby)] = np.inf
+    nearby = np.zeros_like(distance)
+    distance[predictor.territory.is_outside(predictor.standardised(x), nearby)] = np.inf
     return distance
 
 
