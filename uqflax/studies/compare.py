@@ -170,7 +170,7 @@ class Design:
     data: Dataset
     test: Dataset | None
     sets: Sequence[NamedSet]
-    base: Config  # whose seed and dependence split the rows
+    base: Config  # whose seed, dependence and scaling split the rows
     configs: Mapping[str, Config]
     seeds: int
     folding: Folding
@@ -287,13 +287,25 @@ def compare_design(
 
 def _run(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame] | None:
     """Train, score and log one method. It gives each seed's results, or None if it has failed."""
-    seeds, names = fits.by_method[method], fits.data.schema.targets
     fits.train(method)
-    if method in fits.failures:
-        for first, *_ in seeds:
+    result = None
+    if method not in fits.failures:
+        try:
+            result = _, table = _score(method, fits)
+        except FitError as error:  # such as a prediction for some set that is not finite
+            fits.failures[method] = error
+    for first, *_ in fits.by_method[method] if fits.runtime.listeners else ():
+        if result:
+            fits.log.end(first.logged_as, fits.model(first), table[table.seed == first.config.seed])
+        else:
             fits.log.end(first.logged_as, None)
-        return None
+    fits.release(method)
+    return result
 
+
+def _score(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame]:
+    """Each seed's results on the test rows, and the method's rows of `by_seed`."""
+    seeds, names = fits.by_method[method], fits.data.schema.targets
     if fits.sets:
         fits.announce(f"Scoring {method} on {len(fits.sets) + 1:,} sets")
     tested, rows = list(map(fits.tested, seeds)), []
@@ -302,11 +314,7 @@ def _run(method: str, fits: Fits) -> tuple[list[Tested], pd.DataFrame] | None:
         for (first, *_), own in zip(seeds, terms, strict=True):
             labels = {"method": method, "seed": first.config.seed, **_set_columns(named)}
             rows += [labels | {"target": name} | own.means(t) for t, name in enumerate(names)]
-    table = pd.DataFrame(rows)
-    for first, *_ in seeds if fits.runtime.listeners else ():
-        fits.log.end(first.logged_as, fits.model(first), table[table.seed == first.config.seed])
-    fits.release(method)
-    return tested, table
+    return tested, pd.DataFrame(rows)
 
 
 def _compared(
@@ -399,11 +407,11 @@ def _scored(fits: Fits, method: str, seeds: list[Tested]) -> Scored:
         notes.append(f"Convergence is in doubt in {len(doubts)} of {len(chains)} fits. {doubts[0]}")
 
     broken = [each["summary"] for each in chains if each.get("is_broken")]
-    if fits.test is fits.data or broken:  # No row may count twice.
+    if facts[0]["verdict"] and not broken:  # It had seen the test rows.
+        verdict = Verdict.from_json(json.loads(facts[0]["verdict"]))
+    else:  # No row may count twice.
         evidence = first.evidence.take(np.flatnonzero(_is_first(first)))
         verdict = judge(evidence, broken[:1], own_fit=False)
-    else:  # The first fit has predicted every row, and knows if it had seen them.
-        verdict = Verdict.from_json(json.loads(facts[0]["verdict"]))
     evidence = type(first.evidence).concatenate([each.evidence for each in seeds])
 
     def load() -> list[Model]:

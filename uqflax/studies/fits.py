@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import time
@@ -18,7 +19,7 @@ from uqflax.diagnostics.terms import detection_terms, terms_of
 from uqflax.engine.checkpoints import Checkpoints
 from uqflax.engine.hosts import survivable_errors
 from uqflax.engine.loop import Runtime
-from uqflax.errors import FitError
+from uqflax.errors import FitError, InputError
 from uqflax.model.calibrate import calibrate
 from uqflax.model.comparison_store import ComparisonStore
 from uqflax.model.config import Config
@@ -89,12 +90,17 @@ class Fits:
     def __post_init__(self) -> None:
         self._models: dict[str, Model] = {}  # by folder
         self._evidence: dict[str, Evidence] = {}  # of the test rows, until it is saved
+        try:
+            for method in self.by_method:  # Loading refuses code that has been edited since.
+                saved = (fit for fit in self._of(method) if self.store.checksum(fit.folder))
+                if (fit := next(saved, None)) and fit.config.own_code():
+                    self.model(fit)
+                    self.release(method)
+        except InputError:
+            if not self.store.overwrite:
+                raise
+            self.store.reuse_nothing()
         self._waiting = self._batches()
-        for method in self.by_method:  # Loading refuses code that has been edited since.
-            saved = (fit for fit in self._of(method) if self.store.checksum(fit.folder))
-            if (fit := next(saved, None)) and fit.config.own_code():
-                self.model(fit)
-                self.release(method)
 
     def train(self, method: str) -> None:
         """Run the batches that hold any of its fits. A failure is added to `failures`."""
@@ -163,6 +169,7 @@ class Fits:
         )
         keys, stack = [fit.key for fit in batch], contextlib.ExitStack()
         checkpoints = stack.enter_context(self.store.batch(keys, identity, self.store.begin))
+        survivable: tuple[type[Exception], ...] = FitError, *survivable_errors()
         try:
             with stack:
                 started, plans = time.perf_counter(), [(fit.config, fit.split) for fit in batch]
@@ -172,7 +179,7 @@ class Fits:
                 for method in methods:
                     own = [(f, p) for f, p in zip(batch, predictors) if f.method == method]  # noqa: B905
                     self._finish(method, own, seconds)
-        except survivable_errors() as error:
+        except survivable as error:
             self.failures |= dict.fromkeys(methods, error)
 
     @contextlib.contextmanager
@@ -277,9 +284,10 @@ class Fits:
         evaluation, notes = model.evaluation, list(model.notes)
         if repeats := evaluation.scores.get("rows_seen_in_fit"):
             notes.append(f"{repeats:,} test rows also trained or calibrated, which flatters it.")
+        is_unjudged = repeats and not evaluation.verdict.checks  # Its evidence does not show why.
         return {
             "notes": notes,
-            "verdict": json.dumps(evaluation.verdict.to_json()),
+            "verdict": json.dumps(evaluation.verdict.to_json()) if is_unjudged else None,
             "convergence": evaluation.convergence,
             "devices": model.predictor.devices,
             "train_seconds": evaluation.scores["train_seconds"],
@@ -299,7 +307,13 @@ class Fits:
     def _scores_key(self, fits: Sequence[Fit], named: NamedSet | None = None) -> str:
         models = [(fit.key, self.store.checksum(fit.folder)) for fit in fits]
         of_set = named and (named.kind, named.digest)
-        return _digest(models, of_set, importlib.metadata.version("uqflax"))
+        return _digest(models, of_set, importlib.metadata.version("uqflax"), *self._test_clusters)
+
+    @functools.cached_property
+    def _test_clusters(self) -> list[str]:
+        """A digest for each split whose test rows are grouped. No provenance covers that."""
+        grouped = (each for each in self._held_out if each.dependence.matters(each.test))
+        return [_digest(each.dependence.clusters(each.test).tolist()) for each in grouped]
 
     @property
     def _held_out(self) -> list[Split]:
