@@ -27,3 +27,8 @@ def float64_on_cpu() -> Iterator[None]:
     """TPUs have no float64, and these results are wanted on the host anyway."""
     with jax.enable_x64(True), jax.default_device(float64_device()):
         yield
+
+
+def materialised(array: jax.Array) -> jax.Array:
+    """Stop XLA from folding a transpose into its users, which its fast CPU kernels then decline."""
+    return jax.lax.optimization_barrier(array) if jax.default_backend() == "cpu" else array

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from uqflax.data import reshaping
 from uqflax.data.dataset import Dataset
 from uqflax.data.outliers import HANDFUL, Outliers, find_outliers, most_outliers
 from uqflax.data.scaling import Scaler, merged_columns
@@ -24,9 +25,14 @@ REMEDY = "Correct any that is wrong, or give it to --missing if it stands for no
 
 
 def fit_x_scaler(
-    data: Dataset, rows: np.ndarray, standardise: bool = True, robust: bool = True
+    data: Dataset,
+    rows: np.ndarray,
+    standardise: bool = True,
+    robust: bool = True,
+    bends: np.ndarray | None = None,
+    whiten: bool = False,
 ) -> Scaler | None:
-    """The scaler of the inputs, from these training rows; None for raw inputs.
+    """The scaler of the inputs, from these shuffled training rows; None for raw inputs.
 
     Indicators stay 0 or 1. If `robust`, the rows' outliers set no scale, and are clipped.
     """
@@ -37,9 +43,23 @@ def fit_x_scaler(
     skip = data.schema.indicators if data.schema.is_table else None
     outliers = data.outliers if robust else None
     if outliers is None or not np.isin(outliers.rows, rows).any():
-        return Scaler.fit(data.x, rows, skip)
-    scaler = Scaler.fit(data.x, rows, skip, within=outliers.bounds())
-    return scaler.clipping(outliers.bounds(np.where(outliers.is_real, REAL_MARGIN, STRAY_MARGIN)))
+        scaler = Scaler.fit(data.x, rows, skip, bends=bends)
+    else:
+        limits = outliers.bounds(np.where(outliers.is_real, REAL_MARGIN, STRAY_MARGIN))
+        scaler = Scaler.fit(data.x, rows, skip, outliers.bounds(), bends).clipping(limits)
+    if not whiten:
+        return scaler
+    standard = scaler.apply(sample_of(data, rows))
+    return scaler._replace(whitening=reshaping.find_whitening(standard, data.schema.indicators))
+
+
+def fit_bends(data: Dataset, rows: np.ndarray) -> np.ndarray | None:
+    """For the skewed inputs of a table, from these shuffled rows."""
+    return reshaping.find_bends(sample_of(data, rows), data.schema.indicators)
+
+
+def sample_of(data: Dataset, rows: np.ndarray) -> np.ndarray:
+    return np.asarray(data.x[np.sort(rows[: reshaping.SAMPLE_ROWS])], float)
 
 
 def outlier_rows(data: Dataset) -> np.ndarray:

@@ -11,13 +11,14 @@ from uqflax.tables.shares import over_shares
 
 CHUNK_VALUES = 1 << 20  # bounds the float64 temporaries
 CACHED_VALUES = 1 << 16  # so few that those stay in a core's cache
+MOST_BENT = 80.0  # float32 holds its sinh.
 
 Array = Any  # of NumPy or JAX. The diagnostics import this file, and must not import JAX.
 T = TypeVar("T")
 
 
 class Scaler(NamedTuple):
-    """Maps the last axis to `(values - shift) / scale`, after taking any logs.
+    """Maps the last axis to `(values - shift) / scale`, after any logs or bends.
 
     It is a pytree. `apply`, `undo` and `log_slope` use JAX if any array is JAX's, and else NumPy.
     """
@@ -26,6 +27,10 @@ class Scaler(NamedTuple):
     scale: Array  # (columns,); infinite for a column that is ignored
     limits: Array | None = None  # (2, columns) on the standard scale, to which outliers are clipped
     logged: Array | None = None  # (columns,) bool; None if no column is
+    # (2, columns) a centre and a width. A column becomes asinh((values - centre) / width), which is
+    # a logarithm far from the centre and a line near it, unless its width is infinite.
+    bends: Array | None = None
+    whitening: Array | None = None  # (columns, columns) multiplies the result. `undo` ignores it.
 
     @classmethod
     def identity(cls, columns: int) -> Self:
@@ -38,6 +43,7 @@ class Scaler(NamedTuple):
         rows: np.ndarray,
         skip: np.ndarray | None = None,
         within: np.ndarray | None = None,
+        bends: np.ndarray | None = None,
     ) -> Self:
         """The mean and sd of each column of `values[rows]`, (rows, ..., columns), less NaNs.
 
@@ -48,15 +54,21 @@ class Scaler(NamedTuple):
 
         def moments(share: np.ndarray, chosen: np.ndarray) -> _Moments:
             chunk = share[chosen].reshape(-1, share.shape[-1]).astype(float, copy=False)
-            return _Moments.of(nan_outside(chunk, within))
+            return _Moments.of(cls(0, 1, bends=bends).bent(nan_outside(chunk, within)))
 
         found = reduce_rows(values, rows, values.size // len(values), moments, _Moments.merged)
         shift = np.nan_to_num(found.low) + found.span * found.mean
         sd = found.span * np.sqrt(found.squares / np.maximum(found.counts, 1))
         scale = np.where(found.high > found.low, sd, np.inf)
         if skip is None:
-            return cls(shift, scale)
-        return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale))
+            return cls(shift, scale, bends=bends)
+        return cls(np.where(skip, 0.0, shift), np.where(skip, 1.0, scale), bends=bends)
+
+    def bent(self, values: Array) -> Array:
+        if self.bends is None:
+            return values
+        xp, (centre, width) = self._namespace(values), self.bends
+        return xp.where(xp.isinf(width), values, xp.asinh((values - centre) / width))
 
     def apply(self, values: Array) -> Array:
         """(..., columns) in their own units -> the standard scale."""
@@ -64,14 +76,26 @@ class Scaler(NamedTuple):
             xp = self._namespace(values)
             positive = xp.where(self.logged, xp.maximum(values, 0), 1)
             values = xp.where(self.logged, xp.log(positive), values)
-        standard = values - self.shift
+        standard = self.bent(values) - self.shift
         standard /= self.scale  # A second temporary would take longer than the division.
-        return standard if self.limits is None else standard.clip(self.limits[0], self.limits[1])
+        if self.limits is not None:
+            standard = standard.clip(self.limits[0], self.limits[1])
+        if self.whitening is None:
+            return standard
+        xp = self._namespace(values)
+        # Faint components are differences of near numbers, which an accelerator would round away.
+        exactly = {} if xp is np else {"precision": "highest"}
+        return xp.matmul(xp.where(xp.isnan(standard), 0, standard), self.whitening, **exactly)
 
     def undo(self, standard: Array) -> Array:
         """The inverse of `apply`. An ignored column gets its constant back."""
         xp = self._namespace(standard)
         values = standard * xp.where(xp.isinf(self.scale), 0.0, self.scale) + self.shift
+        if self.bends is not None:
+            centre, width = self.bends
+            is_bent = xp.isfinite(width)
+            grown = xp.sinh(xp.where(is_bent, values, 0).clip(-MOST_BENT, MOST_BENT))
+            values = xp.where(is_bent, centre + xp.where(is_bent, width, 0) * grown, values)
         if self.logged is None:
             return values
         return xp.where(self.logged, xp.exp(xp.where(self.logged, values, 0)), values)
@@ -86,7 +110,9 @@ class Scaler(NamedTuple):
     def clipping(self, bounds: np.ndarray) -> Self:
         """This scaler, with values clipped to (2, columns) bounds in their own units."""
         scale = np.where(np.isinf(self.scale), 1.0, self.scale)
-        limits = np.where(np.isinf(self.scale), [[-np.inf], [np.inf]], bounds - self.shift) / scale
+        with np.errstate(invalid="ignore"):  # An infinite bound may meet an infinite width.
+            bounds = self.bent(bounds) - self.shift
+        limits = np.where(np.isinf(self.scale), [[-np.inf], [np.inf]], bounds) / scale
         return self._replace(limits=limits)
 
     def to_float32(self, values: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -99,17 +125,22 @@ class Scaler(NamedTuple):
         return out
 
     def for_distances(self, values: np.ndarray) -> np.ndarray:
-        """As `to_float32` with no limits, but an ignored column is 1 where it has changed."""
-        standard, ignored = self._replace(limits=None).to_float32(values), np.isinf(self.scale)
-        usual = self.shift[ignored]
+        """As `to_float32` column by column with no limits, but an ignored one is 1 if changed."""
+        standard = self._replace(limits=None, whitening=None).to_float32(values)
+        ignored = np.isinf(self.scale)
+        usual = self.undo(np.zeros_like(self.scale))[ignored]
         rounding = np.finfo(np.float32).eps * np.abs(usual)
         standard[..., ignored] = np.abs(values[..., ignored] - usual) > rounding
         return standard
 
     def after(self, first: "Scaler") -> "Scaler":
-        """The scaler that has this one's effect on values that `first` has already scaled."""
+        """The scaler that has this one's effect on values that `first` has already scaled.
+
+        Both have the same bends.
+        """
         scale = self.scale / np.where(np.isinf(self.scale), 1.0, first.scale)  # never inf / inf
-        return Scaler(first.apply(self.shift), scale, self.limits)
+        shift = (self.shift - first.shift) / first.scale
+        return Scaler(shift, scale, self.limits, whitening=self.whitening)
 
     def _namespace(self, values: Array) -> ModuleType:
         parts: tuple[Array, ...] = values, *self

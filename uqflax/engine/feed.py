@@ -294,7 +294,7 @@ def _finest(scalers: Sequence[Scaler]) -> Scaler:
     """Each column's narrowest scaling, so that one task's outlier merges no other task's values."""
     shifts, scales = np.stack([scaler[:2] for scaler in scalers], axis=1)
     finest = scales.argmin(axis=0), np.arange(scales.shape[1])
-    return Scaler(shifts[finest], scales[finest])
+    return Scaler(shifts[finest], scales[finest], bends=scalers[0].bends)
 
 
 def _stack(scalers: Sequence[Scaler]) -> Scaler:

@@ -22,6 +22,7 @@ from uqflax.tables.names import few
 
 BLOW_UP = 1e3  # A loss that stays this many times above its first value has diverged.
 VALIDATION_CHUNK, WINDOW_STEP = 256, 32  # rows
+STOPPING_LOSS = "stopping_loss"
 
 
 def train(
@@ -124,7 +125,8 @@ class SGD(Program):
             if self.validation_rows:
                 means = self._validate(data, replica, state.candidate, len(steps))
                 record |= _prefixed("validation", means)
-                score = jnp.where(replica.window_size > 0, means["nll"], score)
+                stop_by = means.get(STOPPING_LOSS, means["nll"])
+                score = jnp.where(replica.window_size > 0, stop_by, score)
         state = state._replace(first_loss=jnp.where(steps[0] == 0, losses[0], state.first_loss))
         return _early_stopping(replica, state, losses, score, done), record
 
@@ -172,7 +174,12 @@ class SGD(Program):
             batch = data.take(replica.task, *chunk)
             outputs, _ = recipe.method.apply(recipe, weights, batch.x, key, "predict")
             by_row = recipe.log_likelihood(outputs, batch)
-            return by_row, count_unmasked(batch.y), _metrics(recipe, outputs, batch)
+            metrics = _metrics(recipe, outputs, batch)
+            if batch.y.ndim == 2:
+                p = recipe.distribution(outputs, batch.errors)
+                if (loss := recipe.likelihood.stopping_loss(p, batch.y)) is not None:
+                    metrics = _joined({STOPPING_LOSS: loss[:, None]}, metrics)
+            return by_row, count_unmasked(batch.y), metrics
 
         chunks, size = self._validation_shape
         positions, in_window = Order.from_replica(replica).validation(chunks * size)

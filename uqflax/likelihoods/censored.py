@@ -145,6 +145,11 @@ class Censored(Likelihood):
             return nll
         return jnp.where(self.piled > 0, nll, self.base.loss(p, self.to_latent(y)))
 
+    def stopping_loss(self, p: Parameters, y: jax.Array) -> jax.Array | None:
+        if (loss := self.base.stopping_loss(p, self.to_latent(y))) is None:
+            return None
+        return jnp.where(self.piled > 0, -self.joint_log_prob(p, y), loss)
+
     def with_temperature(self, p: Parameters, temperature: jax.Array) -> Parameters:
         return self.stretched(p, temperature, self.base.mean(p))
 

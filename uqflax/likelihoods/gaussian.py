@@ -9,6 +9,7 @@ from jax.lax import stop_gradient
 from jax.scipy.special import erf, erfc, logsumexp
 from jax.scipy.stats import norm
 
+from uqflax.data.devices import materialised
 from uqflax.errors import InputError
 from uqflax.likelihoods.likelihood import (
     Floored,
@@ -58,10 +59,16 @@ class Normals(NamedTuple):
 
     def crps(self, y: jax.Array) -> jax.Array:
         """(..., targets) E|X - y| - E|X - X'| / 2, in closed form (Grimit et al. 2006)."""
-        gaps = self.mean[..., None, :] - self.mean[..., None, :, :]
-        sds = jnp.sqrt(self.scale[..., None, :] ** 2 + self.scale[..., None, :, :] ** 2)
-        from_others = self.average(_mean_size(gaps, sds))
-        return self.average(_mean_size(self.mean - y[..., None, :], self.scale) - from_others / 2)
+        # Rows go last, to fill the vector registers, and each pair of components counts once.
+        weight, mean, scale = (
+            materialised(a.T) for a in (jnp.exp(self.log_weight)[..., None], self.mean, self.scale)
+        )
+        terms = weight * (_mean_size(mean - y.T[:, None], scale) - weight * scale / np.pi**0.5)
+        for shift in range(1, (count := mean.shape[1]) // 2 + 1):
+            other = [jnp.roll(a, shift, axis=1) for a in (weight, mean, scale)]
+            apart = _mean_size(mean - other[1], jnp.sqrt(scale**2 + other[2] ** 2))
+            terms -= weight * other[0] * apart / (1 + (2 * shift == count))
+        return terms.sum(axis=1).T
 
 
 class NormalFamily(Likelihood):
@@ -79,6 +86,10 @@ class NormalFamily(Likelihood):
             z, scale = _solve_lower(p.factor, residual), jnp.diagonal(p.factor, 0, -2, -1)
         by_component = (norm.logpdf(z) - jnp.log(scale)).sum(axis=-1)
         return _log_total(by_component + p.log_weight, axis=-1)
+
+    def stopping_loss(self, p: Normals, y: jax.Array) -> jax.Array | None:
+        """Under the CRPS a few far rows raise the NLL long before the predictions get worse."""
+        return p.crps(y).sum(axis=-1) if getattr(self, "objective", None) == "crps" else None
 
     def cdf(self, p: Normals, y: jax.Array) -> jax.Array:
         # `ndtr` is five times as slow on a CPU.
@@ -140,7 +151,7 @@ class Gaussian(NormalFamily, Floored):
         None, "A known sd in place of that: of the target, or of a log target's log.", above=0
     )
     objective: str = option(
-        "beta_nll", "The training loss.", choices=("beta_nll", "nll", "mse", "mse_z")
+        "beta_nll", "The training loss.", choices=("beta_nll", "nll", "crps", "mse", "mse_z")
     )
     beta: float = option(
         0.5, "For beta_nll: each row's weight is its variance to this power.", at_least=0, at_most=1
@@ -181,6 +192,8 @@ class Gaussian(NormalFamily, Floored):
         match self.objective:
             case "nll":
                 losses = -self.log_prob(p, y)
+            case "crps":
+                losses = p.crps(y)
             case "beta_nll":  # Seitzer et al. 2022: poorly fitted rows keep their pull on the mean.
                 losses = -self.log_prob(p, y) * stop_gradient(
                     jnp.exp(2 * self.beta * jnp.log(scale))
@@ -260,10 +273,19 @@ def _pooled(p: Normals, means: jax.Array, covariances: jax.Array) -> tuple[jax.A
     return mean, p.average(covariances + outer(means - mean[..., None, :]))
 
 
+@jax.custom_jvp
 def _mean_size(mean: jax.Array, sd: jax.Array) -> jax.Array:
     """E|X| for a normal X."""
+    return _mean_size_jvp((mean, sd), (mean, sd))[0]
+
+
+@_mean_size.defjvp
+def _mean_size_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    """Most terms of the derivative cancel, which autodiff would not see."""
+    (mean, sd), (mean_dot, sd_dot) = primals, tangents
     z = mean / sd
-    return mean * erf(z / 2**0.5) + sd * (2 / np.pi) ** 0.5 * jnp.exp(-(z**2) / 2)
+    by_mean, by_sd = erf(z / 2**0.5), (2 / np.pi) ** 0.5 * jnp.exp(-(z**2) / 2)
+    return mean * by_mean + sd * by_sd, mean_dot * by_mean + sd_dot * by_sd
 
 
 def _log_total(log_values: jax.Array, axis: int) -> jax.Array:

@@ -93,6 +93,10 @@ class Likelihood(Options):
         check_shape(self.mean(p), y)
         return -self.joint_log_prob(p, y).mean()
 
+    def stopping_loss(self, p: Parameters, y: jax.Array) -> jax.Array | None:
+        """(rows,) what early stopping lowers on validation rows. None leaves that to the NLL."""
+        return None
+
     def with_temperature(self, p: Parameters, temperature: jax.Array) -> Parameters:
         """The parameters at (targets,) temperatures, where 1 changes nothing and more is wider.
 

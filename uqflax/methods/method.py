@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from uqflax.data.inputs import Inputs, num_rows, take_rows
+from uqflax.data.scaling import Scaler
 from uqflax.engine.callbacks import progress_bar
 from uqflax.engine.feed import DeviceData, data_for
 from uqflax.engine.loop import Runtime
@@ -35,7 +36,9 @@ def fit_tasks(x: Inputs, tasks: Sequence[Task], runtime: Runtime | None = None) 
     for task in tasks:
         program = jax.tree.structure((task.recipe, task.start))
         frozen = tuple(map(id, task.recipe.architecture.frozen.values()))
-        batches.setdefault((program, frozen), []).append(task)
+        scaler = task.x_scaler or Scaler(0, 1)  # A batch has one copy of x, which is already bent.
+        inputs = scaler.whitening is None, scaler.bends is None or scaler.bends.tobytes()
+        batches.setdefault((program, frozen, inputs), []).append(task)
     fitted: dict[Task, Draws] = {}
     runtime = runtime or Runtime()
     with progress_bar(runtime.progress) as report:

@@ -50,6 +50,16 @@ class Scaling(Options):
     )
     standardise: bool = option(True, "Scale inputs and targets by their training mean and sd.")
     robust: bool = option(True, "Keep a few outliers in an input from setting its scale.")
+    unskew: bool = option(
+        False,
+        "Take a logarithm, or a curve like one, of each skewed or heavy-tailed input of a table.",
+        omit_default=True,
+    )
+    whiten: bool = option(
+        False,
+        "Give the network the principal components of a table's inputs, as suits spectra.",
+        omit_default=True,
+    )
 
     @property
     def treats_outliers(self) -> bool:
@@ -179,6 +189,9 @@ class Config(Options):
         check_recalibration(self.recalibration, with_support, has_errors)
         if self.scaling.log_targets and (has_classes or has_errors):
             raise InputError("log_targets goes with neither classes nor known errors. Drop one.")
+        is_reshaped = self.scaling.unskew or self.scaling.whiten
+        if is_reshaped and not (data.schema.is_table and self.scaling.standardise):
+            raise InputError("unskew and whiten need a table, with standardise left on.")
         moves_pixels, schema = self.training.crop or self.training.flip, data.schema
         if moves_pixels and not schema.is_image:
             raise InputError("crop and flip need images of shape (rows, height, width, channels).")

@@ -115,7 +115,7 @@ def _check_resolution(predictor: Predictor) -> None:
 
 def _sizes(predictor: Predictor) -> Scaler:
     """A typical value of each target, and its spread there, in its own units."""
-    shift, scale, _, logged = predictor.y_scaler
+    shift, scale, _, logged, *_ = predictor.y_scaler
     if logged is None:
         return Scaler(shift, scale)
     median = np.exp(np.where(logged, shift, 0))

@@ -28,7 +28,7 @@ def territory_of(
     bounds = None
     if x_scaler is not None and x_scaler.limits is not None and (outliers := data.outliers):
         # Outliers that mean something are part of it.
-        reach = x_scaler.shift + np.outer([-1, 1], MOST_SDS * x_scaler.scale)
+        reach = x_scaler.undo(np.outer([-MOST_SDS, MOST_SDS], np.ones_like(x_scaler.scale)))
         bounds = np.where(outliers.is_real, reach, outliers.bounds())
 
     def values_of(x: Inputs, chosen: np.ndarray) -> np.ndarray:

@@ -78,10 +78,12 @@ def _begin(architecture: Architecture, start: Start | None = None) -> tuple[Arra
 
 
 def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _begin) -> list[Task]:
-    """A task for each of `split.training_sets`, scaled by its own rows alone."""
+    """A task for each of `split.training_sets`, standardised by its own rows alone."""
     scaling, blocks = config.scaling, split.dependence.blocks
     chosen, logged = config.likelihood_for(data.schema), logged_targets(config, data)
     check_targets(chosen, logged, data)
+    # Folds share these, and so a copy of x. They depend on no target.
+    bends = preprocessing.fit_bends(data, split.train) if scaling.unskew else None
 
     def task_for(fold: int, rows: np.ndarray) -> Task:
         _check_varies(data, rows)
@@ -94,7 +96,9 @@ def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _be
         return Task(
             recipe=recipe,
             rows=rows,
-            x_scaler=preprocessing.fit_x_scaler(data, rows, scaling.standardise, scaling.robust),
+            x_scaler=preprocessing.fit_x_scaler(
+                data, rows, scaling.standardise, scaling.robust, bends, scaling.whiten
+            ),
             y_scaler=y_scaler,
             y=y,
             errors=errors,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from scipy.special import ndtri
 
 from uqflax.networks.network import (
     Dense,
@@ -17,6 +18,9 @@ from uqflax.networks.network import (
     one_array,
 )
 from uqflax.options import option
+
+GATE_GAIN = 6.0  # Gates must move faster than other weights, to close before noise is learned.
+CURVES = 3  # that a piecewise-linear code learns for each input
 
 
 @jax.custom_jvp
@@ -61,6 +65,17 @@ class MLP(Network):
     frequency_scale: float = option(
         1.0, "The sd of the first frequencies, in radians per sd of the input.", above=0
     )
+    gates: bool = option(
+        False, "Learn a scale for each input, which mutes the irrelevant ones.", omit_default=True
+    )
+    pieces: int = option(
+        0,
+        "Give the network learned functions of each input with this many linear pieces, "
+        "such as 16, for targets with steps and thresholds.",
+        at_least=0,
+        at_most=1024,
+        omit_default=True,
+    )
 
     def build(self, inputs: InputShape, outputs: int, rngs: nnx.Rngs) -> nnx.Module:
         return Perceptron(self, int(np.prod(one_array(inputs, "mlp"))), outputs, rngs)
@@ -69,7 +84,9 @@ class MLP(Network):
 class Perceptron(nnx.Module):
     def __init__(self, options: MLP, inputs: int, outputs: int, rngs: nnx.Rngs):
         self.embedding = Periodic(inputs, options, rngs) if options.frequencies else None
-        embedded = inputs * (1 + 2 * options.frequencies)
+        self.code = Piecewise(inputs, options.pieces, rngs) if options.pieces else None
+        self.gates = nnx.Param(jnp.zeros(inputs, jnp.float32)) if options.gates else None
+        embedded = inputs * (1 + 2 * options.frequencies + CURVES * bool(options.pieces))
         *fan_ins, last = [embedded] + [options.width] * options.depth
         self.hidden = nnx.List([Dense(size, options.width, rngs) for size in fan_ins])
         self.activation = options.activation
@@ -78,8 +95,11 @@ class Perceptron(nnx.Module):
 
     def __call__(self, x: jax.Array, rngs: nnx.Rngs | None = None) -> jax.Array:
         x = as_float(x).reshape(len(x), -1)
-        if self.embedding is not None:
-            x = self.embedding(x)
+        codes = [] if self.code is None else [self.code(x)]
+        x = jnp.hstack([x if self.embedding is None else self.embedding(x), *codes])
+        if self.gates is not None:
+            scales = 1 + GATE_GAIN * self.gates[...]
+            x *= jnp.tile(scales, x.shape[1] // len(scales))
         for layer in self.hidden:
             x = self.dropout(ACTIVATIONS[self.activation](layer(x)), rngs=rngs)
         return self.head(x)
@@ -98,3 +118,21 @@ class Periodic(nnx.Module):
         frequencies = self.scale * self.frequencies[...]
         phase = jnp.tile(x, len(frequencies)) * frequencies.ravel()
         return jnp.concatenate([x, jnp.sin(phase), jnp.cos(phase)], axis=-1)
+
+
+class Piecewise(nnx.Module):
+    """(rows, inputs) -> (rows, CURVES × inputs) learned functions of each (Gorishniy et al. 2022).
+
+    Each piece would hold equally many standard normal values. Beyond them all a curve is flat.
+    """
+
+    def __init__(self, inputs: int, pieces: int, rngs: nnx.Rngs):
+        shape = pieces, CURVES, inputs
+        self.rises = nnx.Param(0.05 * jax.random.normal(rngs.params(), shape, jnp.float32))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        rises = self.rises[...]
+        knots = ndtri((np.arange(len(rises) + 1) + 0.5) / (len(rises) + 1))[:, None, None]
+        starts, slopes = (a.astype(x.dtype) for a in (knots[:-1], 1 / np.diff(knots, axis=0)))
+        ramps = jnp.clip((x.T - starts) * slopes, 0, 1) - 0.5  # (pieces, inputs, rows)
+        return jnp.einsum("pci,pir->rci", rises, ramps).reshape(len(x), -1)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from uqflax.data.devices import materialised
 from uqflax.errors import InputError
 from uqflax.options import Options, option
 
@@ -92,16 +93,11 @@ class Head(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         by_output = self.kernel[...] @ x.T + self.bias[...][:, None]
-        return _materialised(by_output).T
+        return materialised(by_output).T
 
 
 def _uniform(rngs: nnx.Rngs, shape: tuple[int, int], std: float) -> jax.Array:
     return jax.random.uniform(rngs.params(), shape, jnp.float32, -1, 1) * std * 3**0.5
-
-
-def _materialised(array: jax.Array) -> jax.Array:
-    """Stop XLA from folding a transpose into a product, which its fast CPU kernels then decline."""
-    return jax.lax.optimization_barrier(array) if jax.default_backend() == "cpu" else array
 
 
 @jax.custom_jvp
@@ -113,4 +109,4 @@ def _matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
 @_matmul.defjvp
 def _matmul_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     (x, kernel), (x_dot, kernel_dot) = primals, tangents
-    return x @ kernel, x_dot @ kernel + jnp.einsum("io,ir->or", kernel_dot, _materialised(x.T)).T
+    return x @ kernel, x_dot @ kernel + jnp.einsum("io,ir->or", kernel_dot, materialised(x.T)).T
