@@ -27,7 +27,7 @@ COMMANDS = {
     "predict": "Write predictions with error bars for new rows.",
     "evaluate": "Score a saved model on rows whose targets are known.",
     "recalibrate": "Calibrate a saved model again, on new rows.",
-    "compare": "Cross-validate several methods on the same rows.",
+    "compare": "Run a study: methods and seeds, on clean, shifted and unfamiliar data.",
     "sweep": "Search over settings, and save the best model.",
     "enough": "Find how many members suffice, and whether more data would help.",
     "suggest": "Choose the inputs worth simulating next.",

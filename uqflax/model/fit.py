@@ -112,16 +112,14 @@ def fit(
     data = read(config, x, y, task=task, errors=errors, mask=mask, columns=columns, reading=reading)
     if test is not None:
         test = Dataset.read_like(data.schema, *(test if isinstance(test, tuple) else (test,)))
-    named, every = (
-        read_sets(data.schema, shifted, ood, configs=[config]),
-        Scoring(score_every=score_every).score_every,
-    )
+    named = read_sets(data.schema, shifted, ood, configs=[config])
+    scoring = Scoring(score_every=score_every)
     runtime = Runtime(hardware or Hardware(), [log] if log else [], progress=progress)
     saving = Saving(
         workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
     )
     with saving.open() as store:
-        model = fit_dataset(config, data, test, store, runtime, start, named, every)
+        model = fit_dataset(config, data, test, store, runtime, start, named, scoring.score_every)
     warn(model.notes)
     return model
 
