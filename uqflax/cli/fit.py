@@ -17,8 +17,10 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --overwrite       Replace another run that the directory holds.
   --config          A Python file whose get_config() sets any of the flags.
   --method          One of ensemble, bootstrap, dropout, mcmc, laplace, variational, swag, sghmc,
-                    sngp, stack, or your own. Default: ensemble.
-  --effort          One of quick, standard, best: fit a stack of unlike candidates at this cost.
+                    sngp, stack, or your own. Default: a stack for a table, unless a network, a
+                    likelihood or an option of those or of training is given; else an ensemble.
+  --effort          One of quick, standard, best: what a stack may cost. Default: standard.
+  --support         What values a target can take, as in mass=0: or visits=counts.
   --network         One of mlp, cnn, resnet, or your own, as in 'my_module.Net(layers=2)'.
   --likelihood      One of gaussian, student_t, mixture, full_covariance, categorical, or your own.
   --method.NAME     Any option of the method. Likewise --network.NAME and --likelihood.NAME.
@@ -45,7 +47,7 @@ from uqflax.errors import InputError
 from uqflax.factories import describe
 from uqflax.files import PAGE
 from uqflax.model.config import CHOICES, Config, Scaling
-from uqflax.model.fit import fit_dataset
+from uqflax.model.fit import default_config, fit_dataset
 from uqflax.model.migration import began_in_format_1
 from uqflax.model.named_sets import NamedSet, Sets, read_sets
 from uqflax.model.overrides import OWNERS, full_name, option_types, override, short_name
@@ -91,6 +93,8 @@ def main(values: Values) -> str:
     sets, scoring = read_named_sets(values, data.schema, config), build(Scoring, values)
     print_data(source.data, data)
     with saving.open() as store:
+        if is_open := not _chooses_model(values):
+            config = default_config(config, data, test, store)
         model = fit_dataset(config, data, test, store, runtime, None, sets, scoring.score_every)
 
     evaluation = model.evaluation
@@ -100,6 +104,8 @@ def main(values: Values) -> str:
     if began_in_format_1(model.provenance):
         say("An earlier uqflax began it, so it keeps that one's splits, scaling and sets.")
         say("--overwrite fits it again with today's.")
+    elif is_open and data.schema.is_table and not config.is_stack:
+        say("It is an ensemble, which was the default. --overwrite fits a stack in its place.")
     say(f"The evidence is in {saving.workdir.rstrip('/')}/{PAGE}")
     return evaluation.verdict.status
 
@@ -182,6 +188,12 @@ def print_data(name: str, data: Dataset) -> None:
     for note in data.notes:
         say(f"  Note      {note}")
     say(f"Running on {devices_in_words()}")
+
+
+def _chooses_model(values: Values) -> bool:
+    """Whether they set the method, network or likelihood, or an option of those or of training."""
+    owners = {full_name(name).partition(".")[0] for name in values}
+    return bool(owners & CHOICES.keys() or values_of(values, Training))
 
 
 def _base_config(values: Values) -> Config:

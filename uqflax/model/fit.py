@@ -29,6 +29,7 @@ from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, first_outputs, provenance_of, starts_as_before
 from uqflax.model.scoring import Scoring, SetScorer, require_test_rows, score_sets
 from uqflax.model.serialise import from_run
+from uqflax.model.stack import Stack
 from uqflax.model.store import Identity, Saving, Store, new_run_id
 from uqflax.model.train import Start, check_targets_for, train, train_batch
 from uqflax.tables.reader import Reading
@@ -41,7 +42,7 @@ def fit(
     x: Any,
     y: Any = None,
     *,
-    method: Any = Config.method,
+    method: Any = None,
     network: Any = None,
     likelihood: Any = None,
     training: Training | None = None,
@@ -77,7 +78,9 @@ def fit(
             (rows, classes) soft labels, or (rows, *positions) for a network of your own that
             returns (rows, *positions, outputs).
         method, network, likelihood: Each an object such as `Ensemble(members=20)`, or its name.
-            A network may be any factory `(inputs, outputs, rngs) -> nnx.Module`.
+            A network may be any factory `(inputs, outputs, rngs) -> nnx.Module`. A table gets
+            a `Stack` if none of these, `training` or `start` is given. Any other fit with no
+            method is an `Ensemble`.
         recalibration: "temperature", "cdf" for a map of the CDF on top of that, or "none".
         sets: "per_class" covers each class that has enough rows, and "marginal" all rows together.
         task: "classification" takes integer targets as classes.
@@ -99,7 +102,7 @@ def fit(
         progress: Whether to show a progress bar in a terminal or notebook.
     """
     config = Config(
-        method=method,
+        method=Config.method if method is None else method,
         network=network,
         likelihood=likelihood,
         training=Training() if training is None else training,
@@ -119,6 +122,8 @@ def fit(
         workdir=os.fspath(workdir or ""), overwrite=overwrite, checkpoint_every=checkpoint_every
     )
     with saving.open() as store:
+        if all(choice is None for choice in (method, network, likelihood, training, start)):
+            config = default_config(config, data, test, store)
         model = fit_dataset(config, data, test, store, runtime, start, named, scoring.score_every)
     warn(model.notes)
     return model
@@ -129,6 +134,14 @@ def read(config: Config, x: Any, y: Any = None, **how: Any) -> Dataset:
     data = config.read(x, y, **how)
     warn(() if data is x else data.warnings, stacklevel=3)
     return data
+
+
+def default_config(config: Config, data: Dataset, test: Dataset | None, store: Store) -> Config:
+    """What fits where the user has chosen no model: a stack for a table, and else `config`."""
+    saved = store.finished_provenance(), store.stopped_provenance()
+    if not data.schema.is_table or migration.repeats(config, data, test, *saved, store.overwrite):
+        return config
+    return config.replace(method=Stack(), network=None, likelihood=None)
 
 
 def fit_dataset(

@@ -74,6 +74,24 @@ def as_begun(
     return (old_config, old_data, old_test) if is_same or is_refused else (config, data, test)
 
 
+def repeats(
+    config: Config,
+    data: Dataset,
+    test: Dataset | None,
+    finished: Provenance | None,
+    stopped: Provenance | None,
+    overwrite: bool,
+) -> bool:
+    """Whether a call with no method is that of a saved ensemble, the default up to format 3."""
+    method = config.to_json()["method"]
+    old = [saved for saved in (finished, stopped) if saved and saved.get("method") == method]
+    if not (old and overwrite):  # If it is refused, the message names only what has changed.
+        return bool(old) and stopped in (None, *old)
+    config, data, test = as_begun(config, data, test, None, finished, stopped, overwrite)
+    resolved = config.resolve(data, [config.split(data, test is not None)])
+    return as_saved(provenance_of(resolved, data, test, None), old) in old
+
+
 def as_saved(provenance: Provenance, saved: Collection[Provenance | None]) -> Provenance:
     """A run keeps its provenance when it is resumed or saved again, whatever the format is then."""
     return old if (old := format_1_provenance(provenance)) in saved else provenance

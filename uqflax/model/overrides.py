@@ -17,9 +17,7 @@ from uqflax.model.stack import ALL_METHODS
 from uqflax.networks import NETWORKS
 from uqflax.options import Options
 
-Config = TypeVar(
-    "Config", bound=Any
-)  # `config.py` builds the candidates of a stack with this file.
+Config = TypeVar("Config", bound=Any)  # not imported, since `config.py` imports this file
 CHOICES: dict[str, Any] = {"method": ALL_METHODS, "network": NETWORKS, "likelihood": LIKELIHOODS}
 
 # These may leave out their prefix. They are listed, and not derived from the classes, so that a
@@ -27,8 +25,8 @@ CHOICES: dict[str, Any] = {"method": ALL_METHODS, "network": NETWORKS, "likeliho
 SHORT_NAMES = {
     "method": "effort candidates members prior_function passes chains draws prior_scale sampler "
     "warmup thin step_size curvature snapshots snapshot_every snapshot_rate",
-    "network": "dropout width depth activation frequencies frequency_scale stages channels "
-    "dense_units layers widen",
+    "network": "dropout width depth activation frequencies frequency_scale gates pieces "
+    "stages channels dense_units layers widen",
     "likelihood": "noise noise_sd objective beta penalty components",
 }
 OWNERS = {name: choice for choice, names in SHORT_NAMES.items() for name in names.split()}

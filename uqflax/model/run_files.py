@@ -34,7 +34,7 @@ from uqflax.files import (
     is_local,
 )
 
-FORMAT = 3
+FORMAT = 4
 PACKAGES = ("uqflax", "jax", "flax", "optax", "orbax-checkpoint", "numpy")
 
 CONFIG, HISTORY, LOG = "config.json", "history.csv", "log.jsonl"

@@ -60,15 +60,29 @@ def train_batch(
     parts = [(k, part) for each in by_place for k, part in enumerate(each) if part]
     begin = functools.cache(functools.partial(_begin, start=start))  # Fits share frozen weights.
     tasks = [tasks_for(part, data, inner[k], begin) for k, part in parts]
-    fitted = iter(fit_tasks(data.x, [task for of_part in tasks for task in of_part], runtime))
+    sources = [tasks[_trained_as(place, parts, tasks)] for place in range(len(parts))]
+    distinct = list(dict.fromkeys(itertools.chain(*sources)))
+    fitted = dict(zip(distinct, fit_tasks(data.x, distinct, runtime), strict=True))
     trained: list[list[Predictor | FitError]] = [[] for _ in fits]
-    for (k, part), of_part in zip(parts, tasks, strict=True):
-        draws, offsets = [next(fitted) for _ in of_part], _logit_offsets(data, fits[k][1])
+    for (k, part), of_part, source in zip(parts, tasks, sources, strict=True):
+        draws, offsets = [fitted[task] for task in source], _logit_offsets(data, fits[k][1])
         trained[k].append(_predictor(part, data, inner[k], of_part, draws, offsets, runtime))
     return [
         stack(config, data, split, own) if config.is_stack else own[0]
         for (config, split), own in zip(fits, trained, strict=True)
     ]
+
+
+def _trained_as(place: int, parts: list[tuple[int, Config]], tasks: list[list[Task]]) -> int:
+    """The place of the part whose draws serve this one.
+
+    A bound that no row lies on changes no loss, so a candidate without it would train alike.
+    """
+    (k, part), likelihood = parts[place], tasks[place][0].recipe.likelihood
+    if not isinstance(likelihood, Censored) or likelihood.piled or likelihood.logged.any():
+        return place
+    unbounded = k, part.replace(scaling=part.scaling.replace(support=()))
+    return parts.index(unbounded) if unbounded in parts else place
 
 
 def _begin(architecture: Architecture, start: Start | None = None) -> tuple[Arrays, Weights | None]:
