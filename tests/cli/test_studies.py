@@ -99,9 +99,10 @@ def test_sweep_saves_a_model_and_logs_each_cell_as_a_run_of_one_group(uqflax, ru
     done = uqflax(f"sweep {DATA} --config=grid.py --workdir=out --wandb_project=p", *small.FLAGS)
     assert done.status == 0 and "Chosen: weight_decay=0.1" in done.out
     assert uq.load("out").config.training.weight_decay == 0.1
-    assert [run["name"] for run in runs] == ["weight_decay=50", "weight_decay=0.1", "winner"]
-    assert {run["group"] for run in runs} == {"out"} and runs[0]["config"]["weight_decay"] == 50
-    worse, better = (run["logged"] for run in runs[:2])
+    runs.sort(key=lambda run: run["name"])  # Each opens in a thread of its own.
+    assert [run["name"] for run in runs] == ["weight_decay=0.1", "weight_decay=50", "winner"]
+    assert {run["group"] for run in runs} == {"out"} and runs[1]["config"]["weight_decay"] == 50
+    better, worse = (run["logged"] for run in runs[:2])
     table = pd.read_csv("out/sweep.csv")
     assert better["scores/validation_nll"] == pytest.approx(table.validation_nll[0])
     assert better["ensemble/training_loss_max"] < worse["ensemble/training_loss_min"]

@@ -1,5 +1,7 @@
 """What differs on an accelerator, with the CPU standing in for one."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -33,8 +35,8 @@ def test_a_fit_needs_no_cpu_beside_a_device_with_float64(model, no_cpu):
     np.testing.assert_array_equal(fit(x, y).interval(x), model.interval(x))
 
 
-def test_a_tpu_alone_is_refused_before_training(no_cpu, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+def test_a_tpu_alone_is_refused_before_training(monkeypatch):
+    monkeypatch.setattr("uqflax.data.devices.host_device", lambda: SimpleNamespace(platform="tpu"))
     log = uq.Listener()
     log.block = pytest.fail
     with pytest.raises(uq.InputError, match="Add cpu to JAX_PLATFORMS"):

@@ -27,7 +27,9 @@ from uqflax.tables.roles import Columns
 class Folding(Options):
     """How the rows are dealt into splits."""
 
-    folds: int | None = option(None, f"Folds to cut the rows into. Default: {DEFAULT_FOLDS}.")
+    folds: int | None = option(
+        None, f"Folds to cut the rows into. Default: {DEFAULT_FOLDS}, or none with --test_data."
+    )
     test_rows: Any = option(
         None, "In place of folds: an NPZ file whose `test` has each split's row indices, from 0."
     )
