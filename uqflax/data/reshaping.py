@@ -3,14 +3,18 @@
 import numpy as np
 from scipy.special import ndtri
 
+from uqflax.data.scaling import Scaler
+
 SAMPLE_ROWS = 5000  # are plenty for either
 LEVELS = (np.arange(200) + 0.5) / 200
 # A column is bent if so much of its normal quantile plot is off a line, and a bend halves that.
 # Uniform values have 0.045, and lognormal ones with an sd of 0.4 in the logarithm have 0.08.
 LEAST_MISFIT = 0.08
 WIDTH_LEVELS = 0.02, 0.1, 0.25, 0.5, 0.75, 0.9  # of the distances from a bend's centre
-NOISE_TIMES = 100.0
-LEAST_VARIANCE = 1e-5
+FAINT = 1e-3  # of a standardised column's variance. Whitening leaves fainter components small.
+# Inputs are collinear if there are this many, and this share of the components is faint.
+MANY_COLUMNS, MOSTLY = 10, 0.5
+MOST_COLUMNS = 4096  # Components cost the cube of this.
 
 
 def find_bends(sample: np.ndarray, skip: np.ndarray) -> np.ndarray | None:
@@ -55,13 +59,19 @@ def find_whitening(standard: np.ndarray, skip: np.ndarray) -> np.ndarray:
 
     Each has an sd near 1, unless it is so faint that it may be noise. Columns in `skip` stay.
     """
-    import os
     variances, axes = principal_components(standard[:, ~skip])
-    floor = max(LEAST_VARIANCE, NOISE_TIMES * np.median(variances[: len(standard) - 1]))
-    floor = float(os.environ.get("FLOOR", 0)) or floor
     whitening = np.eye(len(skip))
-    whitening[np.ix_(~skip, ~skip)] = axes / np.sqrt(variances + min(floor, 0.01))
+    whitening[np.ix_(~skip, ~skip)] = axes / np.sqrt(variances + FAINT)
     return whitening
+
+
+def are_collinear(sample: np.ndarray) -> bool:
+    """Whether (rows, columns) values move together, as a spectrum's do."""
+    if not MANY_COLUMNS <= sample.shape[1] <= MOST_COLUMNS:
+        return False
+    standard = Scaler.fit(sample, np.arange(len(sample))).apply(sample)
+    variances = principal_components(standard)[0][: len(standard) - 1]  # Few rows span no more.
+    return bool(np.mean(variances < 10 * FAINT) > MOSTLY)
 
 
 def principal_components(standard: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -50,6 +50,7 @@ class Censored(Likelihood):
     base: Any = traced()
     supports: tuple[Support, ...]
     log_targets: tuple[bool, ...]
+    is_clipped: bool = False  # whether it trains as `base` does, with no masses
     link: Link = traced()  # This and the next come from `for_training`.
     piled: float = 0.0  # 1 if any training target has a mass
 
@@ -137,6 +138,8 @@ class Censored(Likelihood):
     def loss(self, p: Parameters, y: jax.Array) -> jax.Array:
         """The NLL replaces an objective that knows no masses, if any training row has one."""
         check_shape(self.base.mean(p), y)
+        if self.is_clipped:
+            return self.base.loss(p, self.to_latent(y))
         if getattr(self.base, "objective", None) == "beta_nll":
             weights = jax.lax.stop_gradient(p.scale[..., 0, :] ** (2 * self.base.beta))
             return -(self.log_prob(p, y) * weights).sum(axis=-1).mean()
@@ -146,8 +149,8 @@ class Censored(Likelihood):
         return jnp.where(self.piled > 0, nll, self.base.loss(p, self.to_latent(y)))
 
     def stopping_loss(self, p: Parameters, y: jax.Array) -> jax.Array | None:
-        if (loss := self.base.stopping_loss(p, self.to_latent(y))) is None:
-            return None
+        if (loss := self.base.stopping_loss(p, self.to_latent(y))) is None or self.is_clipped:
+            return loss
         return jnp.where(self.piled > 0, -self.joint_log_prob(p, y), loss)
 
     def with_temperature(self, p: Parameters, temperature: jax.Array) -> Parameters:
@@ -177,7 +180,7 @@ class Censored(Likelihood):
         ends = support.low, support.high, np.rint(y_scaler.undo(y.mean(axis=0)))
         low, high, whole = (y_scaler.apply(np.full(y.shape[1], end, float)) for end in ends)
         step, has_mass = support.discrete / y_scaler.scale, (y <= low) | (y >= high)
-        has_mass |= support.discrete
+        has_mass = (has_mass | support.discrete) & (not self.is_clipped)
         offset, latent = np.zeros(y.shape[1]), y.astype(float)
         for t in np.flatnonzero(logged):
             if self.supports[t].has_mass_at(np.float64(self.supports[t].low)):

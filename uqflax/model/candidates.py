@@ -1,18 +1,98 @@
-"""The candidates that a stack tries at each effort."""
+"""The candidates that a stack tries at each effort. docs/stacks.md says what each is for."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from uqflax.data import preprocessing, reshaping
 from uqflax.data.dataset import Dataset
+from uqflax.data.splits import CROSS_FIT_ROWS
+from uqflax.model.supports import proposed_supports
+from uqflax.networks import MLP
 
-FOLDS = {"quick": 3, "standard": 5, "best": 5}  # by effort, where the rows are cross-fitted
+Candidates = dict[str, dict[str, Any]]  # by name, each one's options, as for `Stack`
+
+FOLDS = {"quick": 3, "standard": 4, "best": 5}  # by effort, where the rows are cross-fitted
+MEMBERS = {"quick": 2, "standard": 2, "best": 3}  # of a candidate
+STEPS, STEPS_ROWS = 3000, 3000  # More rows than the second get more steps than the first.
+MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
+MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
+
+SMOOTH = MLP(gates=True)
+PIECEWISE = MLP(gates=True, activation="relu", pieces=16, dropout=0.15)
+PERIODIC = MLP(
+    gates=True, activation="relu", width=128, frequencies=4, frequency_scale=3.0, dropout=0.1
+)
 
 
-def candidates_for(effort: str, data: Dataset, rows: np.ndarray) -> dict[str, dict[str, Any]]:
-    """By name, each one's options, as for `Stack`. `rows` are those that the fit may know."""
-    method = f"ensemble(members={2 if effort == 'quick' else 4})"
+def candidates_for(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
+    """Those for these rows, and each again under every support that their targets suggest."""
+    plain = _for_table(effort, data, rows) if data.schema.is_table else _for_arrays(effort)
+    chosen = dict(plain)
+    for proposal in proposed_supports(data, rows):
+        kind = "logged" if "log_targets" in proposal else "clipped" if "clip" in proposal else ""
+        kind = kind or ("piled" if f"{next(iter(plain))}, bounded" in chosen else "bounded")
+        # Logarithms need programs of their own, so only the first candidates try them.
+        tried = list(plain)[: 2 if kind == "logged" else None]
+        chosen |= {f"{name}, {kind}": plain[name] | proposal for name in tried}
+    return chosen
+
+
+def _for_arrays(effort: str) -> Candidates:
+    """Nothing is known of what suits images, sequences or a user's own inputs."""
+    members = 2 * MEMBERS[effort]
+    return {"ensemble": {"members": members}, "averaged": {"members": members, "ema": 0.99}}
+
+
+def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
+    """Those that differ only in their scaling and in floats share a compiled program."""
+    schema, shared = data.schema, _training(len(rows)) | {"members": MEMBERS[effort]}
+    if not schema.classes:
+        has_one = len(schema.targets) == 1 and not schema.positions
+        shared["likelihood"] = "mixture(components=4, objective='crps')" if has_one else "gaussian"
+    decay = min(0.1, 0.1 * STEPS_ROWS / len(rows))  # Like a prior, it yields to more rows.
+    smooth = shared | {"network": SMOOTH, "weight_decay": decay / 3}
+    reshaped = _reshaping(data, rows)
+    firm = smooth | reshaped | {"weight_decay": 4 * decay}
+    chosen = {"smooth": smooth, "firm": firm}
+    if effort == "quick":
+        return chosen
+    if reshaped:
+        chosen["reshaped"] = smooth | reshaped
+    is_coded = len(schema.indicators) <= MOST_CODED_COLUMNS and "whiten" not in reshaped
+    coded = shared | reshaped | {"weight_decay": decay}
+    chosen["piecewise"] = coded | {"network": PIECEWISE.replace(pieces=16 * is_coded)}
+    if is_coded and (effort == "best" or schema.classes):
+        members = MEMBERS[effort] - 1
+        chosen["periodic"] = coded | {"network": PERIODIC, "members": members}
+    if effort == "best":
+        chosen["long"] = smooth | reshaped | {"steps": 3 * smooth["steps"], "members": 2}
+        if len(rows) <= MOST_SAMPLED_ROWS:
+            chosen["mcmc"] = reshaped | {"method": "mcmc(chains=2, draws=100, thin=16)"}
+    return chosen
+
+
+def _training(rows: int) -> dict[str, Any]:
+    """A short, fast schedule, whose noise a moving average of the weights takes out."""
+    growth = math.sqrt(max(rows / STEPS_ROWS, 1))
+    is_large = rows > CROSS_FIT_ROWS  # Then there are no folds to pay for.
+    steps = STEPS * min(round(growth * (1.5 if is_large else 1)), 16)
     return {
-        "plain": {"method": method},
-        "shallow": {"method": method, "network": "mlp(depth=1)"},
+        "optimizer": "adamw(b2=0.95)",
+        "learning_rate": 0.007,
+        "steps": steps,
+        "batch_size": min(64 * 2 ** int(math.log2(growth)), 512),
+        "ema": 0.995,
+        "check_every": steps // 60,
+        "patience": None,
     }
+
+
+def _reshaping(data: Dataset, rows: np.ndarray) -> dict[str, bool]:
+    """The option that these rows' inputs call for, if any."""
+    rows = np.random.default_rng(0).permutation(rows)
+    sample = preprocessing.sample_of(data, rows)[:, ~data.schema.indicators]
+    if reshaping.are_collinear(sample):
+        return {"whiten": True}
+    return {} if preprocessing.fit_bends(data, rows) is None else {"unskew": True}

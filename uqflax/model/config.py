@@ -48,6 +48,9 @@ class Scaling(Options):
         convert=declarations,
         omit_default=True,
     )
+    clip: bool = option(
+        False, "Train as if there were no support, and only clip predictions to it.", omit_default=True
+    )
     standardise: bool = option(True, "Scale inputs and targets by their training mean and sd.")
     robust: bool = option(True, "Keep a few outliers in an input from setting its scale.")
     unskew: bool = option(
@@ -212,7 +215,8 @@ class Config(Options):
         if all(each.is_real_line for each in supports) or isinstance(self.likelihood, Censored):
             return self.likelihood
         logged = find_columns(self.scaling.log_targets, schema.targets)
-        return Censored.around(self.likelihood, supports, [n in logged for n in schema.targets])
+        censored = Censored.around(self.likelihood, supports, [n in logged for n in schema.targets])
+        return censored.replace(is_clipped=self.scaling.clip)
 
     def resolve(self, data: Dataset, splits: Sequence[Split]) -> Self:
         """This config with every default filled in, alike for these splits and all their folds.
@@ -334,6 +338,9 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
         own = _options_of(own)
         if "support" in given:  # Logarithms may rest on the support that is replaced.
             own.pop("log_targets", None)
+        for theirs, ours in (("schedule", "learning_rate"), ("optimizer", "weight_decay")):
+            if theirs in given:
+                own.pop(ours, None)
         try:
             config = override(blank, data, own | given)
             is_logged, has_errors = bool(config.scaling.log_targets), bool(schema.errors)

@@ -192,10 +192,11 @@ def _of_best_support(scored: dict[str, Scored], truths: Sequence[np.ndarray]) ->
 
     So a bound holds for the whole mixture, and no mass is weighed against a density.
     """
-    by_support: dict[Support, dict[str, np.ndarray]] = {}
+    by_kind: dict[tuple[Support, bool], dict[str, np.ndarray]] = {}
     for name, each in scored.items():
-        by_support.setdefault(each.support, {})[name] = each.log_prob
-    mixtures = list(map(_pruned, by_support.values()))
+        kind = each.support, each.predictor.config.scaling.clip and each.has_mass.any()
+        by_kind.setdefault(kind, {})[name] = each.log_prob
+    mixtures = list(map(_pruned, by_kind.values()))
 
     def crps(weights: dict[str, float]) -> np.ndarray:
         by_set = zip(*(scored[name].predictions for name in weights), strict=True)
@@ -204,7 +205,8 @@ def _of_best_support(scored: dict[str, Scored], truths: Sequence[np.ndarray]) ->
 
     if len(mixtures) == 1:
         return mixtures[0]
-    return mixtures[kept_support(list(by_support), list(map(crps, mixtures)))]
+    supports, are_clipped = zip(*by_kind, strict=True)
+    return mixtures[kept_support(supports, list(map(crps, mixtures)), np.flatnonzero(are_clipped))]
 
 
 def _pruned(log_probs: dict[str, np.ndarray]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The supports that a user declares, those that a table's targets might have, and which to keep."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def declared_supports(declared: Sequence[str], targets: Sequence[str]) -> list[S
     return list(supports.values())
 
 
-def proposed_supports(data: Dataset, rows: np.ndarray) -> list[dict[str, tuple[str, ...]]]:
+def proposed_supports(data: Dataset, rows: np.ndarray) -> list[dict[str, Any]]:
     """Options to try in a stack, likeliest first: supports and log scales that these rows suggest.
 
     Each is a guess, for `kept_support` to judge. The other rows only withdraw one that they
@@ -49,7 +49,7 @@ def proposed_supports(data: Dataset, rows: np.ndarray) -> list[dict[str, tuple[s
     if data.schema.classes or data.errors is not None:
         return []
     known, everything = observed(data.y[rows]).T, observed(data.y[data.usable]).T
-    piled, bounded, logged = {}, {}, []
+    piled, clipped, bounded, logged = [], [], [], []
     for name, values, all_values in zip(data.schema.targets, known, everything, strict=True):
         pile = find_pile(values)
         support = Support.declared(pile.support if pile else _natural_bounds(values))
@@ -57,25 +57,30 @@ def proposed_supports(data: Dataset, rows: np.ndarray) -> list[dict[str, tuple[s
             continue
         if support.low == 0 and not support.discrete and has_long_tail(values):
             logged.append(name)
-        (piled if pile or (all_values <= 0).any() else bounded)[name] = f"{name}={support.text}"
-    # The log scale keeps a positive target above 0 by itself.
-    beside_logs = [*piled.values(), *(text for n, text in bounded.items() if n not in logged)]
-    on_log_scale = {"log_targets": tuple(logged), "support": tuple(beside_logs)}
-    proposals = [on_log_scale] if logged else []
-    proposals += [
-        {"support": (*piled.values(), *bounded.values())},
-        {"support": (*piled.values(),)},
+        (piled if pile or (all_values <= 0).any() else bounded).append(f"{name}={support.text}")
+        if pile and support.bounds:
+            clipped.append(f"{name}={Support(support.low, support.high).text}")
+    both = (*piled, *bounded)
+    proposals: list[dict[str, Any]] = [
+        {"log_targets": tuple(logged), "support": both} if logged else {},
+        {"support": both} if both else {},
+        {"support": tuple(piled)} if piled and bounded else {},
+        {"support": tuple(clipped), "clip": True} if clipped else {},
     ]
-    proposals = [{key: value for key, value in each.items() if value} for each in proposals]
-    return [each for k, each in enumerate(proposals) if each and each not in proposals[:k]][:2]
+    return [each for each in proposals if each]
 
 
-def kept_support(supports: Sequence[Support | Supports], crps: Sequence[np.ndarray]) -> int:
+def kept_support(
+    supports: Sequence[Support | Supports], crps: Sequence[np.ndarray], clipped: Collection[int] = ()
+) -> int:
     """Which of these to keep, given the (rows, targets) CRPS of each on the same held-out rows.
 
     Only the CRPS compares a mass with a density. But clipping at a bound that no row crosses can
     only lower it, so the sample's own range would always win. A support must therefore beat the
     least restricted one clearly, in each target that it restricts further.
+
+    Those in `clipped` did not train on their masses, which the CRPS hardly sees. So one of them
+    that wins shows that its bounds are real, but yields to a trained one that is about as good.
     """
     targets = crps[0].shape[1]
     by_target = [support.by_target(targets) for support in supports]
@@ -84,13 +89,23 @@ def kept_support(supports: Sequence[Support | Supports], crps: Sequence[np.ndarr
         scores = np.nan_to_num([np.log(terms.mean(axis=0)).sum() for terms in crps], nan=np.inf)
     plain = int(np.lexsort([scores, limits.sum(axis=1)])[0])
 
-    def is_earned(k: int) -> bool:
-        gains = crps[plain] - crps[k]
-        error = gains.std(axis=0) / len(gains) ** 0.5
-        is_clear = gains.mean(axis=0) > np.maximum(error, LEAST_GAIN * crps[plain].mean(axis=0))
-        return bool((is_clear | (limits[k] <= limits[plain])).all() or scores[plain] > 1e300)
+    def beats(k: int, other: int, errors: float) -> np.ndarray:
+        gains = crps[other] - crps[k]
+        error = errors * gains.std(axis=0) / len(gains) ** 0.5
+        return gains.mean(axis=0) > np.maximum(error, LEAST_GAIN * crps[other].mean(axis=0))
 
-    return min(filter(is_earned, range(len(supports))), key=scores.__getitem__)
+    def is_earned(k: int) -> bool:
+        is_clear = beats(k, plain, 1) | (limits[k] <= limits[plain])
+        return bool(is_clear.all() or scores[plain] > 1e300)
+
+    def can_replace(k: int) -> bool:
+        is_like = k not in clipped and scores[k] < 1e300 and (limits[k] >= limits[best]).all()
+        return bool(is_like and not beats(best, k, 2).any())
+
+    places = range(len(supports))
+    best = min(filter(is_earned, places), key=scores.__getitem__)
+    trained = filter(can_replace, places) if best in clipped else ()
+    return min(trained, key=scores.__getitem__, default=best)
 
 
 def _natural_bounds(values: np.ndarray) -> str:

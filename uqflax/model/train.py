@@ -76,12 +76,13 @@ def train_batch(
 def _trained_as(place: int, parts: list[tuple[int, Config]], tasks: list[list[Task]]) -> int:
     """The place of the part whose draws serve this one.
 
-    A bound that no row lies on changes no loss, so a candidate without it would train alike.
+    A bound that only clips, or that no row lies on, changes no loss, so a candidate without it
+    would train alike.
     """
     (k, part), likelihood = parts[place], tasks[place][0].recipe.likelihood
     if not isinstance(likelihood, Censored) or likelihood.piled or likelihood.logged.any():
         return place
-    unbounded = k, part.replace(scaling=part.scaling.replace(support=()))
+    unbounded = k, part.replace(scaling=part.scaling.replace(support=(), clip=False))
     return parts.index(unbounded) if unbounded in parts else place
 
 

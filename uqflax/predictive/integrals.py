@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import erf
-from numpy.polynomial.legendre import leggauss
 
 from uqflax.data.scaling import Array
 from uqflax.likelihoods import Support
@@ -24,7 +23,14 @@ BLOCK = 32  # terms of that sum in one step, which share the work that depends o
 WINDOW = 64  # terms of a censored likelihood's sum, beyond which it is an integral
 NEGLIGIBLE = 1e-4  # of the target's size. A CRPS below this is found as closely as one at it.
 
-MAX_PANELS, TOLERANCE = 64, 1e-4
+MAX_HALVINGS, TOLERANCE = 64, 1e-4
+# On (-1, 1): a node, its weight in Kronrod's rule of seven, and that in Gauss's rule of three.
+_HALF_RULE = (
+    (0.9604912687080203, 0.1046562260264673, 0.0),
+    (0.7745966692414834, 0.2684880898683334, 5 / 9),
+    (0.4342437493468026, 0.4013974147759622, 0.0),
+)
+KRONROD = np.vstack([_HALF_RULE, (0, 0.4509165386584741, 8 / 9), np.multiply(_HALF_RULE, (-1, 1, 1))])
 REACH = 5.0  # An integral covers its split point, and sinh(REACH) = 74 sds around each part's mean.
 LARGEST = 1e300  # A log target's reach may overflow.
 
@@ -61,7 +67,7 @@ def crps(mixture: MixtureLike, y: jax.Array) -> jax.Array:
 def integrate(mixture: MixtureLike, integrand: Integrand, split: jax.Array) -> jax.Array:
     """(rows, targets) the integral of a function of one sign that vanishes in both tails.
 
-    It may jump at y = `split`. Gauss's rule runs over equal panels of each segment of a grid.
+    It may jump at y = `split`.
     """
     is_smooth = len(mixture.parts) == 1 and mixture.support.is_real_line
     grid = _sinh_grid(mixture, split) if is_smooth else _joined_grid(mixture, split)
@@ -69,32 +75,55 @@ def integrate(mixture: MixtureLike, integrand: Integrand, split: jax.Array) -> j
 
 
 def _integrate_on(grid: "_Grid", integrand: Integrand, beside: Array) -> jax.Array:
-    """The tolerance is a share of the integral's size and `beside` together."""
-    (nodes, weights), split = leggauss(grid.nodes), grid.split
+    """The tolerance is a share of the integral's size and `beside` together.
 
-    def with_panels(panels: jax.Array) -> jax.Array:
-        def add(i: jax.Array, total: jax.Array) -> jax.Array:
-            segment, place = jnp.divmod(i, panels * grid.nodes)
-            panel, node = jnp.divmod(place, grid.nodes)
-            start = grid.edges[segment]
-            half = (grid.edges[segment + 1] - start) / (2 * panels)
-            y, slope, cdf = grid.at(start + half * (2 * panel + jnp.take(nodes, node) + 1))
-            limit = (start >= grid.split).astype(cdf.dtype)
-            term = jnp.take(weights, node) * integrand(y, cdf, limit) * slope * half
+    A narrow mode is a step in the CDF, so each row halves its own worst segment until it settles.
+    """
+
+    def over(start: jax.Array, end: jax.Array) -> _Segments:
+        half, limit = (end - start) / 2, (start >= grid.split).astype(start.dtype)
+
+        def add(sums: jax.Array, rule: jax.Array) -> tuple[jax.Array, None]:
+            y, slope, cdf = grid.at(start + half * (1 + rule[0]))
             # Rounding leaves the CDF just off 1, and a log target's slope would magnify that.
-            return total + jnp.where(jnp.abs(cdf - limit) <= 1e-14, 0, term)
+            term = jnp.where(jnp.abs(cdf - limit) <= 1e-14, 0, integrand(y, cdf, limit) * slope)
+            return sums + rule[1:, None, None] * term * half, None
 
-        count = (len(grid.edges) - 1) * panels * grid.nodes
-        return jax.lax.fori_loop(0, count, add, jnp.zeros_like(split))
+        fine, coarse = jax.lax.scan(add, jnp.zeros((2, *start.shape), start.dtype), KRONROD)[0]
+        return _Segments(start, end, fine, jnp.abs(fine - coarse))
 
-    def refine(search: tuple) -> tuple:
-        """Narrow modes are steps in the CDF, so the panels double until the integral settles."""
-        panels, old, done = search
-        new = jnp.where(done, old, with_panels(panels))
-        return 2 * panels, new, ~(jnp.abs(new - old) > TOLERANCE * (jnp.abs(new) + beside))
+    def over_each(edges: jax.Array) -> _Segments:
+        return jax.lax.map(lambda ends: over(*ends), (edges[:-1], edges[1:]))
 
-    first = grid.panels, jnp.zeros_like(split) - beside, jnp.zeros(split.shape, bool)
-    return jax.lax.while_loop(lambda s: (s[0] <= MAX_PANELS) & ~s[2].all(), refine, first)[1]
+    def is_open(segments: _Segments) -> jax.Array:
+        return segments.error.sum(axis=0) > TOLERANCE * (jnp.abs(segments.value.sum(0)) + beside)
+
+    def halve(search: tuple[jax.Array, _Segments]) -> tuple[jax.Array, _Segments]:
+        count, segments = search
+        places, worst = jnp.arange(size)[:, None, None], segments.error.argmax(axis=0)[None]
+        start, end = (jnp.take_along_axis(a, worst, axis=0)[0] for a in segments[:2])
+        halves, is_split = over_each(jnp.stack([start, (start + end) / 2, end])), is_open(segments)
+
+        def with_halves(old: jax.Array, new: jax.Array) -> jax.Array:
+            old = jnp.where(is_split & (places == worst), new[0], old)
+            return old.at[count].set(jnp.where(is_split, new[1], 0))
+
+        return count + 1, jax.tree.map(with_halves, segments, halves)
+
+    first, size = len(grid.edges) - 1, len(grid.edges) - 1 + MAX_HALVINGS
+    spare = (0, MAX_HALVINGS), (0, 0), (0, 0)
+    search = first, jax.tree.map(lambda a: jnp.pad(a, spare), over_each(grid.edges))
+    _, segments = jax.lax.while_loop(lambda s: (s[0] < size) & is_open(s[1]).any(), halve, search)
+    return segments.value.sum(axis=0)
+
+
+class _Segments(NamedTuple):
+    """(segments, rows, targets) each."""
+
+    start: jax.Array
+    end: jax.Array
+    value: jax.Array
+    error: jax.Array
 
 
 class _Grid(NamedTuple):
@@ -103,12 +132,10 @@ class _Grid(NamedTuple):
     edges: jax.Array  # (segments + 1, rows, targets), among which is the split
     split: jax.Array
     at: Callable[[jax.Array], tuple]  # from t to y, dy/dt and the CDF
-    nodes: int  # in each panel
-    panels: int  # in each segment, at first
 
 
 def _sinh_grid(mixture: MixtureLike, split: jax.Array) -> _Grid:
-    """For one part on the real line: either side of the split, in t where z = sinh t."""
+    """For one part on the real line, in t where z = sinh t."""
     (part,) = mixture.parts
     centre, spread = part.centre, part.spread
     split = jnp.arcsinh((part.to_own(split) - centre) / spread)
@@ -117,19 +144,19 @@ def _sinh_grid(mixture: MixtureLike, split: jax.Array) -> _Grid:
         u = centre + spread * jnp.sinh(t)
         return part.from_own(u), part.slope(u) * spread * jnp.cosh(t), part.own_cdf(u)
 
-    edges = jnp.stack([jnp.minimum(split, -REACH), split, jnp.maximum(split, REACH)])
-    return _Grid(edges, split, at, nodes=16, panels=2)
+    even = np.linspace(-REACH, REACH, 13)[:, None, None] + jnp.zeros_like(split)
+    return _Grid(jnp.sort(jnp.concatenate([even, split[None]]), axis=0), split, at)
 
 
 def _joined_grid(mixture: MixtureLike, split: jax.Array, *more: jax.Array) -> _Grid:
     """Edges in y from every part, so that each is resolved on its own scale, up to its bounds."""
-    z = np.sinh(np.linspace(-REACH, REACH, 21))[:, None, None]
+    z = np.sinh(np.linspace(-REACH, REACH, 21 if len(mixture.parts) < 3 else 11))[:, None, None]
     edges = [jnp.stack([split, *more])]
     for part in mixture.parts:
         support, y = part.likelihood.support, part.landmarks(z).clip(-LARGEST, LARGEST)
         edges.append(y.clip(support.low, support.high))
     ordered = jnp.sort(jnp.concatenate(edges), axis=0)
-    return _Grid(ordered, split, lambda y: (y, 1.0, mixture.cdf(y)), nodes=4, panels=1)
+    return _Grid(ordered, split, lambda y: (y, 1.0, mixture.cdf(y)))
 
 
 def _squared_gap(y: jax.Array, cdf: jax.Array, limit: jax.Array) -> jax.Array:

@@ -18,7 +18,7 @@ from uqflax.likelihoods import Support
 from uqflax.likelihoods.gaussian import NormalFamily, Normals
 from uqflax.likelihoods.likelihood import require_real_line
 from uqflax.predictive.distribution import Outputs, Predictive
-from uqflax.predictive.integrals import BLOCK
+from uqflax.predictive.integrals import BLOCK, MAX_HALVINGS
 from uqflax.predictive.mixture import Mapped, Mixture
 from uqflax.predictive.part import Moments, Part
 from uqflax.tables.containers import as_floats, as_pandas, column_names, require_same_rows
@@ -128,7 +128,8 @@ class RegressionPredictive(Predictive):
 
     def crps(self, y: ArrayLike) -> np.ndarray:
         """The continuous ranked probability score; lower is better."""
-        return self._at("crps", y, cost=BLOCK if np.any(self.support.discrete) else 1)
+        cost = BLOCK if np.any(self.support.discrete) else 1 + MAX_HALVINGS // self.draws
+        return self._at("crps", y, cost=cost)
 
     @cached_property
     def median(self) -> np.ndarray:
