@@ -7,7 +7,7 @@ import functools
 import importlib.util
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -25,10 +25,9 @@ SPLITS = flags.DEFINE_integer("splits", 3, "Splits of each table.", lower_bound=
 ROWS = flags.DEFINE_integer("rows", 3000, "The most training rows.", lower_bound=50)
 
 
-def run(contender: Contender, table: Table, split: int, rows: int) -> pd.DataFrame:
-    problem, y = table.split(split, rows)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        prediction, seconds = process.submit(contender.timed, problem).result()
+def run(process: Executor, contender: Contender, table: Table, split: int) -> pd.DataFrame:
+    problem, y = table.split(split, ROWS.value)
+    prediction, seconds = process.submit(contender.timed, problem).result()
     loss = losses(prediction, y.to_numpy(), table.classes)
     score = "log loss" if table.classes else "CRPS"
     return pd.DataFrame({"row": y.index, "loss": loss, "score": score, "seconds": seconds})
@@ -55,11 +54,13 @@ def main(_: list[str]) -> None:
     chosen = chosen_contenders(study.is_quick)
     for name in TABLES.value or tasks_in(directory):
         table = Table.read(directory, name)
-        for split in range(1 if study.is_quick else SPLITS.value):
-            for label, contender in chosen.items():
-                compute = functools.partial(run, contender, table, split, ROWS.value)
-                rows = study.step(f"{name}-{label}", (split, ROWS.value), compute)
-                results.append(rows.assign(table=name, split=split, contender=label))
+        for label, contender in chosen.items():
+            # The first split gives the cost, in a process that has compiled nothing yet.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                for split in range(1 if study.is_quick else SPLITS.value):
+                    compute = functools.partial(run, process, contender, table, split)
+                    rows = study.step(f"{name}-{label}", (split, ROWS.value), compute)
+                    results.append(rows.assign(table=name, split=split, contender=label))
     rows = pd.concat(results).astype({"contender": pd.CategoricalDtype(list(chosen))})
     tables = shares.by_table(rows)
     print_table(f"Shares of the {BASELINE}'s score, and CPU seconds", shares.details(tables))

@@ -24,7 +24,7 @@ def by_table(rows: pd.DataFrame) -> pd.DataFrame:
         "share": losses.groupby("table").mean().div(baseline, axis=0).stack(),
         "error": errors.div(baseline, axis=0).stack(),
     }
-    first = rows.groupby(["table", "contender"]).agg({"score": "first", "seconds": "mean"})
+    first = rows.groupby(["table", "contender"]).agg({"score": "first", "seconds": "first"})
     return first.join(pd.DataFrame(columns)).reset_index()
 
 

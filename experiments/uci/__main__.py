@@ -14,14 +14,15 @@ from experiments.study import Study, print_table, with_error
 from experiments.uci import tables
 from experiments.uci.fitting import fit_peer, fit_recipe
 from experiments.uci.peers import PEERS
-from experiments.uci.recipes import CANDIDATES, Recipe, recipes_for, shrunk
+from experiments.uci.recipes import CANDIDATES, STACKS, Recipe, recipes_for, shrunk
 from experiments.uci.sets import LARGE, SMALL, Table
 
 DATA = flags.DEFINE_string("data", None, "The directory of the tables and their splits.")
 SETS = flags.DEFINE_list("sets", [*SMALL, *LARGE], "Which tables.")
 RECIPES = flags.DEFINE_list("recipes", [], "Which rows of the results. Default: all.")
 LARGE_SPLITS = flags.DEFINE_integer("large_splits", 4, "Splits of a large table.", lower_bound=1)
-MCMC_SPLITS = flags.DEFINE_integer("mcmc_splits", 1, "Those for MCMC.", lower_bound=1)
+MCMC_SPLITS = flags.DEFINE_integer("mcmc_splits", 1, "MCMC's and a stack's.", lower_bound=1)
+STACK_SPLITS = flags.DEFINE_integer("stack_splits", 5, "A stack's, if small.", lower_bound=1)
 TUNED = "ensemble-tuned"
 ROWS_A_STEP = 10_000  # over its splits, which bounds what a stop can lose
 
@@ -33,8 +34,11 @@ def run_table(study: Study, name: str, table: Table) -> dict[str, pd.DataFrame]:
     for label, recipe in recipes.items():
         if RECIPES.value and label not in RECIPES.value:
             continue
-        most = (MCMC_SPLITS if label.startswith("mcmc") else LARGE_SPLITS).value
-        splits = len(table.test[: 2 if study.is_quick else None if is_small else most])
+        if is_small:
+            most = STACK_SPLITS.value if label in STACKS else None
+        else:
+            most = (MCMC_SPLITS if label in ("mcmc", *STACKS) else LARGE_SPLITS).value
+        splits = len(table.test[: 2 if study.is_quick else most])
         chosen = choose(study, name, table.for_tuning(splits)) if label == TUNED else recipe
         results[label] = predictions(study, f"{name}-{label}", table, splits, chosen)
     return results
@@ -74,6 +78,7 @@ def main(_: list[str]) -> None:
     for name, each in results.items():
         print_table(f"{name}: the floor is {read[name].resolution:.2g}", tables.details(each))
     print_table("NLL", tables.summary(results))
+    print_table("Floored NLL, less the ensemble's on the same rows", tables.gaps(results, STACKS))
 
 
 if __name__ == "__main__":

@@ -16,6 +16,12 @@ DEFAULTS = {
     for name in ("ensemble", "bootstrap", "dropout", "laplace", "swag", "variational")
 }
 
+# With no support, since a mass on whole numbers could not be compared with the others' densities.
+STACKS = {
+    f"stack-{effort}": {"method": uq.Stack(effort=effort), "scaling": uq.Scaling(support="none")}
+    for effort in ("standard", "best")
+}
+
 _PERIODIC = uq.MLP(frequencies=16, frequency_scale=4.0, dropout=0.1)
 # On each large table, the one with the lowest NLL on validation rows becomes "ensemble-tuned".
 CANDIDATES = {
@@ -35,7 +41,8 @@ def recipes_for(rows: int) -> dict[str, Recipe]:
         "ensemble-all-rows": ENSEMBLE,
         "ensemble-published-size": ALL_ROWS | as_published,
         "mcmc": MCMC,
-    }
+        "ensemble": DEFAULTS["ensemble"],
+    } | STACKS
     if rows > 2000:
         return always
     # Where there are few rows, chains three times as long cost little.
@@ -49,5 +56,7 @@ def shrunk(recipe: Recipe) -> Recipe:
         "network": uq.MLP(width=8, depth=1),
         "training": uq.Training(steps=200, learning_rate=0.02),
     }
+    if isinstance(recipe["method"], uq.Stack):
+        return recipe | tiny | {"method": uq.Stack(effort="quick")}
     is_mcmc = isinstance(recipe["method"], uq.MCMC)
     return recipe | tiny | ({"method": uq.MCMC(chains=2, draws=20, thin=2)} if is_mcmc else {})

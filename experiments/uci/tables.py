@@ -1,6 +1,7 @@
 """From test rows to tables. Each figure is a mean over splits, with its standard error."""
 
 import math
+from collections.abc import Iterable
 
 import pandas as pd
 
@@ -33,6 +34,23 @@ def details(results: dict[str, pd.DataFrame]) -> pd.DataFrame:
         | {score: with_error(values, digits.get(score, 2)) for score, values in each.items()}
         for name, each in scores.items()
     )
+
+
+def gaps(results: dict[str, dict[str, pd.DataFrame]], recipes: Iterable[str]) -> pd.DataFrame:
+    """Each with its paired standard error over rows. Every recipe has the first splits."""
+
+    def gap(rows: pd.DataFrame, baseline: pd.DataFrame) -> str:
+        count = min(len(rows), len(baseline))
+        return with_error(
+            rows.floored_nll.iloc[:count].array - baseline.floored_nll.iloc[:count].array
+        )
+
+    cells = {
+        table: {name: gap(each[name], each["ensemble"]) for name in recipes if name in each}
+        for table, each in results.items()
+        if "ensemble" in each
+    }
+    return pd.DataFrame(cells).fillna("").rename_axis("Recipe").reset_index()
 
 
 def summary(results: dict[str, dict[str, pd.DataFrame]]) -> pd.DataFrame:

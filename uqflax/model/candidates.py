@@ -29,13 +29,13 @@ PERIODIC = MLP(
 def candidates_for(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
     """Those for these rows, and each again under every support that their targets suggest."""
     plain = _for_table(effort, data, rows) if data.schema.is_table else _for_arrays(effort)
-    chosen = dict(plain)
-    for proposal in proposed_supports(data, rows):
-        kind = "logged" if "log_targets" in proposal else "clipped" if "clip" in proposal else ""
-        kind = kind or ("piled" if f"{next(iter(plain))}, bounded" in chosen else "bounded")
-        # Logarithms need programs of their own, so only the first candidates try them.
-        tried = list(plain)[: 2 if kind == "logged" else None]
-        chosen |= {f"{name}, {kind}": plain[name] | proposal for name in tried}
+    chosen, proposals = dict(plain), proposed_supports(data, rows)
+    if effort == "quick" and "piled" in proposals:
+        proposals.pop("logged", None)
+    for kind, proposal in proposals.items():
+        # A logarithm or a mass needs programs of its own. A bound that only clips costs nothing.
+        most = {"bounded": None, "logged": 2 + (effort == "best")}.get(kind, 3)
+        chosen |= {f"{name}, {kind}": plain[name] | proposal for name in list(plain)[:most]}
     return chosen
 
 
@@ -52,22 +52,21 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
         has_one = len(schema.targets) == 1 and not schema.positions
         shared["likelihood"] = "mixture(components=4, objective='crps')" if has_one else "gaussian"
     decay = min(0.1, 0.1 * STEPS_ROWS / len(rows))  # Like a prior, it yields to more rows.
-    smooth = shared | {"network": SMOOTH, "weight_decay": decay / 3}
     reshaped = _reshaping(data, rows)
-    firm = smooth | reshaped | {"weight_decay": 4 * decay}
-    chosen = {"smooth": smooth, "firm": firm}
+    smooth = shared | {"network": SMOOTH, "weight_decay": decay / 3}
+    firm = smooth | {"weight_decay": 4 * decay}
+    # A bend or whitening can also do harm, so one candidate goes without.
+    for_firm, for_coded = (reshaped, {}) if "whiten" in reshaped else ({}, reshaped)
+    chosen = {"smooth": smooth | reshaped, "firm": firm | for_firm}
     if effort == "quick":
         return chosen
-    if reshaped:
-        chosen["reshaped"] = smooth | reshaped
     is_coded = len(schema.indicators) <= MOST_CODED_COLUMNS and "whiten" not in reshaped
-    coded = shared | reshaped | {"weight_decay": decay}
+    coded = shared | for_coded | {"weight_decay": decay}
     chosen["piecewise"] = coded | {"network": PIECEWISE.replace(pieces=16 * is_coded)}
     if is_coded and (effort == "best" or schema.classes):
-        members = MEMBERS[effort] - 1
-        chosen["periodic"] = coded | {"network": PERIODIC, "members": members}
+        chosen["periodic"] = coded | {"network": PERIODIC, "members": MEMBERS[effort] - 1}
     if effort == "best":
-        chosen["long"] = smooth | reshaped | {"steps": 3 * smooth["steps"], "members": 2}
+        chosen["long"] = chosen["smooth"] | {"steps": 3 * smooth["steps"], "members": 2}
         if len(rows) <= MOST_SAMPLED_ROWS:
             chosen["mcmc"] = reshaped | {"method": "mcmc(chains=2, draws=100, thin=16)"}
     return chosen

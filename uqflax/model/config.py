@@ -49,7 +49,9 @@ class Scaling(Options):
         omit_default=True,
     )
     clip: bool = option(
-        False, "Train as if there were no support, and only clip predictions to it.", omit_default=True
+        False,
+        "Train as if there were no support, and only clip predictions to it.",
+        omit_default=True,
     )
     standardise: bool = option(True, "Scale inputs and targets by their training mean and sd.")
     robust: bool = option(True, "Keep a few outliers in an input from setting its scale.")

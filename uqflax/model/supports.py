@@ -40,38 +40,41 @@ def declared_supports(declared: Sequence[str], targets: Sequence[str]) -> list[S
     return list(supports.values())
 
 
-def proposed_supports(data: Dataset, rows: np.ndarray) -> list[dict[str, Any]]:
-    """Options to try in a stack, likeliest first: supports and log scales that these rows suggest.
+def proposed_supports(data: Dataset, rows: np.ndarray) -> dict[str, dict[str, Any]]:
+    """Options to try in a stack, by kind: the supports and log scales that these rows suggest.
 
     Each is a guess, for `kept_support` to judge. The other rows only withdraw one that they
     contradict, since the fit would refuse it.
     """
     if data.schema.classes or data.errors is not None:
-        return []
+        return {}
     known, everything = observed(data.y[rows]).T, observed(data.y[data.usable]).T
-    piled, clipped, bounded, logged = [], [], [], []
+    supports, piled, clipped, logged = [], [], [], []
     for name, values, all_values in zip(data.schema.targets, known, everything, strict=True):
         pile = find_pile(values)
         support = Support.declared(pile.support if pile else _natural_bounds(values))
         if support.is_real_line or not support.contains(all_values).all():
             continue
+        supports.append(f"{name}={support.text}")
         if support.low == 0 and not support.discrete and has_long_tail(values):
             logged.append(name)
-        (piled if pile or (all_values <= 0).any() else bounded).append(f"{name}={support.text}")
-        if pile and support.bounds:
+        if support.has_mass_at(all_values).any():
+            piled.append(supports[-1])
+        if support.bounds:
             clipped.append(f"{name}={Support(support.low, support.high).text}")
-    both = (*piled, *bounded)
-    proposals: list[dict[str, Any]] = [
-        {"log_targets": tuple(logged), "support": both} if logged else {},
-        {"support": both} if both else {},
-        {"support": tuple(piled)} if piled and bounded else {},
-        {"support": tuple(clipped), "clip": True} if clipped else {},
-    ]
-    return [each for each in proposals if each]
+    proposals: dict[str, dict[str, Any]] = {
+        "bounded": {"support": tuple(clipped), "clip": bool(piled)},
+        "piled": {"support": tuple(piled)},
+        "piled and bounded": {"support": tuple(supports) if 0 < len(piled) < len(supports) else ()},
+        "logged": {"support": tuple(supports) if logged else (), "log_targets": tuple(logged)},
+    }
+    return {kind: options for kind, options in proposals.items() if options["support"]}
 
 
 def kept_support(
-    supports: Sequence[Support | Supports], crps: Sequence[np.ndarray], clipped: Collection[int] = ()
+    supports: Sequence[Support | Supports],
+    crps: Sequence[np.ndarray],
+    clipped: Collection[int] = (),
 ) -> int:
     """Which of these to keep, given the (rows, targets) CRPS of each on the same held-out rows.
 

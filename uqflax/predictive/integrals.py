@@ -30,7 +30,9 @@ _HALF_RULE = (
     (0.7745966692414834, 0.2684880898683334, 5 / 9),
     (0.4342437493468026, 0.4013974147759622, 0.0),
 )
-KRONROD = np.vstack([_HALF_RULE, (0, 0.4509165386584741, 8 / 9), np.multiply(_HALF_RULE, (-1, 1, 1))])
+KRONROD = np.vstack(
+    [_HALF_RULE, (0, 0.4509165386584741, 8 / 9), np.multiply(_HALF_RULE, (-1, 1, 1))]
+)
 REACH = 5.0  # An integral covers its split point, and sinh(REACH) = 74 sds around each part's mean.
 LARGEST = 1e300  # A log target's reach may overflow.
 

@@ -17,7 +17,7 @@ from uqflax.likelihoods.censored import Censored
 from uqflax.likelihoods.likelihood import outer
 from uqflax.predictive import integrals
 from uqflax.predictive.latent import CensoredPart
-from uqflax.predictive.part import Moments, Part, invert_cdf
+from uqflax.predictive.part import Moments, Part, first_guess, invert_cdf
 
 EDGE = 1e-14  # float64 resolves a CDF no closer to 1
 
@@ -127,10 +127,13 @@ class Mixture(WeightedParts):
         return self.average([part.average(part.draw_pits(y, uniform)) for part in self.parts])
 
     def quantile(self, q: jax.Array) -> jax.Array:
-        """It lies between the parts' own."""
-        by_part = jnp.stack([part.quantile(q) for part in self.parts])
         if len(self.parts) == 1:
-            return by_part[0]
+            return self.parts[0].quantile(q)
+        if all(p.likelihood.support.is_real_line and p.y_scaler.logged is None for p in self.parts):
+            centre, spread = self.centre_and_spread()
+            guess = first_guess(centre, spread, q)
+            return invert_cdf(self.cdf, self.log_prob, self.support, q, *guess, spread)
+        by_part = jnp.stack([part.quantile(q) for part in self.parts])  # It lies between these.
         pairs = zip(self.parts, by_part, strict=True)
         spreads = jnp.stack([part.spread_at(y) for part, y in pairs])
         bracket, start = (by_part.min(axis=0), by_part.max(axis=0)), jnp.median(by_part, axis=0)

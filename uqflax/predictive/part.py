@@ -91,11 +91,8 @@ class Part(NamedTuple):
         return pits.clip(0, 1)
 
     def quantile(self, q: jax.Array) -> jax.Array:
-        centre, spread = self.centre, self.spread
-        # Cantelli's inequality brackets the quantile of any distribution that has a variance.
-        bracket = centre - spread * jnp.sqrt((1 - q) / q), centre + spread * jnp.sqrt(q / (1 - q))
-        start, support = centre + spread * ndtri(q), self.likelihood.support
-        u = invert_cdf(self.own_cdf, self._own_log_prob, support, q, bracket, start, spread)
+        guess, support = first_guess(self.centre, self.spread, q), self.likelihood.support
+        u = invert_cdf(self.own_cdf, self._own_log_prob, support, q, *guess, self.spread)
         return self.from_own(u)
 
     def sample(self, first_row: jax.Array, keys: jax.Array) -> jax.Array:
@@ -288,6 +285,12 @@ class Part(NamedTuple):
         second = second if full else jnp.diagonal(second, 0, -2, -1)
         factor = jnp.where(logged, jnp.exp(jnp.where(logged, origin, 0)), self.unit)
         return jnp.where(logged, 0, origin), factor, means, second
+
+
+def first_guess(mean: jax.Array, sd: jax.Array, q: jax.Array) -> tuple[tuple, jax.Array]:
+    """Cantelli's bracket, which holds the quantile of any distribution, and a normal's quantile."""
+    bracket = mean - sd * jnp.sqrt((1 - q) / q), mean + sd * jnp.sqrt(q / (1 - q))
+    return bracket, mean + sd * ndtri(q)
 
 
 def invert_cdf(
