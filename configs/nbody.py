@@ -13,6 +13,5 @@ def get_config() -> ml_collections.ConfigDict:
     config.data = "example:nbody"
     config.target = ("core_radius", "half_mass_radius", "bound_fraction")
     config.log_targets = ("core_radius", "half_mass_radius")
-    config.members = 8
     config.seed = 0
     return config

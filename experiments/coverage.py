@@ -1,4 +1,4 @@
-"""What do the default, cross-fitted intervals cover on fresh rows? Repeated small tables.
+"""What do an ensemble's cross-fitted intervals cover on fresh rows? Repeated small tables.
 
 python -m experiments.coverage [--rows=40,200] [--tables=8]
 """
@@ -30,7 +30,7 @@ def proven(rows: int, folds: int) -> float:
 
 def measure(rows: int, seed: int) -> tuple[float, float, float]:
     """For one table: the proven coverage, that on fresh rows, and that in `metrics.json`."""
-    model = uq.fit(*simulate(rows, seed), seed=seed, progress=False)
+    model = uq.fit(*simulate(rows, seed), method="ensemble", seed=seed, progress=False)
     x, y = simulate(FRESH_ROWS, seed=10_000 + seed)
     lower, upper = model.interval(x, COVERAGE)
     fresh = np.mean((lower <= y) & (y <= upper))

@@ -1,4 +1,4 @@
-"""Does the default fit pass only where it covers, when rows depend on each other?
+"""Does an ensemble pass only where it covers, when rows depend on each other?
 
 python -m experiments.dependence [--kinds=repeats,drift] [--tables=100] [--quick]
 python -m experiments.dependence --timing

@@ -1,5 +1,6 @@
 """Find and run the Python examples of Markdown pages."""
 
+import os
 import re
 from pathlib import Path
 
@@ -26,7 +27,10 @@ def examples(page, section=None):
 
 
 def run(blocks, page, tmp_path, monkeypatch):
-    """Run the blocks in order, as one script. Fits that leave `steps` to its default take 100."""
+    """Run the blocks in order, as one script. Fits that leave `steps` to its default take 100.
+
+    A default stack is a quick one, except in the long run.
+    """
     resolve = uq.Training.resolve
 
     def shortened(training, *args, **options):
@@ -34,6 +38,9 @@ def run(blocks, page, tmp_path, monkeypatch):
 
     monkeypatch.setattr(uq.Training, "resolve", shortened)
     monkeypatch.setattr(uq, "use_all_cores", lambda: None)  # The tests have set up their devices.
+    monkeypatch.setattr("uqflax.model.candidates.STEPS", 120)
+    if not os.getenv("UQFLAX_TEST_ALL"):
+        monkeypatch.setattr("uqflax.model.fit.Stack", lambda: uq.Stack(effort="quick"))
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in blocks:

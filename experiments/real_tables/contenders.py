@@ -22,7 +22,7 @@ def ours(problem: Problem, method: str, is_quick: bool = False) -> np.ndarray:
 
     model = uq.fit(
         problem.x,
-        problem.y,
+        pd.Series(problem.y, name="target"),
         method=method,
         task="classification" if problem.classes else "regression",
         training=uq.Training(steps=100) if is_quick else None,

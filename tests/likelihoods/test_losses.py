@@ -3,6 +3,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+import scoringrules
 from scipy import special, stats
 
 import uqflax as uq
@@ -85,3 +86,20 @@ def test_no_component_can_collapse_onto_a_repeated_value():
 def test_too_many_targets_for_a_full_covariance():
     with pytest.raises(uq.InputError, match="at most 64 targets"):
         uq.FullCovariance().outputs(65)
+
+
+@pytest.mark.parametrize("components", [1, 3, 4])
+def test_the_crps_and_its_gradient_are_those_of_scoringrules(components):
+    rng = np.random.default_rng(components)
+    y, mean, weight = rng.normal(size=5), rng.normal(size=(5, components)), rng.random(components)
+    scale, weight = rng.uniform(0.3, 2, mean.shape), np.tile(weight / weight.sum(), (5, 1))
+
+    def ours(shift):
+        p = Normals(np.log(weight), (mean + shift)[..., None], (scale + shift)[..., None])
+        return p.crps(y[:, None]).sum()
+
+    def theirs(shift):
+        return scoringrules.crps_mixnorm(y, mean + shift, scale + shift, weight).sum()
+
+    expected = theirs(0), (theirs(1e-5) - theirs(-1e-5)) / 2e-5
+    assert jax.jit(jax.value_and_grad(ours))(0.0) == pytest.approx(expected, rel=1e-4)

@@ -18,9 +18,10 @@ def test_the_fit_comes_near_the_truth(model):
 
 
 @pytest.mark.slow
-def test_sixty_rows_work_untuned():
-    model = uq.fit(*small.curve(60))
-    assert (len(model.calibration.folds), model.metrics["rows"]) == (5, 60)
+@pytest.mark.parametrize(("method", "folds"), [(None, 4), ("ensemble", 5)])
+def test_sixty_rows_work_untuned(method, folds):
+    model = uq.fit(*small.curve(60), method=method)
+    assert (len(model.calibration.folds), model.metrics["rows"]) == (folds, 60)
     metrics = model.evaluate(NEW_X, NEW_Y)
     assert metrics["rmse"] < 2
     assert metrics["nll"] < 2.3

@@ -64,6 +64,26 @@ def test_a_frozen_run_on_a_dict_of_inputs_does_too(version):
     assert_predicts_as_it_did(HERE / f"format_{version}_dict", network=Masked)
 
 
+@pytest.mark.parametrize("version", range(4, FORMAT + 1))
+def test_a_frozen_stack_does_too(version):
+    assert_predicts_as_it_did(HERE / f"format_{version}_stack")
+
+
+def stack():
+    """With all that an effort's candidates may have."""
+    shared = {"members": 2, "support": "0:", "likelihood": "mixture(objective='crps')"}
+    candidates = {
+        "bent": shared | {"network": "mlp(width=8, gates=True)", "unskew": True},
+        "coded": shared | {"network": "mlp(width=8, pieces=4)", "whiten": True},
+        "logged": shared | {"network": "mlp(width=8)", "log_targets": "energy"},
+    }
+    rows = table()
+    rows = rows.assign(radius=rows.radius**9, energy=rows.energy - 35)
+    method, splits = uq.Stack(candidates=candidates), uq.Splits(folds=2)
+    return fit(rows, "energy", method=method, network=None, splits=splits)
+
+
 if __name__ == "__main__":
     freeze(fit(table(), "energy"), HERE / f"format_{FORMAT}")
+    freeze(stack(), HERE / f"format_{FORMAT}_stack")
     freeze(fit(*tokens(ROWS, seed=0), network=Masked), HERE / f"format_{FORMAT}_dict")

@@ -18,6 +18,7 @@ from tests.model.test_resume import Heard
 from uqflax.cli.main import main
 from uqflax.model.config import Config
 from uqflax.model.stacking import _pruned, stacking_weights
+from uqflax.model.train import train
 from uqflax.sklearn import Classifier, Regressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
@@ -178,6 +179,60 @@ def test_which_options_a_candidate_gets():
     *of_effort, mine = (type(part.likelihood) for part in config.parts)
     assert set(of_effort) == {uq.StudentT} and mine is uq.Gaussian
     assert resolved(uq.Stack())[0].method.effort == "standard"
+
+
+class Chosen(Exception):
+    """Holds the config that was about to be trained."""
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """The config of a call, which stops before training."""
+
+    def stop(config, *_):
+        raise Chosen(config)
+
+    def config_of(call, *args, **options):
+        with pytest.raises(Chosen) as stopped:
+            call(*args, **options)
+        return stopped.value.args[0]
+
+    monkeypatch.setattr("uqflax.model.fit.train", stop)
+    return config_of
+
+
+def test_it_is_the_default_for_a_table_until_a_model_is_chosen(chosen):
+    for options in {}, {"seed": 1}, {"splits": FOLDS}, {"scaling": uq.Scaling(log_targets="y")}:
+        assert chosen(uq.fit, X, Y, **options).method.effort == "standard"
+    for options in {"network": "mlp"}, {"likelihood": "gaussian"}, {"training": uq.Training()}:
+        assert chosen(uq.fit, X, Y, **options).method == uq.Ensemble()
+    assert chosen(uq.fit, X.repeat(32, axis=1).reshape(-1, 8, 8, 1), Y).method == uq.Ensemble()
+    assert chosen(Regressor().fit, X, Y).method == uq.Ensemble()
+
+
+def test_a_call_with_no_method_repeats_a_saved_ensemble(chosen, tmp_path):
+    options = {"splits": small.SETTINGS["splits"], "workdir": tmp_path}
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(uq.Stopped):
+        patch.setattr("uqflax.model.fit.train", train)
+        uq.fit(X, Y, method="ensemble", log=Signal(signal.SIGTERM, 0, 20), **options)
+    assert chosen(uq.fit, X, Y, **options).method == uq.Ensemble()
+
+
+@pytest.mark.parametrize(
+    ("effort", "y", "support", "names"),
+    [
+        ("quick", Y, (), "smooth; firm"),
+        ("standard", Y > 50, (), "smooth; firm; piecewise; periodic"),
+        ("best", Y, (), "smooth; firm; piecewise; periodic; long; mcmc"),
+        ("quick", np.exp(Y / 3), "0:", "smooth; firm; smooth, logged; firm, logged"),
+        ("quick", np.maximum(Y - 50, 0), "none", "smooth; firm"),
+    ],
+)
+def test_the_candidates_of_an_effort(chosen, effort, y, support, names):
+    config = chosen(
+        uq.fit, X, y, method=uq.Stack(effort=effort), scaling=uq.Scaling(support=support)
+    )
+    assert "; ".join(config.candidates) == names
 
 
 def test_an_effort_leaves_out_what_the_options_of_the_fit_rule_out(monkeypatch):

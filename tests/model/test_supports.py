@@ -167,26 +167,44 @@ FRAME = table(1000)
 
 
 @pytest.mark.parametrize(
-    ("y", "expected"),
+    ("y", "support", "kinds"),
     [
-        (FRAME.free, []),
-        (FRAME.a, []),
-        (FRAME.free.round(1), []),
-        ((100 * FRAME.free).round(), []),
-        (FRAME.a + 7, []),  # The range of a sample is no bound.
-        (FRAME.rain, [{"support": ("y=0:",)}]),
-        (FRAME.share, [{"support": ("y=0:1",)}]),
-        (50 + 50 * FRAME.a, [{"support": ("y=0:100",)}]),
-        (FRAME.free.clip(upper=51.5), [{"support": ("y=:51.5",)}]),
-        (FRAME.visits, [{"support": ("y=counts",)}]),
-        (FRAME.skewed, [{"log_targets": ("y",)}, {"support": ("y=0:",)}]),
-        (FRAME.inflated, [{"log_targets": ("y",), "support": ("y=0:",)}, {"support": ("y=0:",)}]),
-        (FRAME.rain.mask(FRAME.index == 999, -1), []),
+        (FRAME.free, None, ""),
+        (FRAME.a, None, ""),
+        (FRAME.free.round(1), None, ""),
+        ((100 * FRAME.free).round(), None, ""),
+        (FRAME.a + 7, None, ""),  # The range of a sample is no bound.
+        (FRAME.rain, "0:", "bounded piled"),
+        (FRAME.share, "0:1", "bounded piled"),
+        (50 + 50 * FRAME.a, "0:100", "bounded"),
+        (FRAME.free.clip(upper=51.5), ":51.5", "bounded piled"),
+        (FRAME.visits, "counts", "bounded piled"),
+        (FRAME.skewed, "0:", "bounded logged"),
+        (FRAME.inflated, "0:", "bounded piled logged"),
+        (FRAME.rain.mask(FRAME.index == 999, -1), None, ""),
     ],
 )
-def test_proposals(y, expected):
+def test_proposals(y, support, kinds):
     data = Dataset.read(FRAME[["a", "b"]].to_numpy(), y.to_numpy(), task="regression")
-    assert proposed_supports(data, np.arange(900)) == expected
+    proposals = proposed_supports(data, np.arange(900))
+    assert list(proposals) == kinds.split()
+    for kind, options in proposals.items():
+        expected = "0:" if (kind, support) == ("bounded", "counts") else support
+        assert options["support"] == (f"y={expected}",)
+        assert options.get("clip", False) == (kind == "bounded" and "piled" in kinds)
+        assert ("log_targets" in options) == (kind == "logged")
+
+
+def test_a_test_set_withdraws_the_supports_that_it_contradicts(monkeypatch):
+    def stop(config, *_):
+        raise StopIteration(list(config.candidates))
+
+    monkeypatch.setattr("uqflax.model.fit.train", stop)
+    x, test = FRAME[["a", "b"]], table(50, seed=1)
+    for rain, has_bounds in (test.rain, True), (test.rain - 0.1, False):
+        with pytest.raises(StopIteration) as tried:
+            uq.fit(x, FRAME.rain, test=(test[["a", "b"]], rain))
+        assert ("smooth, piled" in tried.value.value) == has_bounds
 
 
 def test_a_support_is_kept_only_for_a_clear_gain_in_each_target_that_it_restricts():
@@ -224,8 +242,18 @@ def test_advice_names_no_support_that_the_training_rows_contradict():
 
 @slow
 @pytest.mark.parametrize("target", ["skewed", "inflated", "apart", "visits", "dispersed", "share"])
+def test_the_default_passes_within_the_bounds(target):
+    frame, new = table(600), table(1000, seed=1)
+    model = uq.fit(frame[["a", "b"]], frame[target], task="regression")
+    assert model.verdict.status == "pass"
+    p, (lower, _) = model.predict(new), model.interval(new, 0.99)
+    assert min(lower.min(), p.mean.min(), p.quantile(0.001).min()) >= 0
+
+
+@slow
+@pytest.mark.parametrize("target", ["skewed", "inflated", "apart", "visits", "dispersed", "share"])
 def test_following_the_advice_leads_to_a_pass(target, tmp_path, monkeypatch, capsys):
-    """From the default fit, add the first flag that each failed verdict names."""
+    """From a plain ensemble, add the first flag that each failed verdict names."""
     monkeypatch.chdir(tmp_path)
     table(1500).to_csv("train.csv", index=False)
     table(1000, seed=1).to_csv("test.csv", index=False)
@@ -240,4 +268,3 @@ def test_following_the_advice_leads_to_a_pass(target, tmp_path, monkeypatch, cap
     assert verdict.status == "pass" and step > 0
     is_declared = any(flag.startswith("--support") for flag in flags)
     assert (f"Support     {target!r}: " in capsys.readouterr().out) == is_declared
-    print("FLAGS", flags[8:])

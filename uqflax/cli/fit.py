@@ -1,7 +1,7 @@
 """Fit and calibrate a model, and judge it on held-out rows.
 
 uqflax fit --data=runs.csv --target=a,b --workdir=out
-uqflax fit --config=configs/nbody.py --config.members=20 --workdir=out
+uqflax fit --config=configs/nbody.py --effort=best --workdir=out
 uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3 --workdir=out
 
   --data            A CSV, TSV, XLSX, Parquet or NPZ file, or a directory of Parquet or .npy files,

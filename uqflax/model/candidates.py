@@ -8,6 +8,7 @@ import numpy as np
 from uqflax.data import preprocessing, reshaping
 from uqflax.data.dataset import Dataset
 from uqflax.data.splits import CROSS_FIT_ROWS
+from uqflax.likelihoods import GaussianMixture
 from uqflax.model.supports import proposed_supports
 from uqflax.networks import MLP
 
@@ -19,6 +20,7 @@ STEPS, STEPS_ROWS = 3000, 3000  # More rows than the second get more steps than 
 MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
 MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
 
+MIXTURE = GaussianMixture(components=4, objective="crps")
 SMOOTH = MLP(gates=True)
 PIECEWISE = MLP(gates=True, activation="relu", pieces=16, dropout=0.15)
 PERIODIC = MLP(
@@ -35,7 +37,11 @@ def candidates_for(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
     for kind, proposal in proposals.items():
         # A logarithm or a mass needs programs of its own. A bound that only clips costs nothing.
         most = {"bounded": None, "logged": 2 + (effort == "best")}.get(kind, 3)
-        chosen |= {f"{name}, {kind}": plain[name] | proposal for name in list(plain)[:most]}
+        is_piled = "piled" in proposals and kind != "bounded"
+        for name, own in list(plain.items())[:most]:
+            if is_piled and own.get("likelihood") == MIXTURE:  # Only the NLL knows masses.
+                own = own | {"likelihood": MIXTURE.replace(objective="nll")}
+            chosen[f"{name}, {kind}"] = own | proposal
     return chosen
 
 
@@ -50,7 +56,7 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
     schema, shared = data.schema, _training(len(rows)) | {"members": MEMBERS[effort]}
     if not schema.classes:
         has_one = len(schema.targets) == 1 and not schema.positions
-        shared["likelihood"] = "mixture(components=4, objective='crps')" if has_one else "gaussian"
+        shared["likelihood"] = MIXTURE if has_one else "gaussian"
     decay = min(0.1, 0.1 * STEPS_ROWS / len(rows))  # Like a prior, it yields to more rows.
     reshaped = _reshaping(data, rows)
     smooth = shared | {"network": SMOOTH, "weight_decay": decay / 3}
@@ -68,7 +74,8 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
     if effort == "best":
         chosen["long"] = chosen["smooth"] | {"steps": 3 * smooth["steps"], "members": 2}
         if len(rows) <= MOST_SAMPLED_ROWS:
-            chosen["mcmc"] = reshaped | {"method": "mcmc(chains=2, draws=100, thin=16)"}
+            thin = min(20 * MOST_SAMPLED_ROWS // len(rows), 96)  # for about the same work
+            chosen["mcmc"] = reshaped | {"method": f"mcmc(chains=2, draws=100, thin={thin})"}
     return chosen
 
 

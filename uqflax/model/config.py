@@ -338,8 +338,11 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
     # By all rows, since a candidate is refused if any of them lies outside its support.
     for name, own in candidates_for(effort, data, data.usable).items():
         own = _options_of(own)
-        if "support" in given:  # Logarithms may rest on the support that is replaced.
-            own.pop("log_targets", None)
+        if "support" in given:  # A logarithm needs a lower bound, which this may have removed.
+            declared = declared_supports(given["support"], schema.targets)
+            floors = dict(zip(schema.targets, (each.low for each in declared), strict=True))
+            logged = tuple(n for n in own.get("log_targets", ()) if floors[n] > -np.inf)
+            own |= {"log_targets": logged, "clip": False}
         for theirs, ours in (("schedule", "learning_rate"), ("optimizer", "weight_decay")):
             if theirs in given:
                 own.pop(ours, None)

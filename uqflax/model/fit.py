@@ -164,8 +164,10 @@ def fit_dataset(
         )
 
     split = config.split(data, has_test_set=test is not None)
+    is_chosen = config.is_stack and not config.method.candidates
     config = config.resolve(data, [split])
     if test is not None:
+        config = _allowing(config, test) if is_chosen else config
         check_test_targets(config, test)
     held_out = (data, split) if test is None else (test, split_of_new_rows(config.splits, test))
     require_test_rows(held_out[1], sets, score_every)
@@ -233,6 +235,16 @@ def check_test_targets(config: Config, test: Dataset) -> None:
         check_targets_for(config, test)
     except InputError as error:
         raise InputError(f"In the test set: {error}") from None
+
+
+def _allowing(config: Config, test: Dataset) -> Config:
+    """A resolved stack, without the candidates whose guess of a support these rows contradict."""
+    kept = {}
+    for name, candidate in config.candidates.items():
+        with contextlib.suppress(InputError):
+            check_targets_for(candidate, test)
+            kept[name] = candidate
+    return config.replace(method=config.method.replace(candidates=kept or config.candidates))
 
 
 def _evaluation(

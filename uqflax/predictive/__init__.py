@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -13,7 +14,7 @@ from uqflax.likelihoods.categorical import NO_ERRORS
 from uqflax.predictive.classification import ClassMixture, ClassPredictive, ClassSummary
 from uqflax.predictive.distribution import Outputs, Predictive, in_chunks, padded
 from uqflax.predictive.mixture import Mixture
-from uqflax.predictive.part import Part
+from uqflax.predictive.part import Part, merged
 from uqflax.predictive.regression import Prediction, RegressionPredictive
 
 __all__ = [
@@ -75,6 +76,7 @@ def summarise(
         logits = [Part.from_logits(part.outputs) for part in parts]
         summary = ClassMixture.tempered(logits, weights, temperature).summary()
         return summary._replace(mutual_information=None) if is_single else summary
-    mixture = Mixture.tempered(parts, weights, temperature)
+    parts, of_merged = merged(parts, weights.tolist(), jnp.concatenate)
+    mixture = Mixture.tempered(parts, np.array(of_merged), temperature)
     mean, std, epistemic, aleatoric = (m[:, 0] if is_flat else m for m in mixture.moments())
     return Prediction(mean, std, None if is_single else epistemic, aleatoric, mixture.covariance())

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from uqflax.data.devices import float64_device, float64_on_cpu
 from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
-from uqflax.predictive.part import Part
+from uqflax.predictive.part import Part, merged
 from uqflax.tables.containers import as_array, as_floats, require_same_rows
 from uqflax.tables.memory import concatenate
 
@@ -63,11 +63,12 @@ class Predictive:
         kept = [(p, share) for p, share in zip(parts, shares / shares.sum(), strict=True) if share]
         if len(kept) == 1:
             return dataclasses.replace(kept[0][0], **shared)
-        return type(parts[0])(
-            parts=tuple(part for p, _ in kept for part in p._calibrated_parts()),
-            weights=tuple(float(share * weight) for p, share in kept for weight in p.weights),
-            **shared,
+        mixed, of_mixed = merged(
+            [part for p, _ in kept for part in p._calibrated_parts()],
+            [share * weight for p, share in kept for weight in p.weights],
+            Outputs.joined,
         )
+        return type(parts[0])(parts=mixed, weights=of_mixed, **shared)
 
     def __len__(self) -> int:
         return self._size // math.prod(self.positions)
@@ -296,6 +297,12 @@ class Outputs(NamedTuple):
         if np.prod(shape) <= HELD_VALUES:
             return cls.held(read(slice(None)))
         return cls(shape, lambda rows: _check_finite(read(rows), rows.start))
+
+    @classmethod
+    def joined(cls, several: Sequence["Outputs"]) -> Self:
+        """The draws of each in turn."""
+        shape = sum(each.shape[0] for each in several), *several[0].shape[1:]
+        return cls(shape, lambda rows: np.concatenate([each.read(rows) for each in several]))
 
     def kept(self) -> Self:
         """These outputs read once, into memory or, if they are too large for it, onto disk."""

@@ -1,10 +1,10 @@
-"""One part of a mixture: equally weighted draws that share a likelihood and a scaling.
+"""One part of a mixture: draws that share a likelihood and a scaling.
 
 The arithmetic is pure JAX, and three scales appear in it. `y` is in the target's units. `w` is
 scaled, after taking any logs. `u` is the likelihood's own: `w` before a temperature stretched it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -42,6 +42,7 @@ class Part(NamedTuple):
     included: Array | None = None  # (draws, rows) which draws count for which row; None is all
     errors: Array | None = None  # (rows, targets) known sds of y, which no temperature scales
     floor: Array | None = None  # (targets,) the least scale of any draw's noise, in y's units
+    shares: Array | None = None  # (draws,) which add up to 1; None is equal ones
 
     @classmethod
     def from_logits(cls, logits: Any) -> Self:
@@ -206,25 +207,35 @@ class Part(NamedTuple):
 
     def average(self, values: jax.Array) -> jax.Array:
         """(draws, rows, ...) -> (rows, ...)"""
-        return values.mean(axis=0, where=self._counts(values))
+        if self.shares is None:
+            return values.mean(axis=0, where=self._counts(values))
+        return (self._weights_for(values) * values).sum(axis=0, where=self._counts(values))
 
     def log_average(self, log_values: jax.Array) -> jax.Array:
         """The log of the `average` of values that are given as logs."""
         where = self._counts(log_values)
+        if self.shares is not None:
+            return logsumexp(log_values + jnp.log(self._weights_for(log_values)), 0, where=where)
         count = len(log_values) if where is None else where.sum(axis=0)
         return logsumexp(log_values, axis=0, where=where) - jnp.log(count)
 
     def draw_weights(self) -> jax.Array:
         """(draws, rows), which add up to 1 in each row."""
         counted = jnp.ones(self.outputs.shape[:2]) if self.included is None else self.included
+        counted = counted if self.shares is None else counted * self.shares[:, None]
         return counted / counted.sum(axis=0, dtype=self.outputs.dtype)
 
     def pick_draw(self, values: jax.Array, key: jax.Array) -> jax.Array:
         """(draws, rows, width) -> (rows, width) of a random draw, for all rows where it can be."""
-        if self.included is None:
+        if self.included is None and self.shares is None:
             return values[jax.random.randint(key, (), 0, len(values))]
-        priority = jnp.where(self.included, jax.random.uniform(key, (len(values), 1)), -1)
+        priority = jnp.log(self.draw_weights()) + jax.random.gumbel(key, (len(values), 1))
         return jnp.take_along_axis(values, priority.argmax(axis=0)[None, :, None], axis=0)[0]
+
+    def _weights_for(self, values: jax.Array) -> jax.Array:
+        assert self.shares is not None
+        weights = self.shares if self.included is None else self.draw_weights()
+        return jnp.expand_dims(weights, range(weights.ndim, values.ndim))
 
     def _counts(self, values: jax.Array) -> jax.Array | None:
         included = self.included
@@ -285,6 +296,40 @@ class Part(NamedTuple):
         second = second if full else jnp.diagonal(second, 0, -2, -1)
         factor = jnp.where(logged, jnp.exp(jnp.where(logged, origin, 0)), self.unit)
         return jnp.where(logged, 0, origin), factor, means, second
+
+
+def merged(
+    parts: Sequence[Part], weights: Sequence[float], join: Callable[[list], Any]
+) -> tuple[tuple[Part, ...], tuple[float, ...]]:
+    """The same mixture, with neighbours that differ only in their draws as one part.
+
+    Each part adds to the time that a program takes to compile. `join` concatenates outputs.
+    """
+
+    def are_alike(*pair: Part) -> bool:
+        (ours, first), (theirs, second) = (
+            jax.tree.flatten(part._replace(outputs=None, shares=None)) for part in pair
+        )
+        is_same = first == second and all(map(np.array_equal, ours, theirs))
+        return is_same and pair[0].included is None
+
+    def shares_of(part: Part) -> np.ndarray:
+        draws = part.outputs.shape[0]
+        return np.full(draws, 1 / draws) if part.shares is None else part.shares
+
+    def as_one(run: list[int]) -> Part:
+        if len(run) == 1:
+            return parts[run[0]]
+        shares = np.concatenate([weights[k] * shares_of(parts[k]) for k in run])
+        outputs = join([parts[k].outputs for k in run])
+        return parts[run[0]]._replace(outputs=outputs, shares=shares / shares.sum())
+
+    runs = [[0]]
+    for k in range(1, len(parts)):
+        if not are_alike(parts[k - 1], parts[k]):
+            runs.append([])
+        runs[-1].append(k)
+    return tuple(map(as_one, runs)), tuple(float(sum(weights[k] for k in run)) for run in runs)
 
 
 def first_guess(mean: jax.Array, sd: jax.Array, q: jax.Array) -> tuple[tuple, jax.Array]:
