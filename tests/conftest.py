@@ -24,6 +24,8 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     configure("jax_persistent_cache_min_compile_time_secs", 0)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Its idle threads spin on the other worker's core.
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or importing onnxruntime would report to its makers
+
 # Three devices divide neither the default members nor most row counts, so padding is always tested.
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("UQFLAX_TEST_DEVICES", 3)))
 # The tests' networks are tiny, so compiling them takes longer than running them.
