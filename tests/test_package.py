@@ -22,7 +22,7 @@ LAYERS = [
     "methods",
     "predictive",
     "engine",
-    "networks likelihoods",
+    "networks likelihoods to_onnx",
     "data",
     "tables",
     "factories files",
