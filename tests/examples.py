@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # Other tests run what these show, and each compiles programs of its own.
 SLOW_PAGES = [
     ROOT / "docs" / f"{name}.md"
-    for name in ("methods", "networks", "posteriors", "recipes", "stacks", "tutorial")
+    for name in ("emulators", "methods", "networks", "posteriors", "recipes", "stacks", "tutorial")
 ]
 FENCED = re.compile(r"^```(?P<language>\w*)\n(?P<code>.*?)^```$", re.MULTILINE | re.DOTALL)
 

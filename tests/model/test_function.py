@@ -42,6 +42,57 @@ def test_a_log_target_beyond_float32_is_refused():
         model.as_function()
 
 
+def assert_moments_agree(result, p):
+    for name in "mean", "std", "epistemic_std", "aleatoric_std":
+        np.testing.assert_allclose((getattr(result, name) - getattr(p, name)) / p.std, 0, atol=1e-3)
+
+
+@pytest.mark.parametrize("size", [1e34, 1e-30])
+def test_sizes_whose_squares_float32_lacks(size):
+    x, y = small.curve()
+    model = small.fit(size * x, size * y)
+    result = model.as_function()(size * X)
+    assert result.mean.dtype == np.float32 and np.isnan(result.covariance).all()
+    assert_moments_agree(result, model.predict(size * X))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::uqflax.errors.UqflaxWarning")
+@pytest.mark.parametrize("other", [{"log_targets": "y0"}, {"support": "y0=1e34:9e35"}])
+def test_a_stack_of_huge_targets_beside_plain_ones(other, monkeypatch):
+    monkeypatch.setattr("uqflax.model.stacking.LEAST_WEIGHT", 0)
+    x, y = small.curve()
+    first = {"members": 3} | (other if "support" in other else {})
+    stack = uq.Stack(candidates={"first": first, "second": first | other | {"weight_decay": 0.1}})
+    model = small.fit(x, np.column_stack([1e34 * y, y[::-1]]), method=stack)
+    function, p = model.as_function(), model.predict(X)
+    assert_moments_agree(result := function(X), p)
+    assert np.isnan(result.covariance[:, 0, 0]).all()
+    scale = p.std[:, 1:] * p.std
+    np.testing.assert_allclose(result.covariance[:, 1] / scale, p.covariance[:, 1] / scale, 0, 1e-3)
+
+    def slopes():
+        return np.array(jax.jacrev(lambda x: [a[0] for a in function(x)[:2]])(X[0]))
+
+    narrow = slopes()
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(narrow, slopes(), rtol=1e-2)
+        np.testing.assert_allclose(function(X).covariance[:, 0, 0], p.std[:, 0] ** 2, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_dropout_keeps_its_masks_in_float64():
+    model = small.fit(*small.curve(), method="dropout(passes=5)")
+    with jax.enable_x64(True):
+        function = model.as_function()
+        result, slope = (
+            jax.tree.map(np.array, function(X)),
+            jax.grad(lambda x: function(x).std)(X[0]),
+        )
+    assert_moments_agree(result, model.predict(X))
+    assert np.isfinite(slope).all()
+
+
 def test_classes_categories_and_gaps():
     frame = small.table().assign(alloy=["tin", "brass"] * 100)
     frame.loc[::7, "radius"] = np.nan

@@ -1,5 +1,6 @@
 """A fitted model as a pure JAX function in physical units."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,43 +13,62 @@ from uqflax.calibration import Recalibration
 from uqflax.data.inputs import Inputs
 from uqflax.data.scaling import Scaler
 from uqflax.errors import InputError
+from uqflax.likelihoods.censored import Censored
 from uqflax.model.predictor import Predictor
-from uqflax.predictive import Part, summarise
+from uqflax.predictive import Part, Prediction, summarise
 
 RESOLUTION = 1e-4  # of a column's sd, which float32 must tell apart
+FLOAT32 = np.finfo(np.float32)
+LARGEST = 1e37  # of a column's typical values, which leaves float32 room for the others
+PLAIN_BITS = 30  # Within this power of 2 of 1, float32 holds a variance and its slopes.
 
 
 def as_function(predictor: Predictor, recalibration: Recalibration) -> Callable[[Inputs], Any]:
     """See `Model.as_function`."""
     if recalibration.cdf_map is not None:
         raise InputError("A CDF map has no moments in closed form. Recalibrate by temperature.")
-    schema, key = predictor.schema, predictor.default_key
     for each in predictor.parts:
         _check_resolution(each)
-
-    def part_for(own: Predictor, rows: Inputs) -> Part:
-        _check_resolution(own)  # The float64 mode may have ended since.
-        x_scaler, y_scaler = _copied((own.x_scaler, own.y_scaler))
-        inputs = rows
-        if x_scaler is not None:
-            inputs = x_scaler.apply(schema.expand(rows, jnp) if schema.is_table else rows)
-        inputs = jax.tree.map(lambda a, spec: a.astype(spec.dtype), inputs, schema.input_spec)
-        return Part(own.recipe.likelihood, own.outputs(inputs, key).astype(float), y_scaler)
+    units = _working_units(predictor)
+    is_rescaled = (units != 1).any()
 
     @jax.jit
     def function(x: Inputs) -> Any:
         batch, rows = _as_rows(predictor, x)
-        parts, weights = [part_for(own, rows) for own in predictor.parts], predictor.weights
+        parts, weights = parts_for(predictor, rows), np.array(predictor.weights)
+        parts = [_divided(part, units) for part in parts] if is_rescaled else parts
         with jax.default_matmul_precision("highest"):
             temperature = _copied(recalibration.temperature)
-            result = summarise(parts, np.array(weights), temperature, schema.is_flat)
+            result: Any = summarise(parts, weights, temperature, predictor.schema.is_flat)
+        result = _multiplied(result, _copied(units)) if is_rescaled else result
         # Where `predict` would raise an error, a compiled function can only answer NaN.
         is_known = _are_known(predictor, rows)
         return jax.tree.map(
-            lambda a: jnp.where(is_known, a.T, jnp.nan).T.reshape(*batch, *a.shape[1:]), result
+            lambda a: jnp.where(is_known, a.T, jnp.nan).T.reshape((*batch, *a.shape[1:])), result
         )
 
     return function
+
+
+def parts_for(predictor: Predictor, rows: Inputs) -> list[Part]:
+    """The uncalibrated parts of the prediction for (rows, ...) inputs in physical units."""
+    schema, key = predictor.schema, predictor.default_key
+
+    def part_for(own: Predictor) -> Part:
+        _check_resolution(own)  # The float64 mode may have ended since the function was made.
+        x_scaler, y_scaler = _copied((own.x_scaler, own.y_scaler))
+        inputs, architecture = rows, own.recipe.architecture
+        if x_scaler is not None:
+            inputs = x_scaler.apply(schema.expand(rows, jnp) if schema.is_table else rows)
+        inputs = jax.tree.map(
+            lambda a, spec: a.astype(spec.dtype), inputs, architecture.batch_spec(1)
+        )
+        # As in `predict`. In the 64-bit mode, dropout would draw other masks.
+        with jax.enable_x64(architecture.needs_x64):
+            outputs = own.outputs(inputs, key)
+        return Part(own.recipe.likelihood, outputs.astype(float), y_scaler)
+
+    return list(map(part_for, predictor.parts))
 
 
 def _as_rows(predictor: Predictor, x: Inputs) -> tuple[tuple[int, ...], Inputs]:
@@ -98,13 +118,16 @@ def _are_known(predictor: Predictor, rows: Inputs) -> jax.Array:
 def _check_resolution(predictor: Predictor) -> None:
     if jax.config.read("jax_enable_x64"):
         return
-    schema, scalers = predictor.schema, [(predictor.schema.targets, _sizes(predictor))]
-    if predictor.x_scaler is not None:
-        scalers.insert(0, (schema.column_names, predictor.x_scaler))
-    for names, (shift, scale, *_) in scalers:
-        is_coarse = np.abs(shift) * np.finfo(np.float32).eps > RESOLUTION * scale
-        # Covariances are squares, so scales must stay within the root of float32's range.
-        is_extreme = np.isfinite(scale) & ((scale > 1e17) | (scale < 1e-17))
+    schema, x_scaler = predictor.schema, predictor.x_scaler
+    most = np.where(_can_be_divided(predictor), LARGEST, 1e17)  # Otherwise squares must fit too.
+    shift, scale, *_ = _sizes(predictor)
+    columns: list[tuple] = [(schema.targets, shift, scale, most)]
+    if x_scaler is not None:
+        bends = [] if x_scaler.bends is None else [x_scaler.bends]
+        columns[:0] = [(schema.column_names, *each[:2], LARGEST) for each in (*bends, x_scaler)]
+    for names, shift, scale, most in columns:
+        is_coarse = np.maximum(np.abs(shift) * FLOAT32.eps, FLOAT32.tiny) > RESOLUTION * scale
+        is_extreme = np.isfinite(scale) & ((np.abs(shift) + scale > most) | (scale < 1 / most))
         if (unresolved := is_coarse | is_extreme).any():
             i = unresolved.argmax()
             raise InputError(
@@ -120,3 +143,47 @@ def _sizes(predictor: Predictor) -> Scaler:
         return Scaler(shift, scale)
     median = np.exp(np.where(logged, shift, 0))
     return Scaler(np.where(logged, median, shift), median * scale)
+
+
+def _working_units(predictor: Predictor) -> np.ndarray:
+    """(targets,) a power of 2 near the sd of each target that is huge or tiny, and else 1."""
+    bits = np.round(np.log2(_sizes(predictor).scale))
+    is_divisible = np.all([_can_be_divided(part) for part in predictor.parts], axis=0)
+    return np.exp2(np.where(is_divisible & np.isfinite(bits) & (abs(bits) > PLAIN_BITS), bits, 0))
+
+
+def _can_be_divided(predictor: Predictor) -> np.ndarray:
+    """(targets,) False for whole numbers, and for bounds other than 0 that are not ours to move."""
+    likelihood, targets = predictor.recipe.likelihood, len(predictor.schema.targets)
+    supports, is_ours = likelihood.support.by_target(targets), isinstance(likelihood, Censored)
+    return np.array([not s.discrete and (is_ours or not any(s.bounds)) for s in supports])
+
+
+def _divided(part: Part, units: np.ndarray) -> Part:
+    """The part for y / units."""
+    likelihood, scaler, logged = part.likelihood, part.y_scaler, part.is_logged
+    if isinstance(likelihood, Censored):
+        supports = (
+            dataclasses.replace(
+                s, low=s.low / unit, high=s.high / unit, atoms=tuple(a / unit for a in s.atoms)
+            )
+            for s, unit in zip(likelihood.supports, units.tolist(), strict=True)
+        )
+        likelihood = likelihood.replace(supports=tuple(supports))
+    shift = np.where(logged, scaler.shift - np.log(units), scaler.shift / units)
+    scale = np.where(logged, scaler.scale, scaler.scale / units)
+    return part._replace(likelihood=likelihood, y_scaler=scaler._replace(shift=shift, scale=scale))
+
+
+def _multiplied(p: Any, units: np.ndarray) -> Prediction:
+    """Back in y's units. A spread beyond the floats is NaN, as 0 or infinity might be believed."""
+
+    def held(before: jax.Array, after: jax.Array) -> jax.Array:
+        is_held = jnp.isfinite(after) & (jnp.abs(after) >= jnp.finfo(after.dtype).tiny)
+        return jnp.where(is_held | (before == 0), after, jnp.nan)
+
+    # The barrier keeps the compiler from multiplying the units together first.
+    covariance = jax.lax.optimization_barrier(p.covariance * units[:, None]) * units
+    units = units.squeeze()
+    sds = jax.tree.map(lambda sd: held(sd, sd * units), p._replace(mean=None, covariance=None))
+    return sds._replace(mean=p.mean * units, covariance=held(p.covariance, covariance))

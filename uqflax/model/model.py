@@ -277,9 +277,21 @@ class Model:
         It takes (..., features) in physical units and in the order of `schema.features`, with a
         category as its index; or the arrays that a network of your own takes. It gives `mean`,
         `std`, `epistemic_std`, `aleatoric_std` and `covariance`; or `probs`, `entropy` and
-        `mutual_information`.
+        `mutual_information`. A covariance beyond the range of float32 is NaN.
         """
         return as_function(self.predictor.gathered(), self.calibration.recalibration)
+
+    def export(
+        self, path: StrPath, *, overwrite: bool = False, coverage: float | None = None
+    ) -> None:
+        """Write `as_function` as one ONNX file, for any number of rows, which needs no JAX to run.
+
+        With a `coverage`, it also gives the `lower` and `upper` bounds of `interval`. The file is
+        written only if onnxruntime's results with it agree with `predict`.
+        """
+        from uqflax.model.export import export  # ONNX takes a while to import.
+
+        export(self.predictor, self.calibration, self.verdict, path, overwrite, coverage)
 
     def networks(self) -> list[nnx.Module]:
         """Each member as an NNX module from standardised inputs to the likelihood's raw outputs.

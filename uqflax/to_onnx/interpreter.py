@@ -47,7 +47,8 @@ def _call(graph: Graph, function: Callable, *operands: Any, **params: Any) -> An
     specs = [jax.ShapeDtypeStruct(value.shape, value.dtype) for value in values]
     program, results = jax.make_jaxpr(of_values, return_shape=True)(specs)
     live, _ = dce_jaxpr(program.jaxpr, True, instantiate=True)
-    return jax.tree.structure(results).unflatten(_run(graph, program.replace(jaxpr=live), values))
+    structure = jax.tree.structure(results)
+    return jax.tree.unflatten(structure, _run(graph, program.replace(jaxpr=live), values))
 
 
 def _run(graph: Graph, program: Any, operands: Sequence) -> list:
@@ -73,7 +74,7 @@ def _typed(value: Any, aval: Any) -> Any:
 
 def _step(graph: Graph, equation: JaxprEqn, operands: list) -> list:
     name, params = equation.primitive.name, equation.params
-    results = [var.aval for var in equation.outvars]
+    results: list = [var.aval for var in equation.outvars]
     if name in IDENTITIES:
         return operands
     if name in CALLS:

@@ -97,7 +97,8 @@ def take(graph: Graph, out: Any, x: Operand, places: Operand) -> str:
 
 
 def select(graph: Graph, out: Any, which: Operand, *cases: Operand) -> str:
-    dtype = out.dtype if out.dtype.itemsize >= 4 else np.int32  # onnxruntime selects no booleans.
+    # onnxruntime selects no booleans.
+    dtype = out.dtype if out.dtype.itemsize >= 4 else np.dtype(np.int32)
     which, *aligned = _aligned(graph, out, [which, *cases])
     chosen, *others = aligned if dtype == out.dtype else (graph.cast(a, dtype) for a in aligned)
     for number, case in enumerate(others, start=1):

@@ -70,7 +70,7 @@ def pooled(combine: Callable, padded_with: float, x: jax.Array, **params: Any) -
     steps = zip(params["window_dimensions"], params["window_dilation"], strict=True)
     corners = list(itertools.product(*(range(0, size * step, step) for size, step in steps)))
     extent, strides = np.subtract(x.shape, corners[-1]), params["window_strides"]
-    return functools.reduce(combine, (lax.slice(x, c, extent + c, strides) for c in corners))
+    return functools.reduce(combine, (lax.slice(x, c, list(extent + c), strides) for c in corners))
 
 
 def split(x: jax.Array, *, sizes: tuple, axis: int) -> list[jax.Array]:
