@@ -31,11 +31,12 @@ COMMANDS = {
     "sweep": "Search over settings, and save the best model.",
     "enough": "Find how many members suffice, and whether more data would help.",
     "suggest": "Choose the inputs worth simulating next.",
+    "sensitivity": "Find which inputs matter, and how each target responds to them.",
     "check": "Judge anyone's error bars, class probabilities or chains.",
     "sbc": "Test a Bayesian method by simulation-based calibration.",
 }
 # Run from within someone else's work directory, these must find none of its modules unasked.
-LOADING_COMMANDS = {"predict", "evaluate", "recalibrate", "suggest"}
+LOADING_COMMANDS = {"predict", "evaluate", "recalibrate", "suggest", "sensitivity"}
 HELP_FLAGS = {"--help", "-help", "-h"}
 DONE, FAILED, BAD_INPUT, FAILED_VERDICT, INTERRUPTED = 0, 1, 2, 3, 130  # exit statuses
 PATIENCE = 20.0  # seconds that a host which has failed waits for the others to end too

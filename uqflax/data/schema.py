@@ -143,6 +143,11 @@ class Schema:
         """(inputs,) True for each of a table's inputs that is 0 or 1."""
         return np.array([item.category >= 0 or item.is_gap for item in self._inputs()])
 
+    @property
+    def input_features(self) -> np.ndarray:
+        """(inputs,) the index of the feature that each of a table's inputs comes from."""
+        return np.array([item.feature for item in self._inputs()])
+
     def refuse_positions(self, what: str) -> None:
         if self.positions:
             raise InputError(
@@ -213,6 +218,16 @@ class Schema:
         return xp.where(
             self.indicators, xp.where(is_gap, xp.isnan(inputs), inputs == category), inputs
         )
+
+    def contract(self, inputs: np.ndarray) -> np.ndarray:
+        """The inverse of `expand`, for (rows, inputs)."""
+        codes = np.full((len(inputs), len(self.features)), np.nan)
+        for item, values in zip(self._inputs(), inputs.T, strict=True):
+            if item.is_gap or item.category >= 0:
+                codes[values > 0.5, item.feature] = np.nan if item.is_gap else item.category
+            else:
+                codes[:, item.feature] = values
+        return codes
 
     def frame(self, inputs: np.ndarray) -> pd.DataFrame:
         """(rows, inputs) back as the features: numbers and labels, with NaN for gaps."""

@@ -11,6 +11,7 @@ import pandas as pd
 
 from uqflax.diagnostics.elpd import Loo
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.diagnostics.response import Response
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.scores import interval_scores, of_classes, of_numbers, set_scores, worst_class
 
@@ -34,6 +35,9 @@ class Evaluation:
     chains: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # (chains, draws)
     pointwise_loo: Loo | None = None
     loo_lines: np.ndarray | None = None  # in the user's file, of the rows in `pointwise_loo`
+
+    responses: tuple[Response, ...] = ()  # of a few targets, to their main inputs
+    response_notes: tuple[str, ...] = ()
 
     history: pd.DataFrame | None = None  # member, step, training_loss; maybe validation_nll, kept
     facts: dict[str, str] = dataclasses.field(default_factory=dict)  # what was fitted, in words

@@ -27,6 +27,7 @@ from uqflax.model.named_sets import NamedSet, read_sets
 from uqflax.model.posterior_checks import check_posterior
 from uqflax.model.predictor import Predictor
 from uqflax.model.provenance import Provenance, first_outputs, provenance_of, starts_as_before
+from uqflax.model.responses import main_responses
 from uqflax.model.scoring import Scoring, SetScorer, require_test_rows, score_sets
 from uqflax.model.serialise import from_run
 from uqflax.model.stack import Stack
@@ -244,9 +245,10 @@ def _evaluation(
 ) -> Evaluation:
     (test, split), posterior = held_out, check_posterior(predictor, data)
     overlap = None if len(split.train) else check_new_rows(predictor, test, calibration.folds)
-    return evaluate(
+    evaluation = evaluate(
         predictor, calibration, test, split, posterior, overlap=overlap, all_terms=all_terms
     )
+    return dataclasses.replace(evaluation, **main_responses(predictor, calibration, split))
 
 
 def _with_sets(model: Model, held_out: HeldOut, sets: Sequence[NamedSet], store: Store) -> Model:

@@ -13,6 +13,7 @@ from uqflax.plots.convergence import (
     trace,
     training_curves,
 )
+from uqflax.plots.effects import response_curve, sobol_bars
 from uqflax.plots.error_bars import (
     accuracy_vs_rejection,
     class_reliability,
@@ -58,11 +59,13 @@ __all__ = [
     "residuals_vs_input",
     "residuals_vs_order",
     "residuals_vs_prediction",
+    "response_curve",
     "risk_vs_coverage",
     "sbc_ecdf",
     "sbc_histogram",
     "score_vs_severity",
     "set_sizes",
+    "sobol_bars",
     "target_overview",
     "trace",
     "training_curves",

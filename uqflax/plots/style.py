@@ -76,6 +76,13 @@ def name_rows(ax: Axes, names: Sequence[str]) -> None:
     ax.set_ylim(len(names) - 0.5, -0.5)
 
 
+def name_columns(ax: Axes, names: Sequence[str]) -> None:
+    """Put names along the horizontal axis, as short as their number demands."""
+    texts, font = _literal(names, max(LABEL_WIDTH // len(names), 4))
+    ax.set_xticks(range(len(names)), texts, **font)
+    ax.set_xlim(-0.5, len(names) - 0.5)
+
+
 def whole_numbers(ax: Axes) -> None:
     """Keep the horizontal ticks on whole numbers."""
     ax.locator_params("x", integer=True, min_n_ticks=1)

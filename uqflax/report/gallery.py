@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import io
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from uqflax.diagnostics.chains import rhat, stuck_chains
 from uqflax.diagnostics.elpd import Elpd, Loo, compare
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
 from uqflax.diagnostics.ranks import RankCheck
+from uqflax.diagnostics.response import Response
 from uqflax.diagnostics.verdict import Check
 from uqflax.plots.convergence import LOSSES
 from uqflax.plots.error_bars import has_sigma, is_finite
@@ -146,6 +148,21 @@ def classification_section(evidence: ClassEvidence) -> Section:
         coverage = min(evidence.sets, key=lambda level: abs(level - 0.9))
         pictures.append(draw("Set sizes", plots.set_sizes, evidence, coverage))
     return Section(evidence.names[0], [Row("", pictures)], [BANDS_NOTE], evidence.names[0])
+
+
+def response_section(
+    responses: Sequence[Response], indices: Mapping[str, pd.DataFrame], notes: Sequence[str]
+) -> Section:
+    """Any targets' Sobol indices, and then a row of curves for each target."""
+    shape = _shape_for_names(2 * max(map(len, indices.values()), default=0))
+    bars = [
+        draw(t, plots.sobol_bars, rows, shape=shape) for t, rows in indices.items() if len(rows)
+    ]
+    rows = [Row("Sobol indices", bars)]
+    for target, own in itertools.groupby(responses, lambda response: response.target):
+        curves = [draw(each.input, plots.response_curve, each, shape=QUARTER) for each in own]
+        rows.append(Row(f"{target} along its main inputs", curves))
+    return Section("Responses", rows, notes)
 
 
 def shift_sections(sets: Mapping[str, pd.DataFrame]) -> Iterator[Section]:

@@ -18,6 +18,7 @@ from uqflax.diagnostics.evaluation import Evaluation, Scores
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.independence import find_independent_rows
 from uqflax.diagnostics.ranks import RankCheck
+from uqflax.diagnostics.response import Response
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.report import gallery
 from uqflax.report.score_tables import candidate_table, score_section
@@ -54,6 +55,9 @@ class Report:
     elpds: dict[str, Elpd] = dataclasses.field(default_factory=dict)
     ranks: RankCheck | None = None
     stack: Scores | None = None  # as in metrics.json
+    responses: Sequence[Response] = ()
+    response_notes: Sequence[str] = ()
+    indices: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)  # Sobol's
 
     caption: str = ""  # of the tables
     tables: Sequence[Table] = ()  # of methods, or of sets of data
@@ -106,6 +110,8 @@ def report_for(evaluation: Evaluation) -> Report:
         loo=evaluation.pointwise_loo,
         loo_lines=evaluation.loo_lines,
         stack=evaluation.stack,
+        responses=evaluation.responses,
+        response_notes=evaluation.response_notes,
         caption="± is one standard error.",
         tables=tables,
         sets=sets,
@@ -131,6 +137,7 @@ def _sections(report: Report) -> Iterator[gallery.Section]:
         yield from gallery.regression_sections(report.evidence, [c for c in checks if c.failed])
     if isinstance(report.evidence, ClassEvidence) and len(report.evidence):
         yield gallery.classification_section(report.evidence)
+    yield gallery.response_section(report.responses, report.indices, report.response_notes)
     yield from gallery.shift_sections(report.sets)
     yield gallery.risk_section(report.risk_curves)
     if report.ranks is not None:

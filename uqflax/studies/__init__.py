@@ -6,6 +6,7 @@ from uqflax.studies.enough import Curve, enough
 from uqflax.studies.kfold import KFold, kfold
 from uqflax.studies.posterior import convergence, loo, to_arviz
 from uqflax.studies.sbc import Sbc, sbc, sbc_custom
+from uqflax.studies.sensitivity import Sensitivity, sensitivity
 from uqflax.studies.suggest import candidates_within, suggest
 from uqflax.studies.sweep import Swept, sweep
 
@@ -16,6 +17,7 @@ __all__ = [
     "ModelConvergence",
     "ModelLoo",
     "Sbc",
+    "Sensitivity",
     "Swept",
     "candidates_within",
     "compare",
@@ -25,6 +27,7 @@ __all__ = [
     "loo",
     "sbc",
     "sbc_custom",
+    "sensitivity",
     "suggest",
     "sweep",
     "to_arviz",

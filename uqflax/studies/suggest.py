@@ -83,17 +83,22 @@ def candidates_within(
         raise InputError("Images and sequences have no bounds. Give candidates.")
     names = find_columns(bounds, [feature.name for feature in features])
     given = dict(zip(names, bounds.values(), strict=True))
-    seen = _training_ranges(model)
+    seen = training_ranges(model)
     if not training_range and (unbounded := [name for name in seen if name not in given]):
         raise InputError(f"{listing(unbounded)} need bounds. Give them, or pass --training_range.")
-    columns, points = {}, qmc.Sobol(len(features), seed=seed).random(CANDIDATES)
-    for feature, u in zip(features, points.T, strict=True):
-        name = feature.name
-        own = given.get(name, feature.categories or seen[name])
-        own = list(own) if np.ndim(own) else [own]
-        is_label = feature.categories is not None
-        columns[name] = _labels(feature, own, u) if is_label else _numbers(name, own, seen[name], u)
-    return pd.DataFrame(columns)
+    pairs = zip(features, qmc.Sobol(len(features), seed=seed).random(CANDIDATES).T, strict=True)
+    return pd.DataFrame({each.name: values_within(each, given, seen, u) for each, u in pairs})
+
+
+def values_within(
+    feature: Feature, given: Mapping[str, Any], seen: Mapping[str, tuple], u: np.ndarray
+) -> np.ndarray:
+    """Numbers or labels at levels in [0, 1) of its `given` bounds, or else of what was `seen`."""
+    name = feature.name
+    own = given.get(name, feature.categories or seen[name])
+    own = list(own) if np.ndim(own) else [own]
+    is_label = feature.categories is not None
+    return _labels(feature, own, u) if is_label else _numbers(name, own, seen[name], u)
 
 
 def parse_bounds(texts: Sequence[str]) -> dict[str, list[str]]:
@@ -146,7 +151,7 @@ def _greedy(covariance: np.ndarray, weights: np.ndarray, count: int) -> list[int
     return picks
 
 
-def _training_ranges(model: Model) -> dict[str, tuple]:
+def training_ranges(model: Model) -> dict[str, tuple]:
     """Each numeric feature's least and greatest value; as ints if all its values are whole."""
     scaler, territory = model.predictor.x_scaler, model.predictor.territory
     assert scaler is not None  # A table always has one.
