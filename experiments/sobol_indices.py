@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from absl import app, flags
+from absl import app, flags, logging
 
 import uqflax as uq
 from experiments.study import Study, print_table
@@ -68,6 +68,7 @@ def errors(study: Study, name: str, runs: int, noise: float, seed: int) -> pd.Da
 
 def main(_: list[str]) -> None:
     uq.use_all_cores()
+    logging.set_verbosity(logging.WARNING)  # Orbax logs every step of a save.
     warnings.simplefilter("ignore", uq.UqflaxWarning)
     study, rows = Study.from_flags("sobol_indices"), []
     for name, runs, noise in CASES:

@@ -88,6 +88,7 @@ def test_saved_text_imports_nothing_unasked(forged, name, text):
         "evaluate --data=new.csv",
         "recalibrate --data=new.csv --output=again",
         "suggest --training_range",
+        "sensitivity --samples=128",
     ],
 )
 def test_every_command_that_loads_asks_first(forged, command, capsys):

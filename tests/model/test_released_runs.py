@@ -156,3 +156,10 @@ def test_a_call_keeps_the_features_and_missing_values_that_were_read_then(tmp_pa
     for change in ({"columns": uq.Columns(drop="kepid")}, {"reading": uq.Reading(missing="NA")}):
         with pytest.raises(uq.InputError, match="holds a different run: its data differ"):
             small.fit(frame, "energy", workdir=tmp_path, **change)
+
+
+@pytest.mark.parametrize("name", [name for name in SOME if name != "images"])
+def test_it_has_sobol_indices(released, name):
+    released(name)
+    found = uq.studies.sensitivity(uq.load(name, trust_code=True), samples=128)
+    assert found.indices.total.between(0, 1).all() and found.indices.total_se.notna().all()

@@ -4,7 +4,7 @@ The estimators are those of Saltelli et al. (2010) and Jansen (1999), on scrambl
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy.stats import qmc
 from uqflax.data.scaling import row_chunks
 
 BATCHES = 16  # independent designs, whose scatter gives the error
-LEAST_SHARE = 8  # of a sample's values in a batch. Fewer would hide interactions.
+LEAST_SHARE = 4  # of a sample's values, in a batch
 CALL_VALUES = 1 << 22  # that the function gives at once
 
 Draws = Callable[[np.ndarray], np.ndarray]  # (rows, inputs) -> (rows, draws, targets)
@@ -30,7 +30,7 @@ class Marginal(NamedTuple):
         return np.sort(self.values)[(u * len(self.values)).astype(int)]
 
     def by_batch(self, rng: np.random.Generator) -> list["Marginal"]:
-        """Each batch gets its own share of a sample, so their scatter includes its error."""
+        """Each batch's own share of a sample, so that their scatter includes its error."""
         if not self.is_sample:
             return [self] * BATCHES
         values = np.tile(self.values, math.ceil(BATCHES * LEAST_SHARE / len(self.values)))
@@ -54,12 +54,18 @@ def points(marginals: Sequence[Marginal], count: int, rng: np.random.Generator) 
 
 @np.errstate(invalid="ignore", divide="ignore", over="ignore")
 def sobol_indices(
-    draws: Draws, weights: np.ndarray, marginals: Sequence[Marginal], samples: int, seed: int = 0
+    draws: Draws,
+    weights: np.ndarray,
+    marginals: Sequence[Marginal],
+    samples: int,
+    noise: np.ndarray | float = 0.0,
+    seed: int = 0,
 ) -> Indices:
-    """Those of the draws' mean, under (draws,) `weights`, from `samples` × (inputs + 2) rows.
+    """Those of the draws' mean under (draws,) `weights`, from at least `samples` pairs of points.
 
     An error joins the scatter of the batches with that of the draws' own indices about the mean's.
-    `samples` is rounded up to a power of 2.
+    Draws that were fitted to the same rows share those rows' `noise`: (targets,) its variance over
+    their number. So their part is at least what that would do to a regression.
     """
     rng, size = np.random.default_rng(seed), 2 ** math.ceil(math.log2(samples / BATCHES))
     some = draws(points(marginals, 8, rng))
@@ -70,27 +76,40 @@ def sobol_indices(
         values = draws(x) - centre
         return np.concatenate([(weights @ values)[:, None], values], axis=1)
 
-    parts = np.zeros((2, len(marginals), 1 + len(weights), len(centre)))  # first-order, and total
-    moments, running = np.zeros((2, *parts.shape[2:])), []
-    for shares in zip(*(marginal.by_batch(rng) for marginal in marginals), strict=True):
-        design = points(shares * 2, size, rng)
-        for rows in row_chunks(size, some[0].size, CALL_VALUES):
-            _add_terms(centred, *np.hsplit(design[rows], 2), parts, moments)
-        running.append((parts[:, :, 0].copy(), moments[:, 0].copy()))
+    def estimate(batches: Iterable[Sequence[Marginal]]) -> tuple[np.ndarray, ...]:
+        """(2, inputs, 1 + draws, targets) indices; the mean's variance, and its squared errors."""
+        parts = np.zeros((2, len(marginals), 1 + len(weights), len(centre)))
+        moments, running = np.zeros((2, *parts.shape[2:])), []
+        for own in batches:
+            design = points([*own, *own], size, rng)
+            for rows in row_chunks(size, some[0].size, CALL_VALUES):
+                _add_terms(centred, *np.hsplit(design[rows], 2), parts, moments)
+            running.append((parts[:, :, 0].copy(), moments[:, 0].copy()))
+        mean, square = moments / (BATCHES * size)
+        parts /= BATCHES * size * (variance := square - mean**2)
+        by_batch = (np.diff(sums, axis=0, prepend=0) / size for sums in zip(*running, strict=True))
+        return parts, variance[0], _squared_errors(*by_batch)
 
-    mean, square = moments / (BATCHES * size)
-    parts /= BATCHES * size * (square - mean**2)
-    indices = parts[:, :, 0].copy()
-    parts -= indices[:, :, None]
-    of_draws = weights @ np.nan_to_num(parts[:, :, 1:] ** 2)  # A draw may be constant.
+    found, variance, of_points = estimate([marginals] * BATCHES)
+    if any(
+        each.is_sample for each in marginals
+    ):  # Shares are too small for the indices themselves.
+        *_, of_shares = estimate(zip(*(each.by_batch(rng) for each in marginals), strict=True))
+        of_points = np.fmax(of_points, of_shares)
+    # A draw may be constant, and have no indices.
+    of_draws = weights @ np.nan_to_num((found[:, :, 1:] - found[:, :, :1]) ** 2)
+    indices = found[:, :, 0].clip(0, 1)
+    of_noise = 4 * indices * (1 - indices) * noise / variance
+    errors = np.sqrt(of_points + np.maximum(of_draws, of_noise))
+    return Indices(indices[0].T, errors[0].T, indices[1].T, errors[1].T)
 
-    # An index is a ratio of sums, so its error is that of its linear terms.
-    each, own = (np.diff(sums, axis=0, prepend=0) / size for sums in zip(*running, strict=True))
-    variances = own[:, 1] - 2 * mean[0] * own[:, 0] + mean[0] ** 2
-    terms = (each - indices * variances[:, None, None]) / variances.mean(axis=0)
-    errors = np.sqrt(terms.var(axis=0, ddof=1) / BATCHES + of_draws)
-    first, total = indices.clip(0, 1)
-    return Indices(first.T, errors[0].T, total.T, errors[1].T)
+
+def _squared_errors(parts: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """Of a ratio of means, from (batches, 2, inputs, targets) partial variances and
+    (batches, 2, targets) first and second moments."""
+    variances = (moments[:, 1] - moments[:, 0] ** 2)[:, None, None]
+    terms = parts - variances * parts.sum(axis=0) / variances.sum(axis=0)
+    return terms.var(axis=0, ddof=1) / BATCHES / variances.mean(axis=0) ** 2
 
 
 def _add_terms(

@@ -1,6 +1,6 @@
 """Response curves: a table's predictions as one feature moves, and the others stay."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,9 +17,11 @@ from uqflax.model.predictor import Predictor
 from uqflax.predictive import ClassPredictive, padded
 from uqflax.predictive.distribution import MAX_PADDED
 
-POINTS, MOST_LABELS = 24, 12  # along a number, and of a category
-MOST_TARGETS, MOST_INPUTS, CURVE_ROWS = 4, 4, 32  # in a fit's report
+POINTS, MOST_LABELS = 32, 12  # along a number, and of a category
+MOST_CURVES, MOST_INPUTS, CURVE_ROWS = 16, 4, 32  # in a fit's report
+MOST_TARGETS, OF_MANY_TARGETS = 8, 3
 SCREEN_ROWS = 4096  # that find the main inputs, all together
+CALL_VALUES = 1 << 21  # rows × targets
 
 
 class Curves(NamedTuple):
@@ -27,7 +29,14 @@ class Curves(NamedTuple):
 
     predictor: Predictor
     calibration: Calibration
-    chunk: int = 512  # rows in each call, so that one compiled program serves them all
+    rows: int = 512  # Calls are padded as one for so many rows is, and so share its program.
+
+    @property
+    def chunk(self) -> int:
+        size, most = 8, min(MAX_PADDED, CALL_VALUES // len(target_names(self.predictor.schema)))
+        while size < self.rows and 4 * size <= most:
+            size *= 4
+        return size
 
     def along(
         self, base: np.ndarray, feature: int, marginal: Marginal, targets: Sequence[int]
@@ -44,7 +53,20 @@ class Curves(NamedTuple):
             for t, mean, std in zip(targets, means, stds, strict=True)
         ]
 
-    def effects(self, codes: np.ndarray, targets: Sequence[int]) -> np.ndarray:
+    def along_main_inputs(self, codes: np.ndarray, targets: Sequence[int]) -> list[Response]:
+        """For each target in turn, along those features that move it most among these rows."""
+        effects = self._effects(codes, targets)
+        ranked = np.argsort(-effects, kind="stable")[
+            :, : min(MOST_INPUTS, MOST_CURVES // len(targets))
+        ]
+        main = [(k, i) for k, own in enumerate(ranked) for i in own if effects[k, i] > 0]
+        by_feature = {
+            i: self.along(codes[:CURVE_ROWS], i, Marginal(codes[:, i]), targets)
+            for i in {i for _, i in main}
+        }
+        return [by_feature[i][k] for k, i in main]
+
+    def _effects(self, codes: np.ndarray, targets: Sequence[int]) -> np.ndarray:
         """(targets, features) the mean square change as a few rows take the next one's value."""
         count = codes.shape[1]
         base = codes[: np.clip(SCREEN_ROWS // count, 8, 64)]
@@ -57,13 +79,13 @@ class Curves(NamedTuple):
         self, base: np.ndarray, features: np.ndarray, values: np.ndarray, targets: Sequence[int]
     ) -> np.ndarray:
         """(2, targets, moves) means and sds, as the rows of `base` in turn take each move."""
-        schema, found = self.predictor.schema, []
+        schema, chunk, found = self.predictor.schema, self.chunk, []
         has_errors = self.calibration.folds[0].errors is not None  # as the fit's programs had
-        errors = np.zeros((self.chunk, len(schema.targets))) if has_errors else None
-        for start in range(0, len(values), self.chunk):
-            moves = padded(np.arange(start, len(values))[: self.chunk], self.chunk)
+        errors = np.zeros((chunk, len(schema.targets))) if has_errors else None
+        for start in range(0, len(values), chunk):
+            moves = padded(np.arange(start, min(start + chunk, len(values))), chunk)
             codes = base[moves % len(base)]
-            codes[np.arange(self.chunk), features[moves]] = values[moves]
+            codes[np.arange(chunk), features[moves]] = values[moves]
             p = self.calibration.apply(self.predictor.predict(schema.expand(codes), errors))
             found.append([each.T[list(targets)] for each in _mean_and_sd(p)])
         return np.concatenate(found, axis=-1)[..., : len(values)]
@@ -77,26 +99,18 @@ def main_responses(predictor: Predictor, calibration: Calibration, split: Split)
     held_out = len(split.test) or (len(split.folds[0]) if split.folds else 0)
     if not predictor.schema.is_table or predictor.schema.positions or not held_out:
         return {}
-    chunk = 8
-    while chunk < min(held_out, MAX_PADDED):
-        chunk *= 4
-    curves, codes = Curves(predictor, calibration, chunk), kept_rows(predictor, calibration)
-    count = len(target_names(predictor.schema))
-    targets = evenly_spaced(count, MOST_TARGETS)
-
-    def responses() -> Iterator[Response]:
-        for target, effects in zip(targets, curves.effects(codes, targets), strict=True):
-            for i in np.argsort(-effects, kind="stable")[:MOST_INPUTS]:
-                if effects[i] > 0:
-                    yield from curves.along(codes[:CURVE_ROWS], i, Marginal(codes[:, i]), [target])
-
-    notes = [correlation_note(predictor.schema, codes)]
-    if count > len(targets):
+    codes, count = kept_rows(predictor, calibration), len(target_names(predictor.schema))
+    targets, notes = list(range(count)), [correlation_note(predictor.schema, codes)]
+    if count > MOST_TARGETS:
+        targets = evenly_spaced(count, OF_MANY_TARGETS)
         notes.append(f"Of {count:,} targets, {len(targets)} evenly spaced ones are drawn.")
+    elif len(predictor.schema.classes or ()) == 2:  # One probability mirrors the other.
+        targets = [1]
     try:
-        return {"responses": tuple(responses()), "response_notes": tuple(notes)}
+        responses = Curves(predictor, calibration, held_out).along_main_inputs(codes, targets)
     except FitError:  # These rows are made up, so they must not cost the fit.
-        return {"response_notes": ("Some predictions along the inputs are not finite.",)}
+        responses, notes = [], ["Some predictions along the inputs are not finite."]
+    return {"responses": tuple(responses), "response_notes": tuple(notes)}
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:

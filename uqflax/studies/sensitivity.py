@@ -18,17 +18,17 @@ from uqflax.model.model import Model
 from uqflax.model.predictor import Predictor
 from uqflax.model.responses import Curves, draw_shares, draw_values, evenly_spaced, target_names
 from uqflax.options import Options, option
-from uqflax.predictive import Predictive
+from uqflax.predictive import ClassPredictive, Predictive
 from uqflax.report import Report, render
 from uqflax.studies.suggest import training_ranges, values_within
 from uqflax.tables.names import find_columns, listing
 
 LEAST_SAMPLES, MOST_SAMPLES = 512, 16_384  # by default
-WORK = 1 << 29  # the values that a default run may compute
+WORK = 1 << 28  # the values that a default run may compute
 PASS_VALUES = 100  # cost about as much as one pass through a network
 MOST_DRAWS = 32  # of a chain or an approximation. Their mean is off by a sixth of their spread.
 GRID = 4096  # values that stand for a range
-CURVE_ROWS = 128
+CURVE_ROWS, NOISE_ROWS = 128, 512
 MOST_FAR = 0.1  # of the points, that may extrapolate without a note
 MOST_TARGETS, MOST_BARS, MOST_CURVES = 6, 12, 8  # on the page
 
@@ -149,10 +149,12 @@ def sensitivity(
             )
         return np.log(values) if log else values
 
-    chosen, shares = np.array(names, object)[columns], draw_shares(predict(codes[:8]))
+    typical = predict(codes[:NOISE_ROWS])
+    chosen, shares = np.array(names, object)[columns], draw_shares(typical)
+    noise = _noise(typical, log)[columns] / (len(predictor.split.train) or math.inf)
     cost = (len(features) + 2) * len(shares) * (len(names) + PASS_VALUES)
     affordable = min(max(2 ** math.floor(math.log2(WORK / cost)), LEAST_SAMPLES), MOST_SAMPLES)
-    found = sobol_indices(draws, shares, marginals, sampling.samples or affordable, seed)
+    found = sobol_indices(draws, shares, marginals, sampling.samples or affordable, noise, seed)
     index = pd.MultiIndex.from_product([chosen, features], names=["target", "input"])
     table = pd.DataFrame({name: a.ravel() for name, a in found._asdict().items()}, index)
 
@@ -199,6 +201,16 @@ def _thinned(part: Predictor) -> Predictor:
         return part
     arrays = take_rows(weights._asdict(), np.array(evenly_spaced(count, MOST_DRAWS)))
     return part.replace(draws=dataclasses.replace(part.draws, arrays=arrays))
+
+
+def _noise(p: Any, log: bool) -> np.ndarray:
+    """(targets,) the variance of a row about its prediction."""
+    if isinstance(p, ClassPredictive):
+        mean, variance = p.probs, p.probs * (1 - p.probs)
+    else:
+        mean, variance = p.as_matrix(p.mean), p.as_matrix(p.std) ** 2
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return (np.log1p(variance / mean**2) if log else variance).mean(axis=0)
 
 
 def _doubts(model: Model, marginals: Sequence[Marginal], draws: int) -> list[str]:
