@@ -47,8 +47,10 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def blank_report():
-    """Drawing the pictures takes longer than a small fit, so saves write an empty page."""
+    """Drawing the pictures takes longer than a small fit, so saves write an empty page, and fits
+    trace no curves for it."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("uqflax.model.fit.main_responses", lambda *_: {})
         patch.setattr("uqflax.report.page.render", lambda report: "<!doctype html>")
         yield
 
@@ -65,8 +67,10 @@ def room_for_programs():
 @pytest.fixture
 def real_report(monkeypatch):
     """Saves in this test draw the real page."""
+    from uqflax.model.responses import main_responses
     from uqflax.report import render
 
+    monkeypatch.setattr("uqflax.model.fit.main_responses", main_responses)
     monkeypatch.setattr("uqflax.report.page.render", render)
 
 

@@ -161,5 +161,8 @@ def test_a_call_keeps_the_features_and_missing_values_that_were_read_then(tmp_pa
 @pytest.mark.parametrize("name", [name for name in SOME if name != "images"])
 def test_it_has_sobol_indices(released, name):
     released(name)
-    found = uq.studies.sensitivity(uq.load(name, trust_code=True), samples=128)
+    model = uq.load(name, trust_code=True)
+    found = uq.studies.sensitivity(model, samples=128)
+    curve = found.response(*found.indices.iloc[0][["target", "input"]])
+    assert np.isfinite(curve.band).all()
     assert found.indices.total.between(0, 1).all() and found.indices.total_se.notna().all()

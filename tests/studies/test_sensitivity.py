@@ -1,5 +1,7 @@
 import dataclasses
+import tracemalloc
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +9,7 @@ from flax import nnx
 
 import uqflax as uq
 from tests import small
+from uqflax.cli.sensitivity import summary
 from uqflax.errors import FitError, InputError
 from uqflax.model import responses
 from uqflax.model.kept_rows import correlation_note, kept_rows
@@ -48,13 +51,10 @@ def test_a_response_is_the_mean_prediction_and_follows_the_truth(model):
     close(curve.mean, 51.5 + 10 * curve.values + 2 * curve.values**2, atol=1)
 
 
-def test_a_fit_traces_its_main_inputs_with_the_programs_that_it_has(model, compilations):
-    found = responses.main_responses(model.predictor, model.calibration, model.rows)
-    assert [each.input for each in found["responses"]] == ["x0", "x1"] and not compilations
-    close(model.evaluation.responses[0].means, found["responses"][0].means)
-
-
-def test_the_fits_of_a_study_trace_nothing():
+@pytest.mark.usefixtures("model", "real_report")
+def test_a_fit_traces_its_main_inputs_with_no_new_program_and_a_study_does_not(compilations):
+    assert [each.input for each in small.fit(*small.curve()).evaluation.responses] == ["x0", "x1"]
+    assert not compilations
     data, config = small.dataset(*small.curve()), small.config()
     (fitted,) = small.fit_each(data, [(config, config.split(data))])
     assert not fitted.evaluation.responses
@@ -154,6 +154,8 @@ def test_a_log_target_keeps_its_units_unless_asked():
         sensitivity(model, SQUARE).indices["first"], (ratios - 1) / (ratios.prod() - 1), atol=0.02
     )
     close(sensitivity(model, SQUARE, log=True).indices["first"], [0.8, 0.2], atol=0.02)
+    curve = sensitivity(model, SQUARE, samples=512).response("y", "x0")
+    close(np.log(curve.mean), 2 * curve.values, atol=0.1)  # It is geometric.
     with pytest.raises(InputError, match="no logarithm"):
         sensitivity(small.fit(x, x[:, 0] + y / 9), log=True)
 
@@ -174,3 +176,26 @@ def test_one_network_from_elsewhere():
     model = uq.Model.from_networks(network, x, y, likelihood="gaussian")
     with pytest.warns(uq.UqflaxWarning, match="With one member"):
         close(sensitivity(model, SQUARE).indices.total, [0.2, 0.8], atol=0.003)
+
+
+@pytest.mark.slow
+def test_ten_thousand_targets_take_little_memory_and_one_screen(model):
+    predictor = model.predictor
+    schema = model.schema.replace(targets=tuple(f"D{t}" for t in range(10_000)), is_flat=False)
+    recipe = model.config.recipe(schema).replace(likelihood=predictor.recipe.likelihood)
+    arrays = predictor.draws.arrays
+    params = {k: a.repeat(10_000, 1) if "head" in k else a for k, a in arrays["params"].items()}
+    arrays = arrays | {"params": params}
+    draws = dataclasses.replace(predictor.draws, arrays=arrays)
+    y_scaler = jax.tree.map(lambda array: np.repeat(array, 10_000), predictor.y_scaler)
+    predictor = predictor.replace(schema=schema, recipe=recipe, draws=draws, y_scaler=y_scaler)
+    wide = small.with_recalibration(
+        dataclasses.replace(model, predictor=predictor), temperature=1.0
+    )
+    tracemalloc.start()
+    found = sensitivity(wide, SQUARE)
+    curves = responses.main_responses(predictor, wide.calibration, wide.rows)["responses"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    close(found.indices.total, [SHARE, 1 - SHARE] * 10_000, atol=0.03)
+    assert peak < 1e9 and len(curves) == 6 and len(summary(found).splitlines()) < 24

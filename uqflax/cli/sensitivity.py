@@ -56,7 +56,7 @@ def main(values: Values) -> None:
     if report and check_file(report, common.overwrite) == resolve(common.output):
         raise InputError("--report and --output name the same file. Choose another.")
     found = sensitivity(load_model(values), bounds, targets=options.target, **vars(sampling))
-    for line in _summary(found).splitlines():
+    for line in summary(found).splitlines():
         say(line, error=not common.output)  # Standard output may be the table's.
     write_output(common, [found.indices], None, extrapolating=0)
     if report:
@@ -64,7 +64,7 @@ def main(values: Values) -> None:
         say(f"Wrote the pictures to {report}.", error=True)
 
 
-def _summary(found: Sensitivity) -> str:
+def summary(found: Sensitivity) -> str:
     """The main inputs of a few targets."""
     targets = found.indices["target"].nunique()
     shown = found.main_indices(MOST_TARGETS, MOST_ROWS // min(targets, MOST_TARGETS))

@@ -100,7 +100,7 @@ def sobol_indices(
     of_draws = weights @ np.nan_to_num((found[:, :, 1:] - found[:, :, :1]) ** 2)
     indices = found[:, :, 0].clip(0, 1)
     of_noise = 4 * indices * (1 - indices) * noise / variance
-    errors = np.sqrt(of_points + np.maximum(of_draws, of_noise))
+    errors = np.sqrt(of_points + np.maximum(of_draws, of_noise)).clip(max=1)
     return Indices(indices[0].T, errors[0].T, indices[1].T, errors[1].T)
 
 

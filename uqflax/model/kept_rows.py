@@ -5,12 +5,12 @@ import pandas as pd
 from scipy import special
 
 from uqflax.data.schema import Schema
-from uqflax.diagnostics.extrapolation import REFERENCE_ROWS
 from uqflax.model.calibrate import Calibration
 from uqflax.model.predictor import Predictor
 from uqflax.tables.names import listing
 
 MOST_ROWS = 4096
+MOST_REPEATS = 0.03  # a share of the rows
 LEAST_EXPLAINED = 0.1  # of a feature's variance, by the others: a correlation of 0.32
 FALSE_ALARMS = 0.01
 
@@ -18,16 +18,14 @@ FALSE_ALARMS = 0.01
 def kept_rows(predictor: Predictor, calibration: Calibration) -> np.ndarray:
     """(rows, features) codes of rows like the training rows, in random order.
 
-    Folds hold all of those. Otherwise the territory's sample serves, unless it has shrunk to a few
-    distinct rows: the calibration rows then know better how common each one is.
+    Folds hold all of those. Otherwise the territory's sample serves. Its rows are distinct, so
+    where the same inputs keep coming up, only the calibration rows know how common each is.
     """
     assert predictor.x_scaler is not None  # A table always has one.
-    rows = predictor.x_scaler.undo(predictor.territory.reference.astype(float))
-    held = np.vstack(
-        [f.x[f.is_random & np.isin(f.hashes, predictor.row_hashes)] for f in calibration.folds]
-    )
-    if len(calibration.folds) > 1 or len(rows) < min(len(held), REFERENCE_ROWS):
-        rows = held
+    reference, folds = predictor.territory.reference, calibration.folds
+    rows = np.vstack([f.x[f.is_random & np.isin(f.hashes, predictor.row_hashes)] for f in folds])
+    if len(folds) == 1 and not _often_repeat(predictor, rows[:MOST_ROWS]):
+        rows = predictor.x_scaler.undo(reference.astype(float))
     return predictor.schema.contract(np.random.default_rng(0).permutation(rows)[:MOST_ROWS])
 
 
@@ -58,3 +56,10 @@ def correlation_note(schema: Schema, codes: np.ndarray) -> str:
         f"{explained[names[0]]:.0%} of the variance of {listing(names, 6)}. Varying one alone asks "
         "the model about rows that it has not seen, so their separate effects can mislead."
     )
+
+
+def _often_repeat(predictor: Predictor, x: np.ndarray) -> bool:
+    """Whether many of these rows have the inputs of a training row."""
+    known = {row.tobytes() for row in predictor.territory.reference}
+    standard = predictor.standardised(x) if len(x) else x
+    return sum(row.tobytes() in known for row in standard) > MOST_REPEATS * len(x)

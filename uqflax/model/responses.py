@@ -30,6 +30,7 @@ class Curves(NamedTuple):
     predictor: Predictor
     calibration: Calibration
     rows: int = 512  # Calls are padded as one for so many rows is, and so share its program.
+    log: bool = False  # whether all targets are averaged as logarithms, as a log target is
 
     @property
     def chunk(self) -> int:
@@ -37,6 +38,12 @@ class Curves(NamedTuple):
         while size < self.rows and 4 * size <= most:
             size *= 4
         return size
+
+    @property
+    def logged(self) -> np.ndarray:
+        """(targets,)"""
+        own, count = self.predictor.on_log_scale, len(target_names(self.predictor.schema))
+        return np.full(count, self.log) | (False if own is None else own)
 
     def along(
         self, base: np.ndarray, feature: int, marginal: Marginal, targets: Sequence[int]
@@ -48,9 +55,10 @@ class Curves(NamedTuple):
         found = self._moved(base, np.full(len(values), feature), values, targets)
         means, stds = found.reshape(2, len(targets), len(grid), len(base))
         names, name = target_names(schema), schema.features[feature].name
+        logged = self.logged[list(targets)].tolist()
         return [
-            Response(names[t], name, labels, mean, std.mean(axis=1))
-            for t, mean, std in zip(targets, means, stds, strict=True)
+            Response(names[t], name, labels, np.exp(m) if log else m, std.mean(axis=1), log)
+            for t, m, std, log in zip(targets, means, stds, logged, strict=True)
         ]
 
     def along_main_inputs(self, codes: np.ndarray, targets: Sequence[int]) -> list[Response]:
@@ -78,7 +86,10 @@ class Curves(NamedTuple):
     def _moved(
         self, base: np.ndarray, features: np.ndarray, values: np.ndarray, targets: Sequence[int]
     ) -> np.ndarray:
-        """(2, targets, moves) means and sds, as the rows of `base` in turn take each move."""
+        """(2, targets, moves) means and sds, as the rows of `base` in turn take each move.
+
+        They are those of the logarithm where that is `logged`.
+        """
         schema, chunk, found = self.predictor.schema, self.chunk, []
         has_errors = self.calibration.folds[0].errors is not None  # as the fit's programs had
         errors = np.zeros((chunk, len(schema.targets))) if has_errors else None
@@ -88,7 +99,12 @@ class Curves(NamedTuple):
             codes[np.arange(chunk), features[moves]] = values[moves]
             p = self.calibration.apply(self.predictor.predict(schema.expand(codes), errors))
             found.append([each.T[list(targets)] for each in _mean_and_sd(p)])
-        return np.concatenate(found, axis=-1)[..., : len(values)]
+        means, stds = both = np.concatenate(found, axis=-1)[..., : len(values)]
+        logged = self.logged[list(targets)]
+        positive = np.maximum(means[logged], np.finfo(float).tiny)
+        with np.errstate(invalid="ignore"):  # Far from the data both may be infinite.
+            means[logged], stds[logged] = np.log(positive), np.log1p(stds[logged] / positive)
+        return both
 
 
 def main_responses(predictor: Predictor, calibration: Calibration, split: Split) -> dict[str, Any]:

@@ -19,24 +19,27 @@ SINGLE_ROWS = 12
 
 def response_curve(ax: Axes, response: Response) -> str:
     """The mean prediction along one input, with a band, and a few single rows behind it."""
-    x, mean, reach = response.values, response.mean, 2 * response.std
+    x, mean, (low, high) = response.values, response.mean, response.band
     rows, faint = response.means[:, :SINGLE_ROWS], {"color": style.GREY, "lw": 0.5, "alpha": 0.6}
     if x.dtype.kind == "U":
         places = np.arange(len(x))
         ax.plot(places, rows, **faint)
-        ax.errorbar(places, mean, reach, fmt="o", color=style.BLUE, ms=4, lw=1.5, zorder=3)
+        ax.vlines(places, low, high, color=style.BLUE, lw=1.5, zorder=3)
+        style.curve(ax, places, mean, marker="o", ms=4, ls="")
         style.name_columns(ax, x.tolist())
     else:
         ax.plot(x, rows, **faint)
-        ax.fill_between(x, mean - reach, mean + reach, color=style.BLUE, alpha=0.25, lw=0, zorder=2)
+        ax.fill_between(x, low, high, color=style.BLUE, alpha=0.25, lw=0, zorder=2)
         style.curve(ax, x, mean, marker="o" if len(x) <= SINGLE_ROWS else "")
         style.log_if_skewed(ax, "x", x)
-    style.log_if_skewed(ax, "y", np.append(rows, mean - reach))
+    if response.is_log:
+        style.log_if_skewed(ax, "y", np.append(rows, high))
     style.finish(ax, response.input, response.target)
     return (
-        f"Blue is the mean prediction for {response.means.shape[1]} rows as this input moves and "
-        "their others stay, ± twice their epistemic sd, without the noise. Grey lines are single "
-        "rows: where they are not parallel, the input interacts with others."
+        f"Blue is the {'geometric ' * response.is_log}mean prediction for "
+        f"{response.means.shape[1]} rows as this input moves and their others stay, ± twice their "
+        "epistemic sd, without the noise. Grey lines are single rows: where they are not "
+        "parallel, the input interacts with others."
     )
 
 

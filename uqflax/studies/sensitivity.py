@@ -28,8 +28,10 @@ WORK = 1 << 28  # the values that a default run may compute
 PASS_VALUES = 100  # cost about as much as one pass through a network
 MOST_DRAWS = 32  # of a chain or an approximation. Their mean is off by a sixth of their spread.
 GRID = 4096  # values that stand for a range
-CURVE_ROWS, NOISE_ROWS = 128, 512
+CURVE_ROWS = 128
+FEW_ROWS = 512  # that measure the noise, and how many points extrapolate
 MOST_FAR = 0.1  # of the points, that may extrapolate without a note
+MOST_ERROR = 0.15  # of an index, likewise
 MOST_TARGETS, MOST_BARS, MOST_CURVES = 6, 12, 8  # on the page
 
 
@@ -59,7 +61,7 @@ class Sensitivity:
     indices: pd.DataFrame
     over: str
     notes: tuple[str, ...]
-    _model: Model
+    _curves: Curves
     _marginals: list[Marginal]
 
     def __repr__(self) -> str:
@@ -67,12 +69,11 @@ class Sensitivity:
 
     def response(self, target: str, input: str) -> Response:
         """The curve of one target along one input, for `uqflax.plots.response_curve`."""
-        model, marginals = self._model, self._marginals
-        (column,) = _places([target], target_names(model.schema))
-        (feature,) = _places([input], [feature.name for feature in model.schema.features])
+        schema, marginals = self._curves.predictor.schema, self._marginals
+        (column,) = _places([target], target_names(schema))
+        (feature,) = _places([input], [feature.name for feature in schema.features])
         base = points(marginals, CURVE_ROWS, np.random.default_rng(0))
-        curves = Curves(model.predictor, model.calibration)
-        return curves.along(base, feature, marginals[feature], [column])[0]
+        return self._curves.along(base, feature, marginals[feature], [column])[0]
 
     def main_indices(self, targets: int, inputs: int) -> dict[str, pd.DataFrame]:
         """For that many evenly spaced targets at most, the rows with the greatest totals."""
@@ -149,20 +150,27 @@ def sensitivity(
             )
         return np.log(values) if log else values
 
-    typical = predict(codes[:NOISE_ROWS])
+    typical = predict(codes[:FEW_ROWS])
     chosen, shares = np.array(names, object)[columns], draw_shares(typical)
     noise = _noise(typical, log)[columns] / (len(predictor.split.train) or math.inf)
     cost = (len(features) + 2) * len(shares) * (len(names) + PASS_VALUES)
     affordable = min(max(2 ** math.floor(math.log2(WORK / cost)), LEAST_SAMPLES), MOST_SAMPLES)
+    over += ", for the logarithms of the targets" if log else ""
     found = sobol_indices(draws, shares, marginals, sampling.samples or affordable, noise, seed)
     index = pd.MultiIndex.from_product([chosen, features], names=["target", "input"])
     table = pd.DataFrame({name: a.ravel() for name, a in found._asdict().items()}, index)
 
-    notes = [correlation_note(schema, codes), *_doubts(model, marginals, len(shares))]
+    notes = [correlation_note(schema, codes), *_doubts(model, codes, marginals, len(shares))]
     if undefined := chosen[np.isnan(found.total).any(axis=1)].tolist():
         notes.append(f"Constant or not finite here, so without indices: {listing(undefined, 6)}.")
+    if vague := chosen[(found.total_se > MOST_ERROR).any(axis=1)].tolist():
+        notes.append(
+            f"Errors are above {MOST_ERROR} for {listing(vague, 6)}. If a target spans decades, a "
+            "few points decide its variance: try --log. Otherwise try more --samples, or more rows."
+        )
     warn(notes := list(filter(None, notes)))
-    return Sensitivity(table.reset_index(), over, tuple(notes), model, marginals)
+    curves = Curves(predictor, model.calibration, log=log)
+    return Sensitivity(table.reset_index(), over, tuple(notes), curves, marginals)
 
 
 def _places(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
@@ -213,10 +221,13 @@ def _noise(p: Any, log: bool) -> np.ndarray:
         return (np.log1p(variance / mean**2) if log else variance).mean(axis=0)
 
 
-def _doubts(model: Model, marginals: Sequence[Marginal], draws: int) -> list[str]:
+def _doubts(
+    model: Model, codes: np.ndarray, marginals: Sequence[Marginal], draws: int
+) -> list[str]:
     """What the errors cannot allow for."""
-    x, notes = model.schema.expand(points(marginals, 512, np.random.default_rng(0))), []
-    if (far := model.predictor.is_extrapolating(x).mean()) > MOST_FAR:
+    samples, notes = (points(marginals, FEW_ROWS, np.random.default_rng(0)), codes[:FEW_ROWS]), []
+    far, usual = (model.predictor.is_extrapolating(model.schema.expand(x)).mean() for x in samples)
+    if far - usual > MOST_FAR:
         notes.append(
             f"{far:.0%} of the points lie far from the training rows, where the model is "
             "extrapolating, so the indices can mislead."
