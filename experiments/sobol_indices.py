@@ -1,6 +1,6 @@
 """Are the Sobol indices of a default fit right, and do their errors cover the true ones?
 
-python -m experiments.sobol_indices [--seeds=3] [--out=runs/studies]
+python -m experiments.sobol_indices [--seeds=4] [--out=runs/studies]
 """
 
 import warnings
@@ -14,7 +14,7 @@ from absl import app, flags, logging
 import uqflax as uq
 from experiments.study import Study, print_table
 
-SEEDS = flags.DEFINE_integer("seeds", 3, "Data sets, and fits, for each row of the table.")
+SEEDS = flags.DEFINE_integer("seeds", 4, "Data sets, and fits, for each row of the table.")
 G_CONSTANTS = np.array([0, 1, 4.5, 9, 99, 99])
 
 

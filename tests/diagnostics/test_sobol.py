@@ -49,7 +49,7 @@ def test_draws_that_agree_have_the_error_of_a_regression():
         3 / rows
     )  # for noise of sd 1
     scatter = (slopes[:, 0] ** 2 / np.square(slopes).sum(axis=1)).std()
-    found = sobol_indices(linear([[[1, 2]]]), ONE, [UNIFORM] * 2, 8192, noise=1 / rows)
+    found = sobol_indices(linear([[[1, 2]]]), ONE, [UNIFORM] * 2, 8192, shared=1 / rows)
     close(found.total_se, scatter, rtol=0.05)
 
 

@@ -64,7 +64,7 @@ def test_a_curve_that_is_not_finite_costs_no_fit(model, monkeypatch):
     def fail(p):
         raise FitError("not finite")
 
-    monkeypatch.setattr(responses, "_mean_and_sd", fail)
+    monkeypatch.setattr(responses, "mean_and_sd", fail)
     found = responses.main_responses(model.predictor, model.calibration, model.rows)
     assert not found["responses"] and "not finite" in found["response_notes"][0]
 

@@ -70,7 +70,8 @@ def summary(found: Sensitivity) -> str:
     shown = found.main_indices(MOST_TARGETS, MOST_ROWS // min(targets, MOST_TARGETS))
     lead = f"Shares of the variance over {found.over}, ± one standard error."
     if sum(map(len, shown.values())) < len(found.indices):
-        lead += f" Shown are the main inputs of {len(shown)} of {targets:,} targets."
+        of_some = f", for {len(shown)} of {targets:,} targets" if len(shown) < targets else ""
+        lead += f" Only the main inputs are shown{of_some}."
     tables = []
     for target, rows in shown.items():
         columns = []

@@ -58,14 +58,14 @@ def sobol_indices(
     weights: np.ndarray,
     marginals: Sequence[Marginal],
     samples: int,
-    noise: np.ndarray | float = 0.0,
+    shared: np.ndarray | float = 0.0,
     seed: int = 0,
 ) -> Indices:
     """Those of the draws' mean under (draws,) `weights`, from at least `samples` pairs of points.
 
     An error joins the scatter of the batches with that of the draws' own indices about the mean's.
-    Draws that were fitted to the same rows share those rows' `noise`: (targets,) its variance over
-    their number. So their part is at least what that would do to a regression.
+    That cannot show an error which all draws have, so their part is at least the effect of `shared`:
+    (targets,) the variance of such an error along any one standardised effect.
     """
     rng, size = np.random.default_rng(seed), 2 ** math.ceil(math.log2(samples / BATCHES))
     some = draws(points(marginals, 8, rng))
@@ -83,7 +83,8 @@ def sobol_indices(
         for own in batches:
             design = points([*own, *own], size, rng)
             for rows in row_chunks(size, some[0].size, CALL_VALUES):
-                _add_terms(centred, *np.hsplit(design[rows], 2), parts, moments)
+                a, b = np.hsplit(design[rows], 2)
+                _add_terms(centred, a, b, parts, moments)
             running.append((parts[:, :, 0].copy(), moments[:, 0].copy()))
         mean, square = moments / (BATCHES * size)
         parts /= BATCHES * size * (variance := square - mean**2)
@@ -99,8 +100,8 @@ def sobol_indices(
     # A draw may be constant, and have no indices.
     of_draws = weights @ np.nan_to_num((found[:, :, 1:] - found[:, :, :1]) ** 2)
     indices = found[:, :, 0].clip(0, 1)
-    of_noise = 4 * indices * (1 - indices) * noise / variance
-    errors = np.sqrt(of_points + np.maximum(of_draws, of_noise)).clip(max=1)
+    of_shared = 4 * indices * (1 - indices) * shared / variance
+    errors = np.sqrt(of_points + np.maximum(of_draws, of_shared)).clip(max=1)
     return Indices(indices[0].T, errors[0].T, indices[1].T, errors[1].T)
 
 

@@ -98,7 +98,7 @@ class Curves(NamedTuple):
             codes = base[moves % len(base)]
             codes[np.arange(chunk), features[moves]] = values[moves]
             p = self.calibration.apply(self.predictor.predict(schema.expand(codes), errors))
-            found.append([each.T[list(targets)] for each in _mean_and_sd(p)])
+            found.append([each.T[list(targets)] for each in mean_and_sd(p)])
         means, stds = both = np.concatenate(found, axis=-1)[..., : len(values)]
         logged = self.logged[list(targets)]
         positive = np.maximum(means[logged], np.finfo(float).tiny)
@@ -154,7 +154,7 @@ def draw_shares(p: Any) -> np.ndarray:
     return np.repeat(np.divide(p.weights, counts), counts)
 
 
-def _mean_and_sd(p: Any) -> tuple[np.ndarray, np.ndarray]:
+def mean_and_sd(p: Any) -> tuple[np.ndarray, np.ndarray]:
     """(rows, targets) each. The sd is the epistemic one."""
     if isinstance(p, ClassPredictive):
         probs, shares = draw_values(p), draw_shares(p)

@@ -20,15 +20,14 @@ SINGLE_ROWS = 12
 def response_curve(ax: Axes, response: Response) -> str:
     """The mean prediction along one input, with a band, and a few single rows behind it."""
     x, mean, (low, high) = response.values, response.mean, response.band
-    rows, faint = response.means[:, :SINGLE_ROWS], {"color": style.GREY, "lw": 0.5, "alpha": 0.6}
-    if x.dtype.kind == "U":
-        places = np.arange(len(x))
-        ax.plot(places, rows, **faint)
+    rows, is_category = response.means[:, :SINGLE_ROWS], x.dtype.kind == "U"
+    places = np.arange(len(x)) if is_category else x
+    ax.plot(places, rows, color=style.GREY, lw=0.5, alpha=0.6)
+    if is_category:
         ax.vlines(places, low, high, color=style.BLUE, lw=1.5, zorder=3)
         style.curve(ax, places, mean, marker="o", ms=4, ls="")
         style.name_columns(ax, x.tolist())
     else:
-        ax.plot(x, rows, **faint)
         ax.fill_between(x, low, high, color=style.BLUE, alpha=0.25, lw=0, zorder=2)
         style.curve(ax, x, mean, marker="o" if len(x) <= SINGLE_ROWS else "")
         style.log_if_skewed(ax, "x", x)

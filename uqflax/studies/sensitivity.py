@@ -16,7 +16,14 @@ from uqflax.methods import Method
 from uqflax.model.kept_rows import correlation_note, kept_rows
 from uqflax.model.model import Model
 from uqflax.model.predictor import Predictor
-from uqflax.model.responses import Curves, draw_shares, draw_values, evenly_spaced, target_names
+from uqflax.model.responses import (
+    Curves,
+    draw_shares,
+    draw_values,
+    evenly_spaced,
+    mean_and_sd,
+    target_names,
+)
 from uqflax.options import Options, option
 from uqflax.predictive import ClassPredictive, Predictive
 from uqflax.report import Report, render
@@ -27,6 +34,7 @@ LEAST_SAMPLES, MOST_SAMPLES = 512, 16_384  # by default
 WORK = 1 << 28  # the values that a default run may compute
 PASS_VALUES = 100  # cost about as much as one pass through a network
 MOST_DRAWS = 32  # of a chain or an approximation. Their mean is off by a sixth of their spread.
+ALIGNMENT = 0.25  # the correlation of a fit's error with an effect; see docs/results.md
 GRID = 4096  # values that stand for a range
 CURVE_ROWS = 128
 FEW_ROWS = 512  # that measure the noise, and how many points extrapolate
@@ -152,11 +160,11 @@ def sensitivity(
 
     typical = predict(codes[:FEW_ROWS])
     chosen, shares = np.array(names, object)[columns], draw_shares(typical)
-    noise = _noise(typical, log)[columns] / (len(predictor.split.train) or math.inf)
+    shared = _shared_error(typical, len(predictor.split.train) or math.inf, log)[columns]
     cost = (len(features) + 2) * len(shares) * (len(names) + PASS_VALUES)
     affordable = min(max(2 ** math.floor(math.log2(WORK / cost)), LEAST_SAMPLES), MOST_SAMPLES)
     over += ", for the logarithms of the targets" if log else ""
-    found = sobol_indices(draws, shares, marginals, sampling.samples or affordable, noise, seed)
+    found = sobol_indices(draws, shares, marginals, sampling.samples or affordable, shared, seed)
     index = pd.MultiIndex.from_product([chosen, features], names=["target", "input"])
     table = pd.DataFrame({name: a.ravel() for name, a in found._asdict().items()}, index)
 
@@ -211,14 +219,15 @@ def _thinned(part: Predictor) -> Predictor:
     return part.replace(draws=dataclasses.replace(part.draws, arrays=arrays))
 
 
-def _noise(p: Any, log: bool) -> np.ndarray:
-    """(targets,) the variance of a row about its prediction."""
-    if isinstance(p, ClassPredictive):
-        mean, variance = p.probs, p.probs * (1 - p.probs)
-    else:
-        mean, variance = p.as_matrix(p.mean), p.as_matrix(p.std) ** 2
+def _shared_error(p: Any, rows: float, log: bool) -> np.ndarray:
+    """(targets,) for `sobol_indices`. All draws fit the noise of the same rows, as a regression
+    would, and all flatten the weaker effects, by more where they disagree more."""
+    mean, epistemic = mean_and_sd(p)
+    total = mean * (1 - mean) if isinstance(p, ClassPredictive) else p.as_matrix(p.std) ** 2
+    variances = np.array([total, epistemic**2])
     with np.errstate(divide="ignore", invalid="ignore"):
-        return (np.log1p(variance / mean**2) if log else variance).mean(axis=0)
+        noise, doubt = (np.log1p(variances / mean**2) if log else variances).mean(axis=1)
+    return noise / rows + ALIGNMENT**2 * doubt
 
 
 def _doubts(
