@@ -156,3 +156,13 @@ def test_a_call_keeps_the_features_and_missing_values_that_were_read_then(tmp_pa
     for change in ({"columns": uq.Columns(drop="kepid")}, {"reading": uq.Reading(missing="NA")}):
         with pytest.raises(uq.InputError, match="holds a different run: its data differ"):
             small.fit(frame, "energy", workdir=tmp_path, **change)
+
+
+@pytest.mark.parametrize("name", [name for name in SOME if name != "images"])
+def test_it_has_sobol_indices(released, name):
+    released(name)
+    model = uq.load(name, trust_code=True)
+    found = uq.studies.sensitivity(model, samples=128)
+    curve = found.response(*found.indices.iloc[0][["target", "input"]])
+    assert np.isfinite(curve.band).all()
+    assert found.indices.total.between(0, 1).all() and found.indices.total_se.notna().all()
