@@ -3,6 +3,7 @@
 Each is fitted on rows that no gradient has seen. `p` and `y` may be lists, with an item a fold.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ import numpy as np
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.likelihoods import Likelihood
 from uqflax.predictive import ClassPredictive, Predictive, RegressionPredictive
+from uqflax.predictive.joint import Joint
 from uqflax.predictive.mixture import bernstein
 from uqflax.predictive.regression import check_cdf_map
 
@@ -33,15 +35,21 @@ P = TypeVar("P", bound=Predictive)
 
 
 class Recalibration(NamedTuple):
-    """A temperature, and then any CDF map. The default changes nothing."""
+    """A temperature, any CDF map, and how errors go together and divide. By default, none."""
 
     temperature: np.ndarray | float = 1.0  # (targets,)
     cdf_map: np.ndarray | None = None
     note: str | None = None  # why none was fitted, or why not to rely on it
+    joint: Joint | None = None
+    noise_weight: np.ndarray | None = None  # (targets,)
+    noise_basis: str | None = None  # how the noise was told from the error of the mean, if it was
 
     def apply(self, p: P) -> P:
         tempered: Any = p.tempered(self.temperature)
-        return tempered if self.cdf_map is None else tempered.mapped(self.cdf_map)
+        mapped = tempered if self.cdf_map is None else tempered.mapped(self.cdf_map)
+        if self.joint is None and self.noise_weight is None:
+            return mapped
+        return dataclasses.replace(mapped, joint=self.joint, noise_weight=self.noise_weight)
 
 
 def fit_recalibration(kind: str, p: Sequence[Predictive], y: Sequence[Any]) -> Recalibration:

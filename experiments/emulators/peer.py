@@ -69,7 +69,9 @@ def in_new_process(*arguments: object) -> pd.DataFrame:
 def main(_: list[str]) -> None:
     study, results = Study.from_flags("peer"), []
     for name in SIMULATORS:
-        test = study.step(f"{name}-test", TEST_RUNS, functools.partial(simulate, name, TEST_RUNS, 1))
+        test = study.step(
+            f"{name}-test", TEST_RUNS, functools.partial(simulate, name, TEST_RUNS, 1)
+        )
         for runs in RUNS:
             train = study.step(f"{name}-runs", runs, functools.partial(simulate, name, runs, 0))
             for contender in CHOSEN.value:

@@ -20,7 +20,9 @@ def spectrum(x: Any, t: Any, xp: ModuleType) -> Any:
 def lines(x: Any, t: Any, xp: ModuleType) -> Any:
     """A sloping continuum, less a line that moves and one that stays."""
     level, slope, place, width, depth, other = x
-    moving = (0.2 + 0.4 * depth) * xp.exp(-(((t - 0.3 - 0.15 * place) / (0.03 + 0.03 * width)) ** 2))
+    moving = (0.2 + 0.4 * depth) * xp.exp(
+        -(((t - 0.3 - 0.15 * place) / (0.03 + 0.03 * width)) ** 2)
+    )
     fixed = (0.1 + 0.3 * other) / (1 + ((t - 0.75) / 0.02) ** 2)
     return (1 + level + (slope - 0.5) * t) * (1 - moving - fixed)
 

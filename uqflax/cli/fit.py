@@ -6,7 +6,7 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
 
   --data            A CSV, TSV, XLSX, Parquet or NPZ file, or a directory of Parquet or .npy files,
                     on disk or at gs://...; example:nbody; or tfds:NAME or tfds:NAME:SPLIT.
-  --target          The columns to predict.
+  --target          The columns to predict; 'D*' names many, as does a 2-d array of an NPZ file.
   --features        The input columns; by default every usable one.
   --task            One of regression, classification. By default, as the target looks.
   --missing         Further values that mean missing, such as -200.
@@ -21,6 +21,7 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
                     likelihood or an option of those or of training is given; else an ensemble.
   --effort          One of quick, standard, best: what a stack may cost. Default: standard.
   --support         What values a target can take, as in mass=0: or visits=counts.
+  --noiseless       The same inputs always give the same targets, so all the error is epistemic.
   --network         One of mlp, cnn, resnet, or your own, as in 'my_module.Net(layers=2)'.
   --likelihood      One of gaussian, student_t, mixture, full_covariance, categorical, or your own.
   --method.NAME     Any option of the method. Likewise --network.NAME and --likelihood.NAME.
@@ -171,7 +172,7 @@ def print_data(name: str, data: Dataset) -> None:
     say(f"Read {len(data):,} rows from {name}{dialect}")
     if schema.classes:
         classes = f", with the classes {listing(list(map(str, schema.classes)))}"
-    say(f"  Target    {listing(schema.targets, 30)}{classes}")
+    say(f"  Target    {listing(schema.targets, 6 if len(schema.targets) > 30 else 30)}{classes}")
     features = [
         f"{f.name!r} ({len(f.categories)} categories)" if f.categories else repr(f.name)
         for f in schema.features

@@ -32,12 +32,21 @@ COMMANDS = {
     "enough": "Find how many members suffice, and whether more data would help.",
     "suggest": "Choose the inputs worth simulating next.",
     "sensitivity": "Find which inputs matter, and how each target responds to them.",
+    "infer": "Find the inputs that gave observed outputs, as a posterior.",
     "export": "Write a model as one ONNX file, to run without JAX.",
     "check": "Judge anyone's error bars, class probabilities or chains.",
     "sbc": "Test a Bayesian method by simulation-based calibration.",
 }
 # Run from within someone else's work directory, these must find none of its modules unasked.
-LOADING_COMMANDS = {"predict", "evaluate", "recalibrate", "suggest", "sensitivity", "export"}
+LOADING_COMMANDS = {
+    "predict",
+    "evaluate",
+    "recalibrate",
+    "suggest",
+    "sensitivity",
+    "infer",
+    "export",
+}
 HELP_FLAGS = {"--help", "-help", "-h"}
 DONE, FAILED, BAD_INPUT, FAILED_VERDICT, INTERRUPTED = 0, 1, 2, 3, 130  # exit statuses
 PATIENCE = 20.0  # seconds that a host which has failed waits for the others to end too

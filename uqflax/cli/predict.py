@@ -9,6 +9,7 @@ For a model of tokens or pixels there is a row for each position, after its exam
   --output          A .csv, .tsv or .parquet file. Default: standard output.
   --overwrite       Replace the output file if it exists.
   --coverage        Of the conformal intervals or sets. Default: 0.9.
+  --joint           Make the intervals hold for all the targets of a row at once.
   --trust_code      Import the network, likelihood or method of your own that the run names.
 """
 
@@ -39,6 +40,7 @@ from uqflax.tables.table import Table
 
 class Predicting(Options):
     passes: int | None = option(None, "For MC dropout. Default: as in the fit.", at_least=1)
+    joint: bool = option(False, "Make the intervals hold for all the targets of a row at once.")
 
 
 # Of every command that loads a model.
@@ -55,13 +57,13 @@ FLAGS = {
 
 
 def main(values: Values) -> None:
-    common, passes = build(Common, values), build(Predicting, values).passes
+    common, options = build(Common, values), build(Predicting, values)
     source = build(Source, values, ["data"])
     check_output(common)
     model = load_model(values)
     x, _ = open_rows(model, source.data, values)
     x = x if isinstance(x, Table) else model.schema.read_inputs(x)[0]  # checks all rows first
-    predict = functools.partial(_predictions, model, coverage=common.coverage, passes=passes)
+    predict = functools.partial(_predictions, model, coverage=common.coverage, **vars(options))
     frames = map_parts(predict, x, is_divided=not model.predictor.spans_hosts)
     write_output(common, _by_position(frames, model.schema.positions), x)
 
@@ -78,7 +80,9 @@ def _by_position(frames: Iterator[pd.DataFrame], shape: tuple[int, ...]) -> Iter
         yield frame
 
 
-def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> pd.DataFrame:
+def _predictions(
+    model: Model, x: Any, coverage: float, passes: int | None, joint: bool
+) -> pd.DataFrame:
     """The columns of `x`, if it is a `Table`, and then the predictions."""
     given = input_columns(x) if isinstance(x, Table) else pd.DataFrame()
     errors = model.schema.errors_if_given(x) if isinstance(x, Table) else None
@@ -100,7 +104,7 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
         sets = conformal.sets_with_warning(coverage).reshape(-1, len(p.classes))
         columns = _classification_columns(p.flat, sets, model)
     else:
-        lower, upper = conformal.interval(coverage)
+        lower, upper = conformal.interval(coverage, joint=joint)
         columns = _regression_columns(p.flat, lower, upper, model)
     columns["extrapolating"] = flags.is_extrapolating.repeat(math.prod(p.positions))
     if taken := [name for name in columns if name in given]:
@@ -111,7 +115,7 @@ def _predictions(model: Model, x: Any, coverage: float, passes: int | None) -> p
 def _regression_columns(
     p: RegressionPredictive, lower: np.ndarray, upper: np.ndarray, model: Model
 ) -> dict[str, Any]:
-    epistemic = p.epistemic_std if p.draws > 1 else np.full(p.mean.shape, "not assessable")
+    epistemic = p.epistemic_std if p.has_epistemic else np.full(p.mean.shape, "not assessable")
     parts = {
         "mean": p.mean,
         "median": p.median,

@@ -8,12 +8,14 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.diagnostics.evaluation import Evaluation, Scores
 from uqflax.diagnostics.verdict import Verdict
 from uqflax.plots.style import format_number
 from uqflax.report.score_tables import (
     SCORE_LABELS,
     candidate_table,
+    curve_table,
     describe_worst_class,
     level_notes,
     plus_minus,
@@ -45,7 +47,7 @@ def print_results(evaluation: Evaluation) -> None:
     if evaluation.scores["rows"]:
         _print_scores(evaluation.scores, evaluation.verdict)
         say("")
-    for target, rows in by_target(frame_of(evaluation.sets)).items():
+    for target, rows in list(by_target(frame_of(evaluation.sets)).items())[: MANY_TARGETS - 1]:
         for table in tables_of_sets(rows):
             lead = f"{target}: " if len(evaluation.targets) > 1 else ""
             say(as_text(table._replace(title=lead + table.title), WIDTH) + "\n")
@@ -53,15 +55,16 @@ def print_results(evaluation: Evaluation) -> None:
         _print_convergence(evaluation.convergence)
     if evaluation.loo:
         _print_loo(evaluation.loo)
-    say(verdict_text(evaluation.verdict))
+    is_curve = len(evaluation.targets) >= MANY_TARGETS
+    say(verdict_text(evaluation.verdict, 1 if is_curve else MOST_SENTENCES))
 
 
-def verdict_text(verdict: Verdict) -> str:
+def verdict_text(verdict: Verdict, most: int = MOST_SENTENCES) -> str:
     """The status and its sentence, then the other checks that failed, then the advice."""
     lines = [f"Verdict: {verdict.status}", paragraph(verdict.sentence)]
     for label, sentences in ("Also", verdict.further_failures), ("Advice", verdict.advice):
-        lines += [paragraph(sentence, label) for sentence in sentences[:MOST_SENTENCES]]
-        if (more := len(sentences) - MOST_SENTENCES) > 0:
+        lines += [paragraph(sentence, label) for sentence in sentences[:most]]
+        if (more := len(sentences) - most) > 0:
             lines.append(paragraph(f"{more:,} more, in the JSON.", label))
     return "\n".join(lines)
 
@@ -84,8 +87,13 @@ def paragraph(text: str, label: str = "") -> str:
 
 
 def _print_scores(scores: Scores, verdict: Verdict) -> None:
-    say(f"Scores on {scored_rows(scores)}, ± one standard error")
     targets = list(scores["targets"].items())
+    if len(targets) >= MANY_TARGETS:
+        table = curve_table(scores)
+        say(as_text(table._replace(title=f"{table.title}, on {scored_rows(scores)}"), WIDTH))
+        say(paragraph(table.note))
+        return
+    say(f"Scores on {scored_rows(scores)}, ± one standard error")
     for start in range(0, len(targets), TARGETS_A_TABLE):
         Console(width=WIDTH).print(_score_table(dict(targets[start : start + TARGETS_A_TABLE])))
     _, first = targets[0]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from uqflax.conformal.thresholds import (
     weighted_threshold,
 )
 from uqflax.data.axes import DRAWS, aligned, column_labels, labelled, predictions
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.data.scaling import row_chunks
 from uqflax.errors import InputError, UqflaxWarning
 from uqflax.likelihoods import Support
@@ -82,14 +83,24 @@ def cv_plus(
         p.as_matrix(truth) if isinstance(p, RegressionPredictive) else aligned(names, y=truth)[0]
         for p, truth in zip(held_out, y, strict=True)
     ]
-    if joint:
-        coverage = each_target(coverage, math.prod(truths[0].shape[1:]))
+    coverage, pooled = for_targets(coverage, math.prod(truths[0].shape[1:]), score, joint)
     scores = [
-        Band.from_prediction(p, score, coverage, names).scores(truth)
+        pooled(Band.from_prediction(p, score, coverage, names).scores(truth))
         for p, truth in zip(held_out, truths, strict=True)
     ]
     bands = [Band.from_prediction(p, score, coverage, names) for p in new]
     return widen(bands, scores, coverage, groups, weights)
+
+
+def for_targets(coverage: float, targets: int, score: str, joint: bool) -> tuple[float, Callable]:
+    """The level for each target, and what to make of (rows, targets) scores.
+
+    A few targets divide the misses among them. Many would need far more rows for that, and err
+    together, so a row's score is its greatest.
+    """
+    if joint and score == "scaled" and targets >= MANY_TARGETS:
+        return coverage, lambda scores: scores.max(axis=1, keepdims=True).repeat(targets, axis=1)
+    return each_target(coverage, targets) if joint else coverage, lambda scores: scores
 
 
 def jackknife_plus_after_bootstrap(

@@ -174,6 +174,11 @@ class Dataset:
         """The indices of the rows that have all their targets, at one position or more."""
         return np.flatnonzero(~np.isnan(self.y_by_row).any(axis=1))
 
+    @cached_property
+    def varies(self) -> np.ndarray:
+        """(targets,) False for one that is the same in all usable rows."""
+        return np.ptp(self.y_by_row[self.usable], axis=0) > 0
+
     @property
     def notes(self) -> tuple[str, ...]:
         """What was guessed, and which rows were left out."""

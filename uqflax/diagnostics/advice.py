@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.diagnostics.evidence import (
     ClassEvidence,
     Evidence,
@@ -40,9 +41,10 @@ def advise(evidence: Evidence) -> Iterator[str]:
 def _for_regression(evidence: RegressionEvidence) -> Iterator[str]:
     chance = CHANCE / len(evidence.names)
     limit = max(4, -special.ndtri(chance / 2 / len(evidence)))
-    columns = zip(evidence.names, evidence.y.T, evidence.mean.T, evidence.pit.T, strict=True)
-    for target, (name, y, mean, pit) in enumerate(columns):
-        z = z_scores(pit)
+    count = len(evidence.names)
+    for target in evidence.suspects(1) if count >= MANY_TARGETS else range(count):
+        name, y, mean = evidence.names[target], evidence.y[:, target], evidence.mean[:, target]
+        z = z_scores(evidence.pit[:, target])
         yield from _copies(evidence, name, y, is_ordered=True)
         if unstable := _unstable_mean(evidence, target):
             yield unstable  # Its errors then say nothing of the model's skill.

@@ -9,6 +9,8 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from uqflax.data.reduction import MANY_TARGETS
+from uqflax.diagnostics.combinations import covered
 from uqflax.diagnostics.elpd import Loo
 from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
 from uqflax.diagnostics.response import Response
@@ -90,7 +92,9 @@ def score_evidence(
             "levels": {f"{level:g}": levels[level] for level in sorted(levels)},
             **{key: levels[coverage][key] for key in headline if key in levels[coverage]},
         }
-    joint = {"nll": float(-evidence.joint_log_prob.mean())}
+    joint: Scores = {"nll": float(-evidence.joint_log_prob.mean())}
+    if isinstance(evidence, RegressionEvidence) and len(targets) >= MANY_TARGETS:
+        joint |= _curve_scores(evidence)
     top = targets[evidence.names[0]] if len(targets) == 1 else joint
     counts = {"rows": len(evidence)}
     if evidence.has_positions:
@@ -105,6 +109,15 @@ def non_finite_to_none(value: Any) -> Any:
     if isinstance(value, list):
         return [non_finite_to_none(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _curve_scores(evidence: RegressionEvidence) -> Scores:
+    """What holds for many targets together. Both coverages are of 90% intervals."""
+    sums, in_band = evidence.combined.get("sums"), evidence.in_band
+    return {
+        "sum_coverage": None if sums is None else covered(sums),
+        "band_coverage": None if in_band is None else float(in_band.mean()),
+    }
 
 
 def _regression_scores(

@@ -102,6 +102,17 @@ class RegressionEvidence(Evidence):
     # Conformal bounds by coverage, for the levels that the calibration rows support.
     upper: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
     lower: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
+    in_band: np.ndarray | None = None  # (rows,) within the 90% band for all targets at once
+    # (rows, any) further errors in predicted sds, by the names in `combinations.KINDS`; NaN for none
+    combined: Columns = dataclasses.field(default_factory=dict)
+
+    def suspects(self, count: int) -> list[int]:
+        """Up to `count` targets that vary, those whose z are furthest from right coming first."""
+        z = z_scores(self.pit).clip(-4, 4)
+        with np.errstate(divide="ignore"):
+            gaps = np.abs(np.log(np.square(z).mean(axis=0))) + np.abs(z.mean(axis=0))
+        varied = np.flatnonzero(np.ptp(self.y, axis=0) > 0)
+        return varied[np.argsort(-gaps[varied], kind="stable")[:count]].tolist() or [0]
 
     @classmethod
     def from_gaussian(cls, y: ArrayLike, mean: ArrayLike, std: ArrayLike, **more: Any) -> Self:

@@ -6,7 +6,8 @@ import numpy as np
 from scipy import special
 
 from uqflax.data.piles import find_pile, has_long_tail
-from uqflax.diagnostics import findings
+from uqflax.data.reduction import MANY_TARGETS
+from uqflax.diagnostics import combinations, findings
 from uqflax.diagnostics.evidence import MAX_Z, RegressionEvidence, z_scores
 from uqflax.diagnostics.findings import (
     LOG_TARGETS,
@@ -29,6 +30,7 @@ PIT_TOLERANCE = 0.1  # the largest gap between the PIT's CDF and the diagonal
 SHAPE_TOLERANCE = 0.15  # the root mean square gap from a straight QQ plot, in sds
 CAP = 4.0  # on |z|, so that one outlier gets advice and does not decide the verdict
 SKEWED = 0.7  # Heavier tails do not mend a skewness of z beyond this.
+MOST_CHECKED = 8  # of many targets
 SHAPIRO_ROWS = 5000  # the most for which its p-value holds
 LEVELS = np.array([0.5, 0.8, 0.9, 0.95, 0.99, 0.999])
 SLICE_LEVELS = np.array([0.5, 0.9])  # Wide error bars show at the first, narrow at the second.
@@ -57,9 +59,11 @@ def check(evidence: RegressionEvidence) -> Iterator[tuple[str, Finding]]:
     # With endless rows the band is the tolerance and the temperature's noise alone.
     low, high = _scale_band(findings.MAX_ROWS, evidence.temperature_rows, len(evidence.names))
     band = min(low, 1 / LOCAL_TOLERANCE), max(high, LOCAL_TOLERANCE)
-    columns = evidence.names, evidence.y.T, evidence.pit.T, evidence.std.T
-    for name, y, pit, std in zip(*columns, strict=True):
-        z = z_scores(pit)
+    count = len(evidence.names)
+    checked = evidence.suspects(MOST_CHECKED) if count >= MANY_TARGETS else range(count)
+    for t in checked:
+        name, y, std = evidence.names[t], evidence.y[:, t], evidence.std[:, t]
+        z = z_scores(evidence.pit[:, t])
         size, ordered = np.abs(z), np.sort(z)
         overall = [_scale(z, evidence), _mean(z)]
         if 0 < np.mean(z**2) - 1 < 2 * z.mean() ** 2:  # A bias makes most of the excess.
@@ -73,7 +77,12 @@ def check(evidence: RegressionEvidence) -> Iterator[tuple[str, Finding]]:
         is_misshapen = details[0].p_value < findings.FALSE_ALARMS and evidence.has_temperature
         cure = _for_kind_of_target(name, y, z) if is_misshapen else None
         for finding in overall + details:
-            yield name, finding._replace(remedy=_naming(cure or finding.remedy, name))
+            remedy = _naming(cure or finding.remedy, name)
+            # They were chosen among all the targets, so they share the false alarms of all.
+            p_value = finding.p_value * count / len(checked)
+            yield name, finding._replace(remedy=remedy, p_value=p_value)
+    for finding in combinations.check(evidence):
+        yield "", finding
 
 
 def rows_needed(evidence: RegressionEvidence, temperature_rows: int | None) -> int | None:

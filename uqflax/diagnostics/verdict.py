@@ -199,7 +199,7 @@ def _check(target: str, finding: Finding, share: float) -> Check:
     p_value = min(float(finding.p_value) / share, 1.0)
     failed = not p_value >= FALSE_ALARMS  # NaN must not pass.
     clause = f"{finding.fault}: {finding.measured}" if failed else finding.measured
-    return Check(finding.name, target, failed, p_value, _sentence(clause), finding.column)
+    return Check(finding.name, target or None, failed, p_value, _sentence(clause), finding.column)
 
 
 def _explain_failure(failures: list[TargetFinding], targets: int, is_later: bool) -> Outcome:
@@ -210,8 +210,8 @@ def _explain_failure(failures: list[TargetFinding], targets: int, is_later: bool
         clause += f", and {failures[1][1].fault}"
     elif is_later and first.name in SHIFT_CHECKS:
         clause, remedy = f"the errors drift with time, so on the latest rows {clause}", FOLLOW_DRIFT
-    if targets > 1:
-        failing = len({name for name, _ in failures})
+    if targets > 1 and target:
+        failing = len({name for name, _ in failures if name})
         among = f" (the first of {failing} that fail)" if failing > 1 else ""
         clause = f"for {target!r}{among}, {clause}"
     return "fail", clause, remedy

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from uqflax.data.reduction import Reduction
 from uqflax.data.scaling import Scaler
 from uqflax.engine.partition import model_axis_of
 from uqflax.engine.placement import concatenate
@@ -56,6 +57,7 @@ class Task:
     start: Weights | None = None  # some or all, stacked on a leading axis; replicas take turns
     groups: np.ndarray | None = None  # (rows,) equal for rows that stay together, and are adjacent
     y_scaler: Scaler | None = None  # what made y of the targets
+    reduction: Reduction | None = None  # and then of those, if y holds their coefficients
 
     def validation_windows(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """(count,) starts and sizes among `rows`: where each member stops early.

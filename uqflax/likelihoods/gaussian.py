@@ -10,6 +10,7 @@ from jax.scipy.special import erf, erfc, logsumexp
 from jax.scipy.stats import norm
 
 from uqflax.data.devices import materialised
+from uqflax.data.reduction import Reduction
 from uqflax.errors import InputError
 from uqflax.likelihoods.likelihood import (
     Floored,
@@ -26,6 +27,7 @@ from uqflax.options import option, traced
 LEVEL_GAIN = 5.0
 ATOM_FLOOR = 0.05  # a mixture's least sd where one value stands out, in units of the target's sd
 MAX_TARGETS = 64  # The outputs of a full covariance grow with the square of this.
+LEAST_OF_REST = 0.1  # of its usual size, in any row
 
 
 class Normals(NamedTuple):
@@ -266,6 +268,29 @@ class FullCovariance(NormalFamily, Floored):
         factor = self.scale_from(raw_scale)[..., None] * unit
         normal = Normals.single(mean, jnp.linalg.norm(factor, axis=-1))
         return normal._replace(factor=factor[..., None, :, :])
+
+
+class GivenNormals(NormalFamily):
+    """The outputs are the means and sds themselves."""
+
+    def parameters(self, outputs: jax.Array, targets: int) -> Normals:
+        return Normals.single(outputs[..., :targets], outputs[..., targets:])
+
+
+class Expanded(NormalFamily):
+    """Many targets, from outputs for the coefficients of their reduction. Nothing trains on it."""
+
+    base: Gaussian = traced()
+    reduction: Reduction = traced()
+
+    def parameters(self, outputs: jax.Array, targets: int) -> Normals:
+        loadings, rest, patterns = (jnp.asarray(a, outputs.dtype) for a in self.reduction)
+        p, count = self.base.parameters(outputs, len(loadings) + len(patterns)), len(loadings)
+        mean, scale = p.mean[..., 0, :], p.scale[..., 0, :count]
+        rest *= jnp.maximum(1 + mean[..., count:] @ patterns, LEAST_OF_REST)
+        return Normals.single(
+            mean[..., :count] @ loadings, jnp.sqrt(scale**2 @ loadings**2 + rest**2)
+        )
 
 
 def _pooled(p: Normals, means: jax.Array, covariances: jax.Array) -> tuple[jax.Array, jax.Array]:

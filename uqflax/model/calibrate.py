@@ -8,18 +8,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from uqflax.calibration import Recalibration, fit_recalibration
-from uqflax.conformal.intervals import Band, Bounds, widen
+from uqflax.calibration import MIN_ROWS, Recalibration, fit_recalibration
+from uqflax.conformal.intervals import Band, Bounds, for_targets, widen
 from uqflax.conformal.sets import SetRule
-from uqflax.conformal.thresholds import each_target, one_for_each_unit
+from uqflax.conformal.thresholds import one_for_each_unit
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, num_rows
 from uqflax.data.rare_classes import thin_note
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
 from uqflax.errors import InputError, warn
+from uqflax.likelihoods import FullCovariance
+from uqflax.model.config import Config
+from uqflax.model.correlation import fit_copula, fit_curve
+from uqflax.model.noise import LEAST_SETTINGS, measure_noise, repeats_among
 from uqflax.model.predictor import Predictor
 from uqflax.predictive import Predictive
+from uqflax.predictive.joint import is_curve
 from uqflax.tables.containers import as_array, require_same_rows
 from uqflax.tables.names import find_columns
 
@@ -125,7 +131,7 @@ def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
         examples = data.inputs_of(rows), y, data.errors_of(rows), data.row_hashes[rows]
         folds.append(Fold(without_rows, *examples, _summary(data.schema, p, y), is_extra, places))
         predictions.append(p)
-    recalibration = recalibrate_on(folds, predictions, predictor.config.recalibration)
+    recalibration = recalibrate_on(folds, predictions, predictor.config)
     return Calibration(recalibration, tuple(folds))
 
 
@@ -134,14 +140,47 @@ def most_positions(schema: Schema, limit: int) -> int:
     return min(limit, MOST_PROBABILITIES // len(schema.classes or schema.targets))
 
 
-def recalibrate_on(folds: Sequence[Fold], predictions: Sequence[Any], kind: str) -> Recalibration:
+def recalibrate_on(
+    folds: Sequence[Fold], predictions: Sequence[Any], config: Config
+) -> Recalibration:
     """Fit a recalibration to the folds' random rows, given predictions for all their rows."""
-    sampled, truths = [], []
+    sampled, truths, schema = [], [], folds[0].predictor.schema
     for fold, p in zip(folds, predictions, strict=True):
         if fold.is_random.any():
             sampled.append(p if fold.is_extra is None else p.take(np.flatnonzero(fold.is_random)))
-            truths.append(fold.predictor.schema.truth(fold.y[fold.is_random]))
-    return fit_recalibration(kind, sampled, truths)
+            truths.append(schema.truth(fold.y[fold.is_random]))
+    kind = config.recalibration
+    is_plain = schema.classes or schema.positions or kind == "none"
+    if is_plain or sum(map(len, sampled)) < MIN_ROWS:
+        found = fit_recalibration(kind, sampled, truths)
+    else:
+        found = _with_noise(_for_numbers(config, sampled, truths), folds, sampled)
+    if not config.noiseless:
+        return found
+    basis = "none, as declared, so all the error is epistemic"
+    return found._replace(noise_weight=np.zeros(len(schema.targets)), noise_basis=basis)
+
+
+def _for_numbers(config: Config, p: list[Any], y: list[np.ndarray]) -> Recalibration:
+    """With a correlation, unless the user has chosen a likelihood for few targets, or one that
+    learns it."""
+    first, kind = p[0], config.recalibration
+    if is_curve(first.parts) and kind == "temperature" and first.errors is None:
+        return fit_curve(p, y)
+    found = fit_recalibration(kind, p, y)
+    is_open = config.is_stack and config.likelihood is None
+    is_learned = any(isinstance(part.likelihood, FullCovariance) for part in first.parts)
+    if is_learned or first.targets < (2 if is_open else MANY_TARGETS):
+        return found
+    return found._replace(joint=fit_copula(list(map(found.apply, p)), y))
+
+
+def _with_noise(found: Recalibration, folds: Sequence[Fold], p: list[Any]) -> Recalibration:
+    repeats = [repeats_among(fold.x, fold.y) for fold in folds]
+    if p[0].draws < 2 or sum(len(each.counts) for each in repeats) < LEAST_SETTINGS:
+        return found
+    weight, basis = measure_noise(list(map(found.apply, p)), [fold.y for fold in folds], repeats)
+    return found._replace(noise_weight=weight, noise_basis=basis)
 
 
 def _summary(schema: Schema, p: Any, y: np.ndarray) -> np.ndarray:
@@ -172,9 +211,9 @@ class Conformal:
     ) -> Bounds:
         if self.schema.classes:
             raise InputError("Classes have no intervals. Use prediction_set.")
-        level = each_target(coverage, len(self.schema.targets)) if joint else coverage
+        level, pooled = for_targets(coverage, len(self.schema.targets), score, joint)
         bands = [Band.from_prediction(p.flat, score, level) for p in self.predictions]
-        scores = [fold.scores(score, level) for fold in self.folds]
+        scores = [pooled(fold.scores(score, level)) for fold in self.folds]
         lower, upper = widen(bands, scores, level, self._by_row(groups), self._by_row(weights))
         return self.predictions[0].shaped(lower), self.predictions[0].shaped(upper)
 

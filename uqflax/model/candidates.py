@@ -7,6 +7,8 @@ import numpy as np
 
 from uqflax.data import preprocessing, reshaping
 from uqflax.data.dataset import Dataset
+from uqflax.data.reduction import MANY_TARGETS, MOST_COMPONENTS, MOST_ROWS, components_for, steadied
+from uqflax.data.scaling import Scaler
 from uqflax.data.splits import CROSS_FIT_ROWS
 from uqflax.likelihoods import GaussianMixture
 from uqflax.model.supports import proposed_supports
@@ -17,6 +19,7 @@ Candidates = dict[str, dict[str, Any]]  # by name, each one's options, as for `S
 FOLDS = {"quick": 3, "standard": 4, "best": 5}  # by effort, where the rows are cross-fitted
 MEMBERS = {"quick": 2, "standard": 2, "best": 3}  # of a candidate
 STEPS, STEPS_ROWS = 3000, 3000  # More rows than the second get more steps than the first.
+CURVE_STEPS = {"quick": 1, "standard": 3, "best": 8}  # times those for a few targets
 MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
 MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
 
@@ -28,9 +31,14 @@ PERIODIC = MLP(
 )
 
 
-def candidates_for(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
+def candidates_for(
+    effort: str, data: Dataset, rows: np.ndarray, noiseless: bool = False
+) -> Candidates:
     """Those for these rows, and each again under every support that their targets suggest."""
-    plain = _for_table(effort, data, rows) if data.schema.is_table else _for_arrays(effort)
+    schema = data.schema
+    if schema.is_table and len(schema.targets) >= MANY_TARGETS:
+        return _for_curves(effort, data, rows, noiseless)
+    plain = _for_table(effort, data, rows) if schema.is_table else _for_arrays(effort)
     chosen, proposals = dict(plain), proposed_supports(data, rows)
     if effort == "quick" and "piled" in proposals:
         proposals.pop("logged", None)
@@ -77,6 +85,31 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
             thin = min(20 * MOST_SAMPLED_ROWS // len(rows), 96)  # for about the same work
             chosen["mcmc"] = reshaped | {"method": f"mcmc(chains=2, draws=100, thin={thin})"}
     return chosen
+
+
+def _for_curves(effort: str, data: Dataset, rows: np.ndarray, noiseless: bool) -> Candidates:
+    """A reduction makes steps cheap, and a curve with little noise gains from many more."""
+    names, y = data.schema.targets, data.y[np.random.default_rng(0).permutation(rows)[:MOST_ROWS]]
+    plain = _for_table("quick", data, rows)
+    steps = plain["smooth"]["steps"] * CURVE_STEPS[effort]
+    longer = {"members": MEMBERS[effort], "steps": steps, "check_every": steps // 30}
+    chosen = {name: own | longer for name, own in plain.items()}
+    chosen["smooth"] |= {"weight_decay": plain["smooth"]["weight_decay"] / 10}
+    chosen["firm"] |= {"weight_decay": plain["firm"]["weight_decay"] / 4}
+    if noiseless:
+        chosen = {"smooth": chosen["smooth"] | {"members": 2 * MEMBERS[effort]}}
+    low, high = np.quantile(y, [0.01, 0.99], axis=0)
+    is_positive = data.errors is None and (data.y[data.usable] > 0).all()
+    scales = {"": ()} | ({", logged": names} if is_positive and np.median(high / low) > 10 else {})
+    found = {}
+    for suffix, logged in scales.items():
+        values = np.log(y) if logged else y
+        scaler = steadied(Scaler.fit(values, np.arange(len(y))), values, is_reduced=True)
+        reduced = {"log_targets": logged, "reduce": components_for(scaler.apply(values))}
+        found |= {name + suffix: own | reduced for name, own in chosen.items()}
+    if len(names) <= MOST_COMPONENTS and not noiseless:  # Each may have a noise of its own.
+        found["direct"] = plain["firm"] | {"members": MEMBERS[effort]}
+    return found
 
 
 def _training(rows: int) -> dict[str, Any]:

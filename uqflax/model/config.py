@@ -1,5 +1,6 @@
 """All the choices of one fit: how they read and split the data, and how their defaults follow."""
 
+import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Hashable, Mapping, Sequence
@@ -14,13 +15,14 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.dependence import Dependence
 from uqflax.data.inputs import Inputs
 from uqflax.data.preprocessing import outlier_rows
+from uqflax.data.reduction import MANY_TARGETS, PATTERNS
 from uqflax.data.schema import Schema
 from uqflax.data.splits import NO_ROWS, Split, Splits
 from uqflax.engine.task import Recipe
 from uqflax.engine.training import OPTAX, Training
 from uqflax.errors import InputError
 from uqflax.factories import Factory, choose, describe
-from uqflax.likelihoods import LIKELIHOODS, Likelihood
+from uqflax.likelihoods import LIKELIHOODS, Gaussian, Likelihood
 from uqflax.likelihoods.censored import Censored
 from uqflax.methods import METHODS, Method
 from uqflax.model.candidates import candidates_for
@@ -65,6 +67,12 @@ class Scaling(Options):
         "Give the network the principal components of a table's inputs, as suits spectra.",
         omit_default=True,
     )
+    reduce: int | None = option(
+        None,
+        "Train on this many principal components of the targets, as suits curves and fields.",
+        at_least=1,
+        omit_default=True,
+    )
 
     @property
     def treats_outliers(self) -> bool:
@@ -100,6 +108,11 @@ class Config(Options):
         "per_class",
         "Whether prediction sets cover each class that has enough rows, or only all rows together.",
         choices=("per_class", "marginal"),
+    )
+    noiseless: bool = option(
+        False,
+        "The same inputs always give the same targets, so all the error is epistemic.",
+        omit_default=True,
     )
     seed: int = option(0, "Sets the split, the weights and all else.", at_least=0, below=2**32)
     training: Training = dataclasses.field(default_factory=Training)
@@ -177,6 +190,8 @@ class Config(Options):
 
         A stack leaves both to its candidates.
         """
+        if self.noiseless and data.schema.classes:
+            raise InputError("noiseless is for numbers, and the target holds classes. Drop it.")
         if self.is_stack:
             for part in self.parts:
                 part.replace(recalibration=self.recalibration).with_choices(data)
@@ -197,6 +212,8 @@ class Config(Options):
         is_reshaped = self.scaling.unskew or self.scaling.whiten
         if is_reshaped and not (data.schema.is_table and self.scaling.standardise):
             raise InputError("unskew and whiten need a table, with standardise left on.")
+        if self.scaling.reduce:
+            self._check_reduction(with_support, data)
         moves_pixels, schema = self.training.crop or self.training.flip, data.schema
         if moves_pixels and not schema.is_image:
             raise InputError("crop and flip need images of shape (rows, height, width, channels).")
@@ -210,6 +227,21 @@ class Config(Options):
         default = "cnn" if data.schema.is_image else self.method.default_network
         network = self.method.network_for(self.network or as_network(default))
         return self.replace(network=network, likelihood=likelihood)
+
+    def _check_reduction(self, likelihood: Likelihood, data: Dataset) -> None:
+        is_plain = type(likelihood) is Gaussian and likelihood.noise_sd is None
+        if not is_plain or self.method.kind != "members" or data.errors is not None:
+            raise InputError(
+                "reduce needs an ensemble, bootstrap or dropout with the gaussian likelihood, and "
+                "no support, noise_sd or known errors."
+            )
+        data.schema.refuse_positions("reduce")
+        targets, rows = len(data.schema.targets), len(data.usable)
+        if targets < MANY_TARGETS or self.scaling.reduce > min(targets, rows // 2):
+            raise InputError(
+                f"reduce needs {MANY_TARGETS} targets or more, and can keep as many components as "
+                f"there are targets ({targets:,}), up to half of the rows ({rows:,})."
+            )
 
     def likelihood_for(self, schema: Schema) -> Likelihood:
         """The likelihood that was chosen, within any supports that are declared."""
@@ -273,6 +305,7 @@ class Config(Options):
     def recipe(self, schema: Schema) -> Recipe:
         """What the engine needs of a resolved config."""
         targets, likelihood = len(schema.classes or schema.targets), self.likelihood_for(schema)
+        targets = self.scaling.reduce + PATTERNS if self.scaling.reduce else targets
         network, dropout = split_dropout_rate(self.network)
         sizes = likelihood.outputs(targets), likelihood.shared(targets)
         return Recipe(
@@ -336,7 +369,7 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
     chosen: dict[str, Config] = {}
     refusals, schema = [], data.schema
     # By all rows, since a candidate is refused if any of them lies outside its support.
-    for name, own in candidates_for(effort, data, data.usable).items():
+    for name, own in candidates_for(effort, data, data.usable, blank.noiseless).items():
         own = _options_of(own)
         if "support" in given:  # A logarithm needs a lower bound, which this may have removed.
             declared = declared_supports(given["support"], schema.targets)
@@ -347,7 +380,7 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
             if theirs in given:
                 own.pop(ours, None)
         try:
-            config = override(blank, data, own | given)
+            config = _overridden(blank, data, own, given)
             is_logged, has_errors = bool(config.scaling.log_targets), bool(schema.errors)
             config.likelihood.check_options(len(schema.targets), is_logged, has_errors)
         except InputError as error:
@@ -358,6 +391,13 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
     if not chosen:
         raise refusals[0]
     return chosen
+
+
+def _overridden(blank: Any, data: Dataset, own: dict[str, Any], given: dict[str, Any]) -> Config:
+    """A candidate gives up its reduction if the user's options do not go with one."""
+    with contextlib.suppress(InputError):
+        return override(blank, data, own | given)
+    return override(blank, data, own | {"reduce": None} | given)
 
 
 def _options_of(candidate: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,15 +13,24 @@ from uqflax.conformal.thresholds import rows_needed, shortfall
 from uqflax.data import preprocessing
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.data.splits import NO_ROWS, Split, Splits
+from uqflax.diagnostics.combinations import weights_for
 from uqflax.diagnostics.evaluation import Evaluation, score_evidence
-from uqflax.diagnostics.evidence import ClassEvidence, Evidence, RegressionEvidence
+from uqflax.diagnostics.evidence import (
+    ClassEvidence,
+    Columns,
+    Evidence,
+    RegressionEvidence,
+    z_scores,
+)
 from uqflax.diagnostics.independence import find_independent_rows
 from uqflax.diagnostics.terms import terms_of
 from uqflax.diagnostics.verdict import Verdict, judge
 from uqflax.errors import warn
 from uqflax.likelihoods.censored import Censored
 from uqflax.model.calibrate import Calibration, Conformal, Fold, most_positions, recalibrate_on
+from uqflax.model.noise import repeats_among, z_of_parts
 from uqflax.model.posterior_checks import PosteriorChecks
 from uqflax.model.predictor import Flags, Predictor
 from uqflax.model.remedies import accepts
@@ -33,6 +42,7 @@ from uqflax.tables.names import listing, match
 LEVELS = (0.68, 0.9, 0.95, 0.99)  # of the conformal intervals and sets that are always scored
 COVERAGE = 0.9
 MOST_POSITIONS = 1_000_000  # that are scored. Of more, a random sample is.
+UNDIVIDED = "not told from the mean's own error, which takes repeated rows or --noiseless"
 
 
 class Overlap(NamedTuple):
@@ -206,7 +216,7 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
         predictor.split,
         pd.DataFrame(predictor.draws.history),
     )
-    temperature, cdf_map, note = calibration.recalibration
+    temperature, cdf_map, note, joint, _, noise_basis = calibration.recalibration
     calibrates = f"{calibration.rows:,} to calibrate"
     if len(calibration.folds) > 1:
         calibrates = f"the same to calibrate by cross-fitting in {len(calibration.folds)} folds"
@@ -233,6 +243,16 @@ def describe_fit(predictor: Predictor, calibration: Calibration) -> dict[str, An
     by_target = np.full(len(predictor.schema.targets), temperature)
     then = "" if cdf_map is None else ", then a map of the CDF"
     facts["Temperature"] = ", ".join(f"{value:.2f}" for value in by_target) + then
+    if len(by_target) >= MANY_TARGETS:
+        facts["Temperature"] = f"{np.median(by_target):.2f} for the median target{then}"
+    if reduced := sorted({part.config.scaling.reduce or 0 for part in predictor.parts} - {0}):
+        facts["Reduced"] = f"to {' or '.join(map(str, reduced))} principal components"
+    if joint is not None:
+        facts["Covariance"] = (
+            f"of rank {joint.factor.shape[1]} and a diagonal, from held-out errors"
+        )
+    if not predictor.schema.classes:
+        facts["Noise"] = noise_basis or UNDIVIDED
     return {
         "targets": predictor.schema.targets,
         "has_posterior": config.method.kind != "members",
@@ -302,7 +322,7 @@ def _out_of_fold_evidence(
     parts = []
     for k, (fold, p, rows) in enumerate(zip(folds, predictions, split.folds, strict=True)):
         others, of_others = folds[:k] + folds[k + 1 :], predictions[:k] + predictions[k + 1 :]
-        recalibration = recalibrate_on(others, of_others, predictor.config.recalibration)
+        recalibration = recalibrate_on(others, of_others, predictor.config)
         peers = others
         if has_classes:
             # Folds can differ vastly in confidence, so the overall threshold is this fold's alone.
@@ -364,14 +384,20 @@ def _evidence(
         )
     matrix, seed = p.as_matrix, (predictor.config.seed, int(rows[0]))
     bounds = {level: conformal.interval(level) for level in levels}
+    pit, in_band = matrix(p.pit(y, seed)), None
+    if p.targets >= MANY_TARGETS and COVERAGE in levels:
+        lower, upper = conformal.interval(COVERAGE, joint=True)
+        in_band = ((matrix(lower) <= y) & (y <= matrix(upper))).all(axis=1)
     return RegressionEvidence(
+        in_band=in_band,
+        combined=_combined(p, matrix(y), pit, conformal.x, data) if places is None else {},
         y=matrix(y),
         mean=matrix(p.mean),
         median=None if p.logged is None else matrix(p.quantile(0.5)),
         std=matrix(p.std),
         aleatoric_std=matrix(p.aleatoric_std),
-        epistemic_std=matrix(p.epistemic_std) if p.draws > 1 else None,
-        pit=matrix(p.pit(y, seed)),
+        epistemic_std=matrix(p.epistemic_std) if p.has_epistemic else None,
+        pit=pit,
         pit_before=matrix(uncalibrated.pit(y, seed)),
         log_prob=matrix(p.log_prob(y)),
         has_temperature=p.has_temperature,
@@ -380,6 +406,22 @@ def _evidence(
         upper={level: matrix(upper) for level, (_, upper) in bounds.items()},
         **common,
     )
+
+
+def _combined(p: Any, y: np.ndarray, pit: np.ndarray, x: Inputs, data: Dataset) -> Columns:
+    """For the checks of whatever calibration has claimed about the targets, and about the noise."""
+    found = {}
+    if p.joint is not None and (varies := data.varies).sum() > 1:
+        # In sds, so that the targets' units do not matter.
+        z, std, (factor, own, _) = z_scores(pit), p.std, p.joint
+        known = np.square(p.measurement_std / std) if p.errors is not None else np.zeros_like(z[:1])
+        for name, weights in weights_for(varies).items():
+            shared = [np.square(np.sqrt(1 - known) * w @ factor).sum(axis=1) for w in weights.T]
+            variance = np.transpose(shared) + ((1 - known) * own**2 + known) @ weights**2
+            found[name] = z @ weights / np.sqrt(variance)
+    if p.noise_weight is not None:
+        found["noise"], found["epistemic"] = z_of_parts(p, y, repeats_among(x, y))
+    return found
 
 
 def _score_and_judge(

@@ -27,6 +27,7 @@ from uqflax.model.provenance import probe
 from uqflax.to_onnx import translate
 
 MOST_COVARYING = 32  # Of more targets, the covariance would take most of the time and memory.
+BY_TARGETS = "covariance", "joint"
 CHECKED_ROWS = 16
 # What rounding may change: a share of a row's sd, a share of the means' range, and a probability.
 OF_SD, OF_RANGE, OF_PROBABILITY = 1e-2, 1e-4, 1e-3
@@ -76,9 +77,10 @@ def _graph(
 
     def of_row(*arrays: jax.Array) -> Arrays:
         x = jax.tree.unflatten(jax.tree.structure(spec), arrays)
-        results = {name: a for name, a in function(x)._asdict().items() if a is not None}
-        if not 1 < len(schema.targets) <= MOST_COVARYING:
-            results.pop("covariance", None)
+        p = function(x)
+        results = {n: a for n, a in p._asdict().items() if n not in BY_TARGETS and a is not None}
+        if 1 < len(schema.targets) <= MOST_COVARYING:
+            results["covariance"] = p.covariance
         if bounds is not None:
             mean = results["mean"]
             for name, end in zip(("lower", "upper"), bounds(take_rows(x, None)), strict=True):
@@ -98,12 +100,14 @@ def _metadata(
     schema: Schema, calibration: Calibration, verdict: Verdict, coverage: float | None
 ) -> dict[str, Any]:
     temperature = np.full(len(schema.targets), calibration.recalibration.temperature)
+    joint = calibration.recalibration.joint
     return {
         "features": [dataclasses.asdict(feature) for feature in schema.features],
         "targets": schema.targets,
         "classes": schema.classes,
         "errors": schema.errors,
         "temperature": temperature.tolist(),
+        "correlation": joint and {"factor": joint.factor.tolist(), "own": joint.own.tolist()},
         "calibration_rows": calibration.rows,
         "coverage": coverage and float(coverage),
         "verdict": {"status": verdict.status, "sentence": verdict.sentence},

@@ -51,6 +51,7 @@ def fit(
     scaling: Scaling | None = None,
     recalibration: str = Config.recalibration,
     sets: str = Config.sets,
+    noiseless: bool = Config.noiseless,
     seed: int = Config.seed,
     task: str | None = None,
     errors: Any = None,
@@ -84,6 +85,7 @@ def fit(
             method is an `Ensemble`.
         recalibration: "temperature", "cdf" for a map of the CDF on top of that, or "none".
         sets: "per_class" covers each class that has enough rows, and "marginal" all rows together.
+        noiseless: Declares a simulator that has no noise, so that all the error is epistemic.
         task: "classification" takes integer targets as classes.
         errors: Known measurement sds, shaped like `y`, or names of columns of `x`.
         mask: With a target for each token or pixel, (rows, *positions) True for those that count.
@@ -111,6 +113,7 @@ def fit(
         scaling=Scaling() if scaling is None else scaling,
         recalibration=recalibration,
         sets=sets,
+        noiseless=noiseless,
         seed=seed,
     )
     data = read(config, x, y, task=task, errors=errors, mask=mask, columns=columns, reading=reading)

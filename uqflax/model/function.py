@@ -15,8 +15,11 @@ from uqflax.data.scaling import Scaler
 from uqflax.errors import InputError
 from uqflax.likelihoods.censored import Censored
 from uqflax.model.predictor import Predictor
-from uqflax.predictive import Part, Prediction, summarise
+from uqflax.predictive import CurvePrediction, Part, Prediction, summarise
+from uqflax.predictive.joint import calibrated
+from uqflax.predictive.part import merged
 
+NO_MOMENTS = "A CDF map has no moments in closed form. Recalibrate by temperature."
 RESOLUTION = 1e-4  # of a column's sd, which float32 must tell apart
 FLOAT32 = np.finfo(np.float32)
 LARGEST = 1e37  # of a column's typical values, which leaves float32 room for the others
@@ -26,11 +29,15 @@ PLAIN_BITS = 30  # Within this power of 2 of 1, float32 holds a variance and its
 def as_function(predictor: Predictor, recalibration: Recalibration) -> Callable[[Inputs], Any]:
     """See `Model.as_function`."""
     if recalibration.cdf_map is not None:
-        raise InputError("A CDF map has no moments in closed form. Recalibrate by temperature.")
+        raise InputError(NO_MOMENTS)
     for each in predictor.parts:
         _check_resolution(each)
     units = _working_units(predictor)
     is_rescaled = (units != 1).any()
+    joint, noise_weight = recalibration.joint, recalibration.noise_weight
+    if joint is not None and joint.profile is not None:
+        logged = False if predictor.logged is None else predictor.logged
+        joint = joint._replace(profile=joint.profile / np.where(logged, 1, units))
 
     @jax.jit
     def function(x: Inputs) -> Any:
@@ -38,14 +45,30 @@ def as_function(predictor: Predictor, recalibration: Recalibration) -> Callable[
         parts, weights = parts_for(predictor, rows), np.array(predictor.weights)
         parts = [_divided(part, units) for part in parts] if is_rescaled else parts
         with jax.default_matmul_precision("highest"):
-            temperature = _copied(recalibration.temperature)
-            result: Any = summarise(parts, weights, temperature, predictor.schema.is_flat)
+            temperature, *rest = _copied((recalibration.temperature, joint, noise_weight))
+            result = summarise(parts, weights, temperature, predictor.schema.is_flat, *rest)
         result = _multiplied(result, _copied(units)) if is_rescaled else result
         # Where `predict` would raise an error, a compiled function can only answer NaN.
         is_known = _are_known(predictor, rows)
-        return jax.tree.map(
+        result = jax.tree.map(
             lambda a: jnp.where(is_known, a.T, jnp.nan).T.reshape((*batch, *a.shape[1:])), result
         )
+        if joint is None or result.covariance is not None:
+            return result
+        return CurvePrediction(*result[:4], joint=_copied(joint._replace(profile=None)))
+
+    return function
+
+
+def mixture_function(predictor: Predictor, recalibration: Recalibration) -> Callable:
+    """From a table's (rows, features) codes to their calibrated mixture, in JAX's 64-bit mode."""
+    if recalibration.cdf_map is not None:
+        raise InputError(NO_MOMENTS)
+
+    def function(codes: jax.Array) -> Any:
+        parts, weights = merged(parts_for(predictor, codes), predictor.weights, jnp.concatenate)
+        temperature, joint = _copied((recalibration.temperature, recalibration.joint))
+        return calibrated(parts, np.array(weights), temperature, None, joint)
 
     return function
 
@@ -56,7 +79,7 @@ def parts_for(predictor: Predictor, rows: Inputs) -> list[Part]:
 
     def part_for(own: Predictor) -> Part:
         _check_resolution(own)  # The float64 mode may have ended since the function was made.
-        x_scaler, y_scaler = _copied((own.x_scaler, own.y_scaler))
+        x_scaler, y_scaler, reduction = _copied((own.x_scaler, own.y_scaler, own.reduction))
         inputs, architecture = rows, own.recipe.architecture
         if x_scaler is not None:
             inputs = x_scaler.apply(schema.expand(rows, jnp) if schema.is_table else rows)
@@ -66,7 +89,7 @@ def parts_for(predictor: Predictor, rows: Inputs) -> list[Part]:
         # As in `predict`. In the 64-bit mode, dropout would draw other masks.
         with jax.enable_x64(architecture.needs_x64):
             outputs = own.outputs(inputs, key)
-        return Part(own.recipe.likelihood, outputs.astype(float), y_scaler)
+        return Part(own.replace(reduction=reduction).likelihood, outputs.astype(float), y_scaler)
 
     return list(map(part_for, predictor.parts))
 
@@ -182,8 +205,10 @@ def _multiplied(p: Any, units: np.ndarray) -> Prediction:
         is_held = jnp.isfinite(after) & (jnp.abs(after) >= jnp.finfo(after.dtype).tiny)
         return jnp.where(is_held | (before == 0), after, jnp.nan)
 
-    # The barrier keeps the compiler from multiplying the units together first.
-    covariance = jax.lax.optimization_barrier(p.covariance * units[:, None]) * units
+    covariance = p.covariance
+    if covariance is not None:  # The barrier keeps the compiler from squaring the units first.
+        covariance = jax.lax.optimization_barrier(covariance * units[:, None]) * units
+        covariance = held(p.covariance, covariance)
     units = units.squeeze()
     sds = jax.tree.map(lambda sd: held(sd, sd * units), p._replace(mean=None, covariance=None))
-    return sds._replace(mean=p.mean * units, covariance=held(p.covariance, covariance))
+    return sds._replace(mean=p.mean * units, covariance=covariance)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs, as_matrix, num_rows, take_rows
+from uqflax.data.reduction import Reduction
 from uqflax.data.scaling import Scaler, row_chunks
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
@@ -31,7 +32,9 @@ from uqflax.engine.mesh import (
 )
 from uqflax.engine.partition import MODEL_AXIS, device_bytes, model_axis_of
 from uqflax.engine.task import Recipe
+from uqflax.likelihoods import Likelihood
 from uqflax.likelihoods.censored import Censored
+from uqflax.likelihoods.gaussian import Expanded
 from uqflax.methods import Draws, Method
 from uqflax.methods.method import CPU_ROW_PASSES
 from uqflax.model.config import Config
@@ -55,6 +58,7 @@ class Predictor:
     draws: Draws
     x_scaler: Scaler | None  # None if the inputs reach the network untouched
     y_scaler: Scaler
+    reduction: Reduction | None = None  # of the scaled targets, if the outputs are for that
     logit_offsets: np.ndarray | None = None  # (classes,)
     cross_fitted: tuple["Predictor", ...] = ()  # one without each of `split.folds`
     hardware: Hardware = dataclasses.field(default_factory=Hardware)
@@ -90,6 +94,12 @@ class Predictor:
     def weights(self) -> tuple[float, ...]:
         """Of the parts. They add up to 1."""
         return (1.0,)
+
+    @property
+    def likelihood(self) -> Likelihood:
+        """That of the targets, given the outputs."""
+        own: Any = self.recipe.likelihood
+        return own if self.reduction is None else Expanded(base=own, reduction=self.reduction)
 
     @property
     def logged(self) -> np.ndarray | None:
@@ -210,7 +220,7 @@ class Predictor:
     def _predictive(self, outputs: Outputs | np.ndarray, errors: np.ndarray | None) -> Predictive:
         schema = self.schema
         return from_outputs(
-            self.recipe.likelihood,
+            self.likelihood,
             outputs,
             self.y_scaler,
             names=schema.targets,

@@ -19,7 +19,7 @@ from uqflax.predictive.distribution import MAX_PADDED
 
 POINTS, MOST_LABELS = 32, 12  # along a number, and of a category
 MOST_CURVES, MOST_INPUTS, CURVE_ROWS = 16, 4, 32  # in a fit's report
-MOST_TARGETS, OF_MANY_TARGETS = 8, 3
+MOST_TARGETS, OF_MANY_TARGETS = 8, 2
 SCREEN_ROWS = 4096  # that find the main inputs, all together
 CALL_VALUES = 1 << 21  # rows × targets
 
@@ -118,7 +118,7 @@ def main_responses(predictor: Predictor, calibration: Calibration, split: Split)
     codes, count = kept_rows(predictor, calibration), len(target_names(predictor.schema))
     targets, notes = list(range(count)), [correlation_note(predictor.schema, codes)]
     if count > MOST_TARGETS:
-        targets = evenly_spaced(count, OF_MANY_TARGETS)
+        targets = evenly_spaced(count, OF_MANY_TARGETS + 2)[1:-1]
         notes.append(f"Of {count:,} targets, {len(targets)} evenly spaced ones are drawn.")
     elif len(predictor.schema.classes or ()) == 2:  # One probability mirrors the other.
         targets = [1]
@@ -161,7 +161,7 @@ def mean_and_sd(p: Any) -> tuple[np.ndarray, np.ndarray]:
         mean = shares @ probs
         return mean, np.sqrt(shares @ (probs - mean[:, None]) ** 2)
     mean = p.mean.reshape(len(p), -1)
-    return mean, p.epistemic_std.reshape(mean.shape) if p.draws > 1 else np.zeros_like(mean)
+    return mean, p.epistemic_std.reshape(mean.shape) if p.has_epistemic else np.zeros_like(mean)
 
 
 def _grid(marginal: Marginal, categories: Sequence[str] | None) -> tuple[np.ndarray, np.ndarray]:

@@ -122,6 +122,7 @@ class SetScorer(Scorer):
             draws=Draws(weights._asdict(), {}),
             x_scaler=task.x_scaler,
             y_scaler=task.y_scaler,  # type: ignore[arg-type]
+            reduction=task.reduction,
             hardware=self.hardware,
             split=split,
             **unused,

@@ -10,6 +10,7 @@ import numpy as np
 
 from uqflax.calibration import Recalibration
 from uqflax.data.inputs import Inputs
+from uqflax.data.reduction import Reduction
 from uqflax.data.scaling import Scaler
 from uqflax.data.schema import Schema
 from uqflax.data.splits import Split
@@ -30,6 +31,7 @@ from uqflax.model.provenance import Provenance, predicts_as_before, probe, score
 from uqflax.model.run_files import FROZEN, Run
 from uqflax.model.stack import Stack
 from uqflax.model.stacking import Stacked
+from uqflax.predictive.joint import Joint
 from uqflax.report import report_html
 from uqflax.tables.reader import Reading
 
@@ -50,6 +52,7 @@ def to_run(
         "report": predictor.draws.report,
         "notes": predictor.notes,
         "calibration_note": recalibration.note,
+        "noise_basis": recalibration.noise_basis,
         "ruled_out": predictor.ruled_out,
         "devices": predictor.devices,
     }
@@ -62,6 +65,8 @@ def to_run(
         "predictor": _by_part(predictor, _predictor_arrays, True),
         "temperature": recalibration.temperature,
         "cdf_map": recalibration.cdf_map,
+        "joint": recalibration.joint and recalibration.joint._asdict(),
+        "noise_weight": recalibration.noise_weight,
         "folds": {str(k): fold_arrays(fold) for k, fold in enumerate(folds)},
         "territory": predictor.territory._asdict(),
         "rows": dict(zip(ROW_SETS, predictor.split, strict=True)),
@@ -117,6 +122,7 @@ def _predictor_arrays(predictor: Predictor) -> dict[str, Any]:
         "draws": predictor.draws.arrays,
         "x_scaler": predictor.x_scaler and predictor.x_scaler._asdict(),
         "units": predictor.y_scaler._asdict(),
+        "reduction": predictor.reduction and predictor.reduction._asdict(),
         "likelihood": np.array(jax.tree.leaves(predictor.recipe.likelihood), float),
         "logit_offsets": predictor.logit_offsets,
     }
@@ -175,6 +181,7 @@ def _restore(
             draws=dataclasses.replace(draws, arrays=saved["draws"]),
             x_scaler=Scaler(**saved["x_scaler"]) if "x_scaler" in saved else None,
             y_scaler=Scaler(**saved["units"]),
+            reduction=Reduction(**saved["reduction"]) if "reduction" in saved else None,
             logit_offsets=saved.get("logit_offsets"),
             hardware=hardware,
             split=Split(**arrays["rows"]),
@@ -196,8 +203,14 @@ def _restore(
     records = {"unseen": arrays.get("unseen"), "report": description["report"]}
     predictor = predictor_from(arrays["predictor"], Draws({}, history, **records))
     folds = tuple(fold_from(arrays["folds"][str(k)]) for k in range(len(arrays["folds"])))
-    note = description["calibration_note"]
-    recalibration = Recalibration(arrays["temperature"], arrays.get("cdf_map"), note)
+    recalibration = Recalibration(
+        arrays["temperature"],
+        arrays.get("cdf_map"),
+        description["calibration_note"],
+        Joint(**arrays["joint"]) if "joint" in arrays else None,
+        arrays.get("noise_weight"),
+        description.get("noise_basis"),
+    )
     return predictor, Calibration(recalibration, folds)
 
 

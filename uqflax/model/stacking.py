@@ -16,6 +16,7 @@ from scipy.special import logsumexp, softmax
 
 from uqflax.data.dataset import Dataset
 from uqflax.data.inputs import Inputs
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.data.splits import Split
 from uqflax.diagnostics.evaluation import non_finite_to_none
 from uqflax.engine.task import Draws
@@ -175,11 +176,13 @@ def _scored(predictor: Predictor | FitError, data: Dataset, samples: Sequence[tu
     if np.any((chains := convergence_of(predictor, data)).stuck):
         raise FitError(chains.summary)
     predictions, log_probs = [], []
+    # Many targets err together, so each row counts once, or it would go wholly to one candidate.
+    per_row = targets if (targets := len(data.schema.targets)) >= MANY_TARGETS else 1
     for without_rows, (rows, places, y) in zip(
         predictor.cross_fitted or [predictor], samples, strict=True
     ):
         predictions.append(p := without_rows.predict_rows(data, rows).take(places))
-        log_probs.append(p.joint_log_prob(data.schema.truth(y)))
+        log_probs.append(p.joint_log_prob(data.schema.truth(y)) / per_row)
     log_prob = np.concatenate(log_probs)
     if not (log_prob < np.inf).all():
         raise FitError("It gave a held-out row a log density that is no number.")

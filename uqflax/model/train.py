@@ -11,6 +11,7 @@ from flax import nnx
 
 from uqflax.data import preprocessing
 from uqflax.data.dataset import Dataset
+from uqflax.data.reduction import MANY_TARGETS, Reduction, steadied
 from uqflax.data.scaling import Scaler
 from uqflax.data.splits import Split
 from uqflax.data.targets import observed
@@ -101,9 +102,13 @@ def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _be
     bends = preprocessing.fit_bends(data, split.train) if scaling.unskew else None
 
     def task_for(fold: int, rows: np.ndarray) -> Task:
-        _check_varies(data, rows)
+        _check_varies(data, rows, chosen)
         y_scaler = chosen.target_scaler(data.y[rows], logged, scaling.standardise)
+        if len(data.schema.targets) >= MANY_TARGETS and chosen.support.is_real_line:
+            y_scaler = steadied(y_scaler, observed(data.y[rows]), bool(scaling.reduce))
         y, errors = scaled_targets(data, rows, y_scaler)
+        reduction = Reduction.fit(y, scaling.reduce) if scaling.reduce else None
+        y = y if reduction is None else reduction.coefficients(y)
         likelihood = chosen.for_training(
             y, y_scaler, standardise=scaling.standardise, has_errors=errors is not None
         )
@@ -115,6 +120,7 @@ def tasks_for(config: Config, data: Dataset, split: Split, begin: Callable = _be
                 data, rows, scaling.standardise, scaling.robust, bends, scaling.whiten
             ),
             y_scaler=y_scaler,
+            reduction=reduction,
             y=y,
             errors=errors,
             seed=config.seed,
@@ -182,9 +188,11 @@ def logged_targets(config: Config, data: Dataset) -> np.ndarray | None:
     return np.isin(names, find_columns(logged, names)) if logged else None
 
 
-def _check_varies(data: Dataset, rows: np.ndarray) -> None:
+def _check_varies(data: Dataset, rows: np.ndarray, likelihood: Likelihood) -> None:
+    """A curve may have constant stretches."""
     is_constant = np.ptp(observed(data.y[rows]), axis=0) == 0
-    if is_constant.any() and not data.schema.classes:
+    is_curve = len(is_constant) >= MANY_TARGETS and likelihood.support.is_real_line
+    if (is_constant.all() if is_curve else is_constant.any()) and not data.schema.classes:
         names = np.array(data.schema.targets)[is_constant].tolist()
         raise InputError(f"The target {listing(names)} is the same in every training row.")
 
@@ -224,6 +232,7 @@ def _predictor(
             draws=draws,
             x_scaler=task.x_scaler,
             y_scaler=task.y_scaler,
+            reduction=task.reduction,
             territory=territory_of(data, task.rows, task.x_scaler, config.scaling.robust, clusters),
             split=split,
             row_hashes=data.row_hashes,

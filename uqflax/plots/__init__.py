@@ -13,6 +13,13 @@ from uqflax.plots.convergence import (
     trace,
     training_curves,
 )
+from uqflax.plots.corner import corner
+from uqflax.plots.curves import (
+    coverage_along_curve,
+    curve_with_band,
+    error_along_curve,
+    sums_histogram,
+)
 from uqflax.plots.effects import response_curve, sobol_bars
 from uqflax.plots.error_bars import (
     accuracy_vs_rejection,
@@ -45,7 +52,11 @@ __all__ = [
     "autocorrelation",
     "chain_ranks",
     "class_reliability",
+    "corner",
+    "coverage_along_curve",
+    "curve_with_band",
     "elpd_difference",
+    "error_along_curve",
     "error_vs_sigma",
     "gain_vs_size",
     "input_overview",
@@ -66,6 +77,7 @@ __all__ = [
     "score_vs_severity",
     "set_sizes",
     "sobol_bars",
+    "sums_histogram",
     "target_overview",
     "trace",
     "training_curves",

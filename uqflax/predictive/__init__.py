@@ -1,25 +1,28 @@
 """Draws of a network's outputs as one distribution for each row: a weighted mixture."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.data.scaling import Scaler
 from uqflax.errors import InputError
 from uqflax.likelihoods import Likelihood
 from uqflax.likelihoods.categorical import NO_ERRORS
 from uqflax.predictive.classification import ClassMixture, ClassPredictive, ClassSummary
 from uqflax.predictive.distribution import Outputs, Predictive, in_chunks, padded
-from uqflax.predictive.mixture import Mixture
+from uqflax.predictive.joint import Joint, calibrated, is_noiseless
 from uqflax.predictive.part import Part, merged
-from uqflax.predictive.regression import Prediction, RegressionPredictive
+from uqflax.predictive.regression import CurvePrediction, Prediction, RegressionPredictive
 
 __all__ = [
     "ClassPredictive",
     "ClassSummary",
+    "CurvePrediction",
     "Outputs",
     "Part",
     "Prediction",
@@ -61,22 +64,30 @@ def from_outputs(
 
 
 def summarise(
-    parts: Sequence[Part], weights: np.ndarray, temperature: ArrayLike, is_flat: bool
-) -> Prediction | ClassSummary:
+    parts: Sequence[Part],
+    weights: np.ndarray,
+    temperature: ArrayLike,
+    is_flat: bool,
+    joint: Joint | None = None,
+    noise_weight: np.ndarray | None = None,
+) -> Any:
     """The moments or class probabilities of parts that hold such outputs, in pure JAX.
 
-    A single draw has None for what only the draws' disagreement can say.
+    A single draw has None for what only the draws' disagreement can say. So is the covariance of
+    many targets that have a `joint`.
     """
     if len(shape := parts[0].outputs.shape[1:-1]) > 1:
         flat = [p._replace(outputs=jax.lax.collapse(p.outputs, 1, -1)) for p in parts]
-        result = summarise(flat, weights, temperature, is_flat)
+        result = summarise(flat, weights, temperature, is_flat, joint, noise_weight)
         return jax.tree.map(lambda a: a.reshape(*shape, *a.shape[1:]), result)
-    is_single = sum(len(part.outputs) for part in parts) == 1
+    is_single = sum(len(part.outputs) for part in parts) == 1 and not is_noiseless(noise_weight)
     if parts[0].likelihood.is_classification:
         logits = [Part.from_logits(part.outputs) for part in parts]
         summary = ClassMixture.tempered(logits, weights, temperature).summary()
         return summary._replace(mutual_information=None) if is_single else summary
     parts, of_merged = merged(parts, weights.tolist(), jnp.concatenate)
-    mixture = Mixture.tempered(parts, np.array(of_merged), temperature)
+    mixture = calibrated(parts, np.array(of_merged), temperature, None, joint, noise_weight)
     mean, std, epistemic, aleatoric = (m[:, 0] if is_flat else m for m in mixture.moments())
-    return Prediction(mean, std, None if is_single else epistemic, aleatoric, mixture.covariance())
+    is_large = joint is not None and len(joint.own) >= MANY_TARGETS
+    covariance: Any = None if is_large else mixture.covariance()
+    return Prediction(mean, std, None if is_single else epistemic, aleatoric, covariance)

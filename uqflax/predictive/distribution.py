@@ -238,7 +238,9 @@ class Predictive:
             parts = [_chunk(part, rows, size) for part in self.parts]
             return compiled(parts, settings, *(padded(a[rows], size) for a in by_row), **shared)
 
-        values = sum(part.outputs.shape[0] * part.outputs.shape[2] for part in self.parts)
+        # The outputs for a reduction are fewer than the targets.
+        widths = (max(part.outputs.shape[2], len(part.y_scaler.shift)) for part in self.parts)
+        values = self.draws * max(widths)
         with float64_on_cpu():
             return in_chunks(one_chunk, self._size, CHUNK_VALUES // (values * cost))
 
@@ -375,6 +377,12 @@ def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
     return array if array.shape[axis] == size else array.take(np.arange(size), axis, mode="clip")
 
 
+def compiled_for_host(function: Callable) -> Callable:
+    """`jax.jit`, for calls within `float64_on_cpu`."""
+    is_cpu = float64_device().platform == "cpu"
+    return jax.jit(function, compiler_options=COMPILER_OPTIONS if is_cpu else None)
+
+
 def _chunk(part: Part, rows: slice, size: int) -> Part:
     """The part for these rows, padded to `size`, with its outputs read."""
 
@@ -395,8 +403,7 @@ def _compiled(make_mixture: Callable, method: str) -> Callable:
     def call(parts: list[Part], settings: tuple, *by_row: jax.Array, **shared: Any) -> Any:
         return getattr(make_mixture(parts, *settings), method)(*by_row, **shared)
 
-    is_cpu = float64_device().platform == "cpu"
-    return jax.jit(call, compiler_options=COMPILER_OPTIONS if is_cpu else None)
+    return compiled_for_host(call)
 
 
 def _check_finite(outputs: np.ndarray, first_row: int = 0) -> np.ndarray:

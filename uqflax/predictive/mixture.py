@@ -165,6 +165,10 @@ class Mixture(WeightedParts):
         means = [part.moments().mean for part in self.parts]
         return within + self.average([outer(mean - self.average(means)) for mean in means])
 
+    def std_of_sums(self, weights: jax.Array) -> jax.Array:
+        """(targets, sums) -> (rows, sums)"""
+        return jnp.sqrt((self.covariance() @ weights * weights).sum(axis=1))
+
     def centre_and_spread(self) -> tuple[jax.Array, jax.Array]:
         """The mean and sd of y, or of its logarithm where every part takes that."""
         by_part = [part.centre_and_spread() for part in self.parts]
@@ -256,7 +260,7 @@ class Mapped(NamedTuple):
         return margins + self.base.joint_log_prob(before) - self.base.log_prob(before).sum(axis=-1)
 
     def quantile(self, q: jax.Array) -> jax.Array:
-        return self.base.quantile(self.unmap(jnp.full(len(self.weights), q)))
+        return self.base.quantile(self.unmap(q + jnp.zeros(len(self.weights))))
 
     def sample(self, rows: jax.Array, keys: jax.Array) -> jax.Array:
         def move(y: jax.Array) -> jax.Array:
@@ -287,6 +291,8 @@ class Mapped(NamedTuple):
         if len(self.weights) > 1:
             raise NotAssessableError("After a CDF map, take the covariance from `sample`.")
         return self.moments().std[..., None] ** 2
+
+    std_of_sums = Mixture.std_of_sums
 
     def __getattr__(self, name: str) -> Callable:
         """What concerns single draws, and the centre and spread, is as it was before the map."""

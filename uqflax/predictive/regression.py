@@ -12,16 +12,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from uqflax.data.axes import aligned, column_labels, predictions
-from uqflax.data.scaling import Array, Scaler
+from uqflax.data.scaling import Scaler
 from uqflax.errors import InputError
 from uqflax.likelihoods import Support
-from uqflax.likelihoods.gaussian import NormalFamily, Normals
+from uqflax.likelihoods.gaussian import GivenNormals
 from uqflax.likelihoods.likelihood import require_real_line
 from uqflax.predictive.distribution import Outputs, Predictive
 from uqflax.predictive.integrals import BLOCK, MAX_HALVINGS
-from uqflax.predictive.mixture import Mapped, Mixture
+from uqflax.predictive.joint import Joint, calibrated, is_curve, is_noiseless
 from uqflax.predictive.part import Moments, Part
 from uqflax.tables.containers import as_floats, as_pandas, column_names, require_same_rows
+from uqflax.tables.memory import memory_limit
 
 Seed = int | Sequence[int]
 
@@ -36,6 +37,29 @@ class Prediction(NamedTuple):
     covariance: jax.Array  # (..., targets, targets)
 
 
+class CurvePrediction(NamedTuple):
+    """A `Prediction` of many targets, whose covariance is built only on request."""
+
+    mean: jax.Array
+    std: jax.Array
+    epistemic_std: jax.Array | None
+    aleatoric_std: jax.Array
+    joint: Joint
+
+    @property
+    def covariance(self) -> jax.Array:
+        """(..., targets, targets)"""
+        with jax.default_matmul_precision("highest"):
+            return self.joint.covariance(self.std)
+
+    def log_prob(self, y: ArrayLike, errors: ArrayLike | None = None) -> jax.Array:
+        """(...) the normal log density of (..., targets), measured with any independent errors."""
+        with jax.default_matmul_precision("highest"):
+            added = None if errors is None else errors / self.std
+            density = self.joint.log_density((y - self.mean) / self.std, added)
+        return density - jax.numpy.log(self.std).sum(axis=-1)
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class RegressionPredictive(Predictive):
     """A `Predictive` of numbers, in the target's units. Arrays are shaped as y is."""
@@ -43,6 +67,8 @@ class RegressionPredictive(Predictive):
     is_flat: bool  # y is (rows,)
     names: tuple[str, ...] | None = None  # of the targets, by which a frame's columns are matched
     cdf_map: np.ndarray | None = None  # the weights of `Mapped`; it follows the temperature
+    joint: Joint | None = None  # in place of the draws' own ties between the targets
+    noise_weight: np.ndarray | None = None  # (targets,) as in `Apportioned`
 
     @classmethod
     def from_normals(cls, means: ArrayLike, stds: ArrayLike) -> Self:
@@ -60,7 +86,7 @@ class RegressionPredictive(Predictive):
         outputs = np.dstack([means, stds])
         targets, names = outputs.shape[-1] // 2, column_labels((*axes, None)[2])
         return cls(
-            parts=(Part(_GivenNormals(), Outputs.held(outputs), Scaler.identity(targets)),),
+            parts=(Part(GivenNormals(), Outputs.held(outputs), Scaler.identity(targets)),),
             is_flat=means.ndim == 2,
             names=names and tuple(map(str, names)),
             index=axes[1],
@@ -83,8 +109,10 @@ class RegressionPredictive(Predictive):
 
     @property
     def epistemic_std(self) -> np.ndarray:
-        """How far the draws' means disagree. More data can lower it."""
-        self.require_several_draws("Epistemic uncertainty")
+        """The error of the mean, which more data can lower. It is how far the draws' means
+        disagree, unless repeated rows have measured it, or there is no noise."""
+        if not self.has_epistemic:
+            self.require_several_draws("Epistemic uncertainty")
         return self._moments.epistemic_std
 
     @property
@@ -100,12 +128,31 @@ class RegressionPredictive(Predictive):
     @cached_property
     def covariance(self) -> np.ndarray:
         """(rows, targets, targets) total covariance between the targets."""
+        if (size := 8 * self._size * self.targets**2) > memory_limit() / 2:
+            raise InputError(
+                f"The covariance of {self.targets:,} targets in {self._size:,} rows would take "
+                f"{size / 1e9:,.1f} GB. Predict fewer rows at a time, or use std_of_sum, "
+                "joint_log_prob or sample."
+            )
         return self.shaped(self.evaluate("covariance", cost=self.targets))
 
     @cached_property
     def draw_means(self) -> np.ndarray:
         """(draws, rows, ...) each draw's own mean, before any recalibration."""
         return self._from_matrix(self.uncalibrated().evaluate("draw_means").swapaxes(0, 1))
+
+    def std_of_sum(self, weights: ArrayLike) -> np.ndarray:
+        """(rows,) the sd of `y @ weights`, for (targets,) weights; or (rows, sums) for (targets,
+        sums). The mean is `mean @ weights`."""
+        weights = as_floats(weights, "weights")
+        if weights.ndim not in (1, 2) or len(weights) != self.targets:
+            raise InputError(
+                f"Give a weight for each of {self.targets} targets, not {weights.shape}."
+            )
+        columns = weights.reshape(self.targets, -1)
+        cost = self.targets if self.joint is None else columns.shape[1]
+        stds = self.evaluate("std_of_sums", weights=columns, cost=cost)
+        return self.shaped(stds if weights.ndim == 2 else stds[:, 0])
 
     def log_prob(self, y: ArrayLike) -> np.ndarray:
         """The log density, or mass, of each target on its own; see also `joint_log_prob`."""
@@ -158,7 +205,9 @@ class RegressionPredictive(Predictive):
         return dataclasses.replace(self, cdf_map=weights)
 
     def uncalibrated(self) -> Self:
-        return super().uncalibrated().mapped(None)
+        return dataclasses.replace(
+            super().uncalibrated(), cdf_map=None, joint=None, noise_weight=None
+        )
 
     def with_errors(self, errors: ArrayLike) -> Self:
         """The prediction for measurements that have these known sds."""
@@ -185,6 +234,11 @@ class RegressionPredictive(Predictive):
         return self._with_parts(floor=np.full(self.targets, floor))
 
     # The rest of the package calls these.
+
+    @property
+    def has_epistemic(self) -> bool:
+        """A single draw has no epistemic sd, unless that is all there is."""
+        return self.draws > 1 or is_noiseless(self.noise_weight)
 
     @property
     def errors(self) -> np.ndarray | None:
@@ -227,15 +281,10 @@ class RegressionPredictive(Predictive):
         are_made_up = self.names in (("y",), tuple(f"y{i}" for i in range(self.targets)))
         return None if are_made_up and set(columns).isdisjoint(self.names or ()) else self.names
 
-    @staticmethod
-    def _mixture(
-        parts: list[Part], weights: Array, temperature: Array, cdf_map: Array | None
-    ) -> Mixture | Mapped:
-        mixture = Mixture.tempered(parts, weights, temperature)
-        return mixture if cdf_map is None else Mapped(mixture, cdf_map)
+    _mixture = staticmethod(calibrated)
 
     def _settings(self) -> tuple:
-        return *super()._settings(), self.cdf_map
+        return *super()._settings(), self.cdf_map, self.joint, self.noise_weight
 
     @cached_property
     def _moments(self) -> Moments:
@@ -268,13 +317,22 @@ class RegressionPredictive(Predictive):
         if not all(np.array_equal(p.errors, self.errors) for p in predictions):  # type: ignore[arg-type]
             raise InputError("The predictions differ in their known errors. Add them after mixing.")
         Support.union([p.support for p in predictions])
-        return {"is_flat": self.is_flat, "names": named.pop() if named else self.names}
+        shared = {"is_flat": self.is_flat, "names": named.pop() if named else self.names}
+        # Models that were calibrated on like rows have found much the same.
+        joint = next((p.joint for p in predictions if p.joint is not None), None)
+        weights = [p.noise_weight for p in predictions if p.noise_weight is not None]
+        return shared | {"joint": joint, "noise_weight": np.mean(weights, 0) if weights else None}
 
     def _calibrated_parts(self) -> list[Part]:
         if self.cdf_map is not None:
             raise InputError(
                 "A prediction with a CDF map cannot be mixed. Mix p.mapped(None), and then fit a "
                 "map to the mixture."
+            )
+        if self.joint is not None and is_curve(self.parts):
+            raise InputError(
+                "Calibrated predictions of many targets cannot be mixed. Fit them as the "
+                "candidates of one Stack, or mix p.uncalibrated(), whose covariance is too small."
             )
         parts = super()._calibrated_parts()
         if len(parts) == 1 or np.all(self.temperature == 1):
@@ -296,10 +354,3 @@ def _pit_noise(y: np.ndarray, seed: Seed) -> np.ndarray:
     which the same seed may well have made."""
     checksum = zlib.crc32(y.tobytes())
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[checksum])).random(y.shape)
-
-
-class _GivenNormals(NormalFamily):
-    """The outputs are the means and sds themselves."""
-
-    def parameters(self, outputs: jax.Array, targets: int) -> Normals:
-        return Normals.single(outputs[..., :targets], outputs[..., targets:])

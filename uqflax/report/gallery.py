@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from uqflax import plots
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.diagnostics.chains import rhat, stuck_chains
 from uqflax.diagnostics.elpd import Elpd, Loo, compare
 from uqflax.diagnostics.evidence import ClassEvidence, RegressionEvidence
@@ -119,6 +120,9 @@ def regression_sections(evidence: RegressionEvidence, failed: Sequence[Check]) -
     if broken := [name for t, name in enumerate(names) if t not in finite]:
         note = f"Some predictions are not finite, so there are no pictures of {few(broken)}."
         yield Section("Not drawn", [], [note])
+    elif len(names) >= MANY_TARGETS:
+        yield from _curve_sections(evidence, failed)
+        return
     shown = finite
     if len(finite) > MAX_TARGETS:
         flagged = {check.target for check in failed}
@@ -163,6 +167,14 @@ def response_section(
         curves = [draw(each.input, plots.response_curve, each, shape=QUARTER) for each in own]
         rows.append(Row(f"{target} along its main inputs", curves))
     return Section("Responses", rows, notes)
+
+
+def corner_section(corners: Mapping[str, pd.DataFrame]) -> Section:
+    """From the draws of each posterior, by its title."""
+    side = 1.6 + 1.15 * max((draws.shape[1] for draws in corners.values()), default=0)
+    shape = Shape(side, side, left=0.9, right=0.05, bottom=0.85, top=0.1)
+    pictures = [draw(title, plots.corner, draws, shape=shape) for title, draws in corners.items()]
+    return Section("Corner plots", [Row("", pictures)])
 
 
 def shift_sections(sets: Mapping[str, pd.DataFrame]) -> Iterator[Section]:
@@ -260,6 +272,48 @@ def draw(
     image.putpalette([255 if value > 251 else value for value in image.getpalette() or []])
     image.save(png, "png", compress_level=3)
     return Picture(title, caption, png.getvalue(), shape, detail)
+
+
+def _curve_sections(evidence: RegressionEvidence, failed: Sequence[Check]) -> Iterator[Section]:
+    """Single rows, the whole length, and the one target that is most suspicious."""
+    errors = (evidence.y - evidence.mean) / np.maximum(evidence.std.mean(axis=0), 1e-300)
+    ranked = np.argsort(np.square(errors).mean(axis=1))
+    shares = {"A good fit": 0.1, "The median fit": 0.5, "The worst fit": 1}
+    chosen = {title: ranked[round(share * (len(ranked) - 1))] for title, share in shares.items()}
+
+    def rows(less_mean: bool) -> list[Picture]:
+        plot, lines = plots.curve_with_band, evidence.lines
+        return [
+            draw(
+                f"{t}{', less its mean' * less_mean}",
+                plot,
+                evidence,
+                r,
+                less_mean,
+                detail=f"line {lines[r]}",
+            )
+            for t, r in chosen.items()
+        ]
+
+    along = [
+        draw("Error", plots.error_along_curve, evidence),
+        draw("Coverage", plots.coverage_along_curve, evidence),
+    ]
+    if "sums" in evidence.combined:
+        along.append(draw("Sums", plots.sums_histogram, evidence))
+    held_out = Row("Held-out rows", rows(False) + rows(True))
+    yield Section("Curves", [held_out, Row("Along the curve", along)])
+    names = [check.target for check in failed if check.target]
+    t = evidence.names.index(names[0]) if names else evidence.suspects(1)[0]
+    kinds = {
+        "Error against σ": plots.error_vs_sigma,
+        "Reliability": plots.reliability,
+        "QQ plot of z": plots.qq,
+    }
+    pictures = [draw(title, plot, evidence, t) for title, plot in kinds.items()]
+    note = f"The most suspicious of the {len(evidence.names):,} targets."
+    name = evidence.names[t]
+    yield Section(name, [Row("", pictures)], [note, Z_NOTE, BANDS_NOTE], name)
 
 
 def _calibration_row(evidence: RegressionEvidence, t: int) -> Row:

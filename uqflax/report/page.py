@@ -58,6 +58,7 @@ class Report:
     responses: Sequence[Response] = ()
     response_notes: Sequence[str] = ()
     indices: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)  # Sobol's
+    corners: Mapping[str, pd.DataFrame] = dataclasses.field(default_factory=dict)  # draws, by title
 
     caption: str = ""  # of the tables
     tables: Sequence[Table] = ()  # of methods, or of sets of data
@@ -138,6 +139,7 @@ def _sections(report: Report) -> Iterator[gallery.Section]:
     if isinstance(report.evidence, ClassEvidence) and len(report.evidence):
         yield gallery.classification_section(report.evidence)
     yield gallery.response_section(report.responses, report.indices, report.response_notes)
+    yield gallery.corner_section(report.corners)
     yield from gallery.shift_sections(report.sets)
     yield gallery.risk_section(report.risk_curves)
     if report.ranks is not None:

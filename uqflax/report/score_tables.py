@@ -4,7 +4,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
+
 from uqflax.data.rare_classes import thin_note
+from uqflax.data.reduction import MANY_TARGETS
 from uqflax.diagnostics.evaluation import Scores
 from uqflax.plots.style import format_number
 from uqflax.report.typeset import Cell, Column, Table
@@ -28,7 +32,6 @@ SCORE_LABELS = {
 OVERVIEW_SCORES = "rmse", "r2", "nll", "z_mean", "z_std"
 PERCENTAGES = "accuracy", "coverage", "worst_class_coverage", "flagged", "fpr95"
 TARGETS_PER_TABLE = 5
-MAX_TARGETS = 100
 
 
 class ScoreRow(NamedTuple):
@@ -49,21 +52,52 @@ class ScoreSection(NamedTuple):
     overview: ScoreTable | None  # a row for each target, if they are too many for one table
     full: list[list[ScoreTable]]  # for a few targets at a time, their scores and their coverage
     notes: list[str]
+    curve: Table | None = None  # in place of the others, for many targets
 
 
 def score_section(scores: Scores) -> ScoreSection:
     """From an evaluation's scores, or all of metrics.json."""
-    all_targets = list((scores.get("targets") or {}).items())
-    targets = all_targets[:MAX_TARGETS]
+    targets = list((scores.get("targets") or {}).items())
     caption = f"On {scored_rows(scores)}. " if scores.get("rows") else ""
     caption += "± is one standard error."
-    if len(all_targets) > MAX_TARGETS:
-        caption += f" The first {MAX_TARGETS} of {len(all_targets):,} targets."
+    if len(targets) >= MANY_TARGETS:
+        caption = f"On {scored_rows(scores)}. metrics.json has every score of every target."
+        return ScoreSection(
+            caption, None, [], list(level_notes(targets[0][1])), curve_table(scores)
+        )
     starts = range(0, len(targets), TARGETS_PER_TABLE)
     full = [_full_tables(dict(targets[start : start + TARGETS_PER_TABLE])) for start in starts]
     overview = _overview(dict(targets), scores.get("level") or 0.9) if len(full) > 1 else None
     notes = dict.fromkeys(note for _, target in targets for note in level_notes(target))
     return ScoreSection(caption, overview, full, list(notes))
+
+
+def curve_table(scores: Scores) -> Table:
+    """How each score ranges over many targets, leaving out any that are constant."""
+    found = pd.DataFrame(list(scores["targets"].values()))
+    found = found[found.r2.notna()] if found.r2.notna().any() else found
+    rows = {
+        "RMSE, % of the target's sd": 100 * np.sqrt(1 - found.r2.astype(float)),
+        **{SCORE_LABELS[key]: found[key] for key in ("rmse", "crps", "nll", "z_mean", "z_std")},
+        f"{100 * scores['level']:g}% interval covers, %": 100 * found.coverage.astype(float),
+    }
+    levels = {"Least": 0, "Median": 0.5, "Greatest": 1}
+    values = (
+        pd.DataFrame(rows).astype(float).dropna(axis=1, how="all").quantile(list(levels.values()))
+    )
+    columns = [
+        Column("", label, [Cell(format_number(value)) for value in row])
+        for label, row in zip(levels, values.to_numpy(), strict=True)
+    ]
+    together = {
+        "90% intervals for sums of neighbours cover": scores.get("sum_coverage"),
+        "90% joint bands hold the whole curve in": scores.get("band_coverage"),
+    }
+    note = " ".join(
+        f"{words} {share:.1%}." for words, share in together.items() if share is not None
+    )
+    title = f"Among the {len(scores['targets']):,} targets"
+    return Table(title, "Score", list(values), columns, note)
 
 
 def scored_rows(scores: Scores) -> str:

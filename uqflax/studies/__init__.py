@@ -3,6 +3,7 @@
 from uqflax.model.posterior_checks import ModelConvergence, ModelLoo
 from uqflax.studies.compare import Compared, compare
 from uqflax.studies.enough import Curve, enough
+from uqflax.studies.infer import Inference, infer
 from uqflax.studies.kfold import KFold, kfold
 from uqflax.studies.posterior import convergence, loo, to_arviz
 from uqflax.studies.sbc import Sbc, sbc, sbc_custom
@@ -13,6 +14,7 @@ from uqflax.studies.sweep import Swept, sweep
 __all__ = [
     "Compared",
     "Curve",
+    "Inference",
     "KFold",
     "ModelConvergence",
     "ModelLoo",
@@ -23,6 +25,7 @@ __all__ = [
     "compare",
     "convergence",
     "enough",
+    "infer",
     "kfold",
     "loo",
     "sbc",

@@ -1,6 +1,7 @@
 """Match column names and labels as a person would: case, spacing and Unicode form aside."""
 
 import difflib
+import fnmatch
 import itertools
 import re
 import unicodedata
@@ -34,6 +35,25 @@ def match(text: str, choices: Collection[str]) -> str | None:
     key = fold(text)
     alike = [choice for choice in choices if fold(choice) == key]
     return alike[0] if len(alike) == 1 else None
+
+
+def with_patterns(names: Iterable[str], columns: Collection[str]) -> tuple[str, ...]:
+    """The names, with each one such as "D*" replaced by all the columns that it matches, in order.
+
+    A name that is a column's own is no pattern. Letter case counts only if some column has it so.
+    """
+    found: list[str] = []
+    for name in names:
+        if "*" not in name or match(name, columns):
+            found.append(name)
+            continue
+        pattern = name.replace("[", "[[]").replace("?", "[?]")
+        exact = [column for column in columns if fnmatch.fnmatchcase(column, pattern)]
+        alike = exact or [c for c in columns if fnmatch.fnmatchcase(fold(c), fold(pattern))]
+        if not alike:
+            raise InputError(f"No column matches {name!r}, among {listing(columns)}.")
+        found += alike
+    return tuple(found)
 
 
 def find_columns(

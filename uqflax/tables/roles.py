@@ -30,7 +30,7 @@ from uqflax.tables.kinds import (
     seldom_repeats,
     why_left_out,
 )
-from uqflax.tables.names import find_columns, listing, match, words_of
+from uqflax.tables.names import find_columns, listing, match, with_patterns, words_of
 from uqflax.tables.table import Table, encode_labels, encode_numbers
 
 ROLES = ("target", "features", "drop", "categorical", "errors")
@@ -46,7 +46,7 @@ def _names(given: Any) -> tuple[str, ...]:
 class Columns(Options):
     """The role of each column."""
 
-    target: tuple[str, ...] = option((), "The columns to predict.", convert=_names)
+    target: tuple[str, ...] = option((), "The columns to predict; 'D*' names many.", convert=_names)
     features: tuple[str, ...] = option(
         (), "The input columns; by default every usable one.", convert=_names
     )
@@ -73,9 +73,14 @@ class Feature:
 
 def resolve_columns(columns: Columns, table: Table) -> Columns:
     """The same roles under the table's own spelling of each name, checked for conflicts."""
-    found: dict[str, Any] = {
-        role: find_columns(getattr(columns, role), table.frame.columns) for role in ROLES
-    }
+    found: dict[str, Any] = {}
+    # A pattern leaves out the columns that are named outright, and "D*" those of "D*_err".
+    taken = {match(n, table.names) for r in ROLES[:3] for n in getattr(columns, r) if "*" not in n}
+    for role in "errors", "drop", "target", "features", "categorical":
+        given = getattr(columns, role)
+        free = [n for n in table.names if role == "categorical" or n not in taken or n in given]
+        found[role] = find_columns(with_patterns(given, free), table.frame.columns)
+        taken.update(found[role])
     columns = columns.replace(**found)
     if not columns.target:
         raise InputError(
