@@ -63,8 +63,13 @@ class Misfit:
         logs = xp.where(is_precise, xp.log(size) - centre, y / size - 1)
         return Observed(xp.where(logged, logs, y - centre), errors / size)
 
-    def weights(self, x: np.ndarray, observed: Observed, together: bool = True) -> Weights:
-        """At (observations, features); unless `together`, as if the targets were independent."""
+    def weights(
+        self, x: np.ndarray, observed: Observed, together: bool = True, slip: Any = None
+    ) -> Weights:
+        """At (observations, features); unless `together`, as if the targets were independent.
+
+        A (features, any) `slip` adds the errors that such shifts of the inputs would make.
+        """
         centre, spread = self.normals(x)
         errors = self.on_scale(observed, centre).errors
         if self.joint is not None and self.is_frozen:
@@ -73,9 +78,22 @@ class Misfit:
             values, vectors = np.linalg.eigh(self._call(_correlations, x))
             factor = spread[..., None] * vectors * np.sqrt(np.maximum(values, 0))[:, None]
             own = OWN * spread
+        if self.is_frozen:  # Zeros keep the shape, and so the compiled programs.
+            slip = np.zeros((x.shape[1],) * 2) if slip is None else slip
+            shifts = self._call(_jacobian, x) @ slip * self.sizes(spread)[:, None, None]
+            factor = np.concatenate([factor, shifts], axis=-1)
         scale = 1 / np.hypot(own if together else spread, errors)
         directions, sizes, _ = np.linalg.svd(factor * scale[..., None], full_matrices=False)
-        return Weights(scale, directions, together * (1 - 1 / np.hypot(1, sizes)))
+        with float64_on_cpu():  # They are too large to copy for each step.
+            return jax.device_put(
+                Weights(scale, directions, together * (1 - 1 / np.hypot(1, sizes)))
+            )
+
+    def sizes(self, spread: np.ndarray) -> np.ndarray:
+        """(points,) how large the errors are there against the usual, from their sds."""
+        if self.joint is None or self.joint.profile is None:
+            return np.ones(len(spread))
+        return (spread / self.joint.profile).mean(axis=1)
 
     def slopes(self, x: np.ndarray, observed: Observed, weights: Weights) -> tuple:
         """The χ² under these weights, half its gradient, and its Gauss-Newton matrix."""
@@ -101,6 +119,18 @@ def _normals(misfit: Misfit, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jax.tree.map(lambda a: a.reshape(*x.shape[:-1], -1), moments)
 
 
+def _jacobian(misfit: Misfit, x: jax.Array) -> jax.Array:
+    """(points, features) -> (points, targets, features)"""
+    return _along_features(lambda x: _normals(misfit, x)[0], x)[1].mT
+
+
+def _along_features(function: Callable, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The (..., targets) values of a function of each point, and (..., features, targets) slopes."""
+    values, linear = jax.linearize(function, x)
+    axes = jnp.eye(x.shape[-1])
+    return values, jax.vmap(lambda axis: linear(axis + jnp.zeros_like(x)), 0, x.ndim - 1)(axes)
+
+
 def _correlations(misfit: Misfit, x: jax.Array) -> jax.Array:
     covariance = misfit._mixture(x.reshape(-1, x.shape[-1])).covariance()
     std = jnp.sqrt(jnp.diagonal(covariance, 0, -2, -1))
@@ -118,8 +148,7 @@ def _whitened(misfit: Misfit, x: jax.Array, observed: Observed, weights: Weights
 
 
 def _slopes(misfit: Misfit, x: jax.Array, observed: Observed, weights: Weights) -> tuple:
-    z, linear = jax.linearize(lambda x: _whitened(misfit, x, observed, weights), x)
-    jacobian = jax.vmap(lambda axis: linear(axis + jnp.zeros_like(x)), 0, 2)(jnp.eye(x.shape[-1]))
+    z, jacobian = _along_features(lambda x: _whitened(misfit, x, observed, weights), x)
     return jnp.square(z).sum(axis=-1), jnp.matvec(jacobian, z), jacobian @ jacobian.mT
 
 

@@ -14,6 +14,7 @@ from jax.scipy.special import logsumexp, ndtri
 
 from uqflax.data.scaling import Array, Scaler
 from uqflax.likelihoods import Categorical, Support
+from uqflax.likelihoods.gaussian import Expanded
 from uqflax.likelihoods.likelihood import Parameters, diagonal, outer
 
 MAX_STEPS, PRECISION = 200, 1e-12  # of the search for a quantile, in sds
@@ -166,6 +167,8 @@ class Part(NamedTuple):
     @property
     def centre(self) -> jax.Array:
         """The mean of u."""
+        if isinstance(self.likelihood, Expanded):  # It is linear, and coefficients are far fewer.
+            return self.likelihood.mean(self._replace(outputs=self.average(self.outputs)).learned)
         return self.average(self.likelihood.mean(self.learned))
 
     @property

@@ -14,8 +14,16 @@ from uqflax.model.misfit import Misfit, Observed
 from uqflax.model.model import Model
 from uqflax.options import Options, option
 from uqflax.report import Report, render
-from uqflax.studies.inversion import CHAINS, LEAST_ESS, MOST_RHAT, Box, Inversion, Inverted
-from uqflax.studies.observations import read_observations
+from uqflax.studies.inversion import (
+    CHAINS,
+    LEAST_ESS,
+    MOST_RHAT,
+    Box,
+    HeldOut,
+    Inversion,
+    measure_slip,
+)
+from uqflax.studies.observations import Observations, read_observations
 from uqflax.studies.suggest import training_ranges, values_within
 from uqflax.tables.names import few, find_columns, listing
 
@@ -23,6 +31,8 @@ MOST_INPUTS = 50  # that vary
 MOST_DRAWN_VALUES = 1 << 28
 CHANCE = 1e-4  # that an observation which the model could give is called unexplained
 LEAST_COVERED, FALSE_ALARMS = 0.85, 0.01  # by 90% intervals
+SLIP_ROWS = 300  # beside those of the check
+CHECK_LENGTH = 50  # of a chain
 MOST_PICTURES, MOST_DRAWN_INPUTS = 3, 8
 
 
@@ -144,9 +154,11 @@ def infer(
         raise InputError(f"The draws would take {8e-9 * size:,.0f} GB. Give fewer observations.")
     rng, length = np.random.default_rng(options.seed), -(-options.draws // CHAINS)
     misfit = Misfit(model.predictor, model.calibration.recalibration)
-    log_prior = prior and _of_codes(prior, schema)
-    found = Inversion(misfit, log_prior, length, rng).run(box, given.as_observed(given.y))
-    coverage, worst = _check(model, box, given, options.check_rows, rng)
+    held_out = _held_out(model, box, given, options.check_rows + SLIP_ROWS * misfit.is_frozen, rng)
+    slip = measure_slip(held_out) if misfit.is_frozen and held_out else None
+    inversion = Inversion(misfit, prior and _of_codes(prior, schema), length, rng, slip)
+    found = inversion.run(box, given.as_observed(given.y))
+    coverage, worst = _check(schema, held_out, options.check_rows, inversion)
 
     measured = np.count_nonzero(~np.isnan(given.y), axis=1)
     # An emulator's errors have heavier tails than the normal, so held-out rows may fit worse.
@@ -216,34 +228,48 @@ def _of_codes(prior: Callable[[pd.DataFrame], Any], schema: Schema) -> Callable:
     return log_prior
 
 
-def _check(
-    model: Model, box: Box, given: Any, wanted: int, rng: np.random.Generator
-) -> tuple[pd.DataFrame, float]:
-    """The coverage, and the worst χ² a target, of rows that their fold's predictor never saw.
+def _held_out(
+    model: Model, box: Box, given: Observations, wanted: int, rng: np.random.Generator
+) -> list[HeldOut]:
+    """Up to so many rows within the box, with errors like the observations'.
 
     Such a row keeps its own values of the inputs that are fixed.
     """
-    schema, numeric = model.schema, box.span > 0
-    parts: list[tuple[Inverted, np.ndarray, np.ndarray]] = []
+    numeric, found = box.span > 0, []
     for fold in model.calibration.folds:
-        codes = schema.contract(fold.x)
+        codes = model.schema.contract(fold.x)
         places = (codes[:, box.free[numeric]] - box.low[numeric]) / box.span[numeric]
         is_inside = (np.abs(places - 0.5) <= 0.5 + 1e-6).all(axis=1)
         for i, labels in box.labels.items():
             is_inside &= np.isin(codes[:, box.free[i]], labels)
-        rows = np.flatnonzero(is_inside)[: wanted - sum(len(truth) for _, truth, _ in parts)]
-        if len(rows):
+        if len(rows := np.flatnonzero(is_inside)[:wanted]):
             exact = given.as_observed(fold.y[rows], rng.integers(len(given.y), size=len(rows)))
             noise = np.nan_to_num(exact.errors, posinf=0) * rng.standard_normal(exact.y.shape)
-            own = 0 if fold.errors is None else fold.errors[rows]
-            observed = Observed(exact.y + noise, np.hypot(exact.errors, own))
+            errors = np.hypot(exact.errors, 0 if fold.errors is None else fold.errors[rows])
             misfit = Misfit(fold.predictor, model.calibration.recalibration)
-            inversion = Inversion(misfit, None, 50, rng)
-            found = inversion.run(box._replace(fixed=codes[rows]), observed, thinning=(1,))
-            parts.append((found, codes[rows], found.chi2 / np.isfinite(exact.errors).sum(axis=1)))
+            own = box._replace(fixed=codes[rows])
+            found.append(HeldOut(misfit, own, Observed(exact.y + noise, errors)))
+            wanted -= len(rows)
+    return found
+
+
+def _check(
+    schema: Schema, held_out: Sequence[HeldOut], wanted: int, inversion: Inversion
+) -> tuple[pd.DataFrame, float]:
+    """The coverage on the first of those rows, and about the worst χ² a target."""
+    parts = []
+    for each in held_out:
+        if not wanted:
+            break
+        misfit, box, observed = each.take(slice(wanted))
+        own = dataclasses.replace(inversion, misfit=misfit, log_prior=None, length=CHECK_LENGTH)
+        found, measured = own.run(box, observed, (1,)), np.isfinite(observed.errors).sum(axis=1)
+        parts.append((found.codes, box.fixed, found.chi2 / measured))
+        wanted -= len(measured)
     if not parts:
         return pd.DataFrame(columns=["covers", "width", "rows"]), 0.0
-    draws, truth, chi2 = map(np.concatenate, zip(*((f.codes, *p) for f, *p in parts), strict=True))
+    draws, truth, chi2 = map(np.concatenate, zip(*parts, strict=True))
+    numeric = box.span > 0
     columns = box.free[numeric]
     lower, upper = np.quantile(draws[..., columns], [0.05, 0.95], axis=(1, 2))
     covers = ((lower <= truth[:, columns]) & (truth[:, columns] <= upper)).mean(axis=0)

@@ -1,11 +1,11 @@
 """The posterior of a model's inputs for each of some observations, as arrays."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
+from scipy.special import ndtri
 from scipy.stats import qmc
 
 from uqflax.diagnostics.chains import ess_bulk, rhat
@@ -18,7 +18,7 @@ CHAINS, STARTS, POOL = 8, 8, 2048  # The starts are the points of the pool that 
 TRIES, WARM_UP, DESCENT = 8, 25, 20
 THINNING = 1, 4, 16  # An observation whose chains have not converged goes on to the next.
 MOST_RHAT, LEAST_ESS = 1.05, 100
-MOST_AT_ONCE, MOST_VALUES = 64, 1 << 17  # observations, and those times chains times targets
+MOST_AT_ONCE, MOST_VALUES = 64, 1 << 16  # observations, and those times chains times targets
 
 
 class Box(NamedTuple):
@@ -38,6 +38,12 @@ class Box(NamedTuple):
         x = np.repeat(self.fixed[:, None], u.shape[1], axis=1)
         x[..., self.free] = values
         return x
+
+    def within(self, chi2: np.ndarray, gradient: np.ndarray, matrix: np.ndarray) -> tuple:
+        """The result of `Misfit.slopes`, along the sides of the cube."""
+        gradient = gradient[..., self.free] * self.span
+        matrix = matrix[..., self.free[:, None], self.free] * np.outer(self.span, self.span)
+        return np.nan_to_num(chi2, nan=np.inf), np.nan_to_num(gradient), np.nan_to_num(matrix)
 
 
 class Inverted(NamedTuple):
@@ -61,20 +67,18 @@ class Inversion:
     log_prior: Callable[[np.ndarray], np.ndarray] | None  # of (points, features) codes
     length: int  # of a chain
     rng: np.random.Generator
+    slip: np.ndarray | None = None  # from `measure_slip`
 
     def run(self, box: Box, observed: Observed, thinning: tuple = THINNING) -> Inverted:
         """Of those that are still unconverged at the end, the last draws are kept."""
-        count, targets = observed.y.shape
-        most = int(np.clip(MOST_VALUES // (CHAINS * targets), 1, MOST_AT_ONCE))
-        pending, found = np.arange(count), None
+        pending, found = np.arange(len(observed.y)), None
+        most = _at_once(observed)
         for thin in thinning:
             # Two sizes, so that few programs are compiled.
             size = most if 4 * len(pending) > most else min(most, 2)
             parts = []
-            for rows in np.split(pending, np.arange(size, len(pending), size)):
-                own = padded(rows, size)
-                batch = box._replace(fixed=box.fixed[own]), Observed(*(a[own] for a in observed))
-                parts.append([a[: len(rows)] for a in self._sample(*batch, thin)])
+            for count, *batch in _batches(box, observed, pending, size):
+                parts.append([a[:count] for a in self._sample(*batch, thin)])
             latest = Inverted(*map(np.concatenate, zip(*parts, strict=True)))
             found = found or latest
             for old, new in zip(found, latest, strict=True):
@@ -115,17 +119,14 @@ class Inversion:
 
         The targets first count as independent, since the full covariance makes a narrow valley.
         """
-        u, own, spans = self._starts(box, observed), np.arange(len(box.fixed)), box.span
+        u, own = self._starts(box, observed), np.arange(len(box.fixed))
 
         def slopes(u: np.ndarray) -> tuple:
-            chi2, gradient, matrix = self.misfit.slopes(box.codes(u), observed, weights)
-            matrix = matrix[..., box.free[:, None], box.free] * np.outer(spans, spans)
-            by_cube = gradient[..., box.free] * spans, matrix
-            return np.nan_to_num(chi2, nan=np.inf), *jax.tree.map(np.nan_to_num, by_cube)
+            return box.within(*self.misfit.slopes(box.codes(u), observed, weights))
 
         best = np.zeros(len(own), int)
         for together, steps in (False, DESCENT), (True, DESCENT), (True, 2):
-            weights = self.misfit.weights(box.codes(u)[own, best], observed, together)
+            weights = self.misfit.weights(box.codes(u)[own, best], observed, together, self.slip)
             u, chi2, precisions = sampler.descend(slopes, u, steps)
             best = (chi2 / 2 - self._prior(box.codes(u))).argmin(axis=1)
         return u, precisions, weights
@@ -150,3 +151,54 @@ class Inversion:
         if self.log_prior is None:
             return np.zeros(x.shape[:-1])
         return self.log_prior(x.reshape(-1, x.shape[-1])).reshape(x.shape[:-1])
+
+
+class HeldOut(NamedTuple):
+    """Rows that a model never saw, as if they had been observed. The box's codes are the truth."""
+
+    misfit: Misfit
+    box: Box
+    observed: Observed
+
+    def take(self, rows: slice) -> "HeldOut":
+        box = self.box._replace(fixed=self.box.fixed[rows])
+        return HeldOut(self.misfit, box, Observed(*(a[rows] for a in self.observed)))
+
+
+def measure_slip(held_out: Sequence[HeldOut]) -> np.ndarray:
+    """(features, features) the root of a further covariance of the inputs, which gives these rows'
+    best fits 90% coverage.
+
+    A curve's error often looks like the effect of other inputs: a line that is a little too deep,
+    wherever it lies. A covariance that is shared by all rows cannot know this.
+    """
+    found = []
+    for misfit, box, observed in held_out:
+        every = np.arange(len(box.fixed))
+        for count, own, batch in _batches(box, observed, every, _at_once(observed)):
+            x, weights = own.fixed, misfit.weights(own.fixed, batch)
+            slopes = misfit.slopes(x[:, None].repeat(STARTS, axis=1), batch, weights)
+            _, gradient, matrix = (a[:count, 0] for a in box.within(*slopes))
+            covariance = np.linalg.inv(matrix + sampler.UNIFORM * np.eye(len(box.free)))
+            sizes = misfit.sizes(misfit.normals(x)[1])[:count, None]
+            sds = np.sqrt(np.diagonal(covariance, 0, 1, 2))
+            found.append(np.array([np.matvec(covariance, gradient), sds]) / sizes)
+    shifts, sds = np.concatenate(found, axis=1)
+    lacking = np.quantile(np.square(shifts / ndtri(0.95)) - sds**2, 0.9, axis=0).clip(0)
+    root = np.linalg.qr(shifts / (np.linalg.norm(shifts, axis=0) + 1e-300), mode="r").T
+    slip = np.zeros((box.fixed.shape[1],) * 2)
+    slip[box.free, : root.shape[1]] = (box.span * np.sqrt(lacking))[:, None] * root
+    return slip
+
+
+def _at_once(observed: Observed) -> int:
+    return int(np.clip(MOST_VALUES // (CHAINS * observed.y.shape[1]), 1, MOST_AT_ONCE))
+
+
+def _batches(
+    box: Box, observed: Observed, rows: np.ndarray, size: int
+) -> Iterator[tuple[int, Box, Observed]]:
+    """Those of these rows, padded to `size`, after the count of the real ones."""
+    for some in np.split(rows, np.arange(size, len(rows), size)):
+        own = padded(some, size)
+        yield len(some), box._replace(fixed=box.fixed[own]), Observed(*(a[own] for a in observed))

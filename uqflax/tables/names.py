@@ -40,12 +40,17 @@ def match(text: str, choices: Collection[str]) -> str | None:
 def with_patterns(names: Iterable[str], columns: Collection[str]) -> tuple[str, ...]:
     """The names, with each one such as "D*" replaced by all the columns that it matches, in order.
 
-    A name that is a column's own is no pattern. Letter case counts only if some column has it so.
+    A name that is a column's own is no pattern. That of a 2-d array, "D", stands for its columns
+    "D_0", "D_1" and so on. Letter case counts only if some column has it so.
     """
     found: list[str] = []
     for name in names:
         if "*" not in name or match(name, columns):
-            found.append(name)
+            is_array = f"{name}_0" in columns and not match(name, columns)
+            numbered = (f"{name}_{i}" for i in itertools.count())
+            found += (
+                itertools.takewhile(set(columns).__contains__, numbered) if is_array else [name]
+            )
             continue
         pattern = name.replace("[", "[[]").replace("?", "[?]")
         exact = [column for column in columns if fnmatch.fnmatchcase(column, pattern)]
