@@ -13,6 +13,7 @@ from uqflax.factories import Deferred, Factory, as_factory, importing
 from uqflax.options import Options, option
 
 OPTAX = {name: getattr(optax, name) for name in optax.__all__ if name in vars(optax)}
+OPTAX["muon"] = optax.contrib.muon
 DEFAULT_LEARNING_RATE, IMAGE_LEARNING_RATE = 5e-3, 3e-3
 WARM_UP = 0.02  # share of the steps
 MAX_VALIDATION_ROWS = 2048

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from uqflax.data import preprocessing, reshaping
+from uqflax.data import preprocessing, reshaping, smoothness
 from uqflax.data.dataset import Dataset
 from uqflax.data.reduction import MANY_TARGETS, MOST_COMPONENTS, MOST_ROWS, components_for, steadied
 from uqflax.data.scaling import Scaler
@@ -19,11 +19,14 @@ Candidates = dict[str, dict[str, Any]]  # by name, each one's options, as for `S
 FOLDS = {"quick": 3, "standard": 4, "best": 5}  # by effort, where the rows are cross-fitted
 MEMBERS = {"quick": 2, "standard": 2, "best": 3}  # of a candidate
 STEPS, STEPS_ROWS = 3000, 3000  # More rows than the second get more steps than the first.
-CURVE_STEPS = {"quick": 1, "standard": 3, "best": 8}  # times those for a few targets
+CURVE_STEPS = {"quick": 1, "standard": 2, "best": 6}  # times those for a few targets
+MOST_SMALL_ROWS = 500
+MOST_SIMULATED_COLUMNS, MOST_UNEXPLAINED = 20, 0.03  # of a table that is taken to have little noise
 MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
 MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
 
 MIXTURE = GaussianMixture(components=4, objective="crps")
+MUON = {"optimizer": "muon", "learning_rate": 0.02}
 SMOOTH = MLP(gates=True)
 PIECEWISE = MLP(gates=True, activation="relu", pieces=16, dropout=0.15)
 PERIODIC = MLP(
@@ -39,6 +42,11 @@ def candidates_for(
     if schema.is_table and len(schema.targets) >= MANY_TARGETS:
         return _for_curves(effort, data, rows, noiseless)
     plain = _for_table(effort, data, rows) if schema.is_table else _for_arrays(effort)
+    if schema.is_table and (noiseless or _is_nearly_noiseless(data, rows)):
+        # Few rows show too little of the others' strengths to pay for their programs.
+        is_small = len(rows) <= MOST_SMALL_ROWS and effort != "best"
+        kept = () if is_small or effort == "quick" else plain.keys() - {"firm"}
+        plain = _for_simulator(effort, plain["smooth"]) | {n: plain[n] for n in plain if n in kept}
     chosen, proposals = dict(plain), proposed_supports(data, rows)
     if effort == "quick" and "piled" in proposals:
         proposals.pop("logged", None)
@@ -87,17 +95,24 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
     return chosen
 
 
+def _for_simulator(effort: str, smooth: dict[str, Any]) -> Candidates:
+    """With little noise the error is that of the optimiser, and Muon's is half of Adam's."""
+    steps = smooth["steps"] * (3 if effort == "best" else 1)
+    shared = smooth | MUON | {"likelihood": "gaussian", "steps": steps, "check_every": steps // 30}
+    exact = {"weight_decay": smooth["weight_decay"] / 10, "validation_fraction": 0.0}
+    return {"exact": shared | exact, "precise": shared}
+
+
 def _for_curves(effort: str, data: Dataset, rows: np.ndarray, noiseless: bool) -> Candidates:
     """A reduction makes steps cheap, and a curve with little noise gains from many more."""
     names, y = data.schema.targets, data.y[np.random.default_rng(0).permutation(rows)[:MOST_ROWS]]
     plain = _for_table("quick", data, rows)
     steps = plain["smooth"]["steps"] * CURVE_STEPS[effort]
-    longer = {"members": MEMBERS[effort], "steps": steps, "check_every": steps // 30}
-    chosen = {name: own | longer for name, own in plain.items()}
-    chosen["smooth"] |= {"weight_decay": plain["smooth"]["weight_decay"] / 10}
-    chosen["firm"] |= {"weight_decay": plain["firm"]["weight_decay"] / 4}
+    longer = MUON | {"members": MEMBERS[effort], "steps": steps, "check_every": steps // 30}
+    smooth, decay = plain["smooth"] | longer, plain["smooth"]["weight_decay"]
+    chosen = {"precise": smooth | {"weight_decay": decay / 10}, "smooth": smooth}
     if noiseless:
-        chosen = {"smooth": chosen["smooth"] | {"members": 2 * MEMBERS[effort]}}
+        chosen = {"precise": chosen["precise"] | {"members": 2 * MEMBERS[effort]}}
     low, high = np.quantile(y, [0.01, 0.99], axis=0)
     is_positive = data.errors is None and (data.y[data.usable] > 0).all()
     scales = {"": ()} | ({", logged": names} if is_positive and np.median(high / low) > 10 else {})
@@ -126,6 +141,13 @@ def _training(rows: int) -> dict[str, Any]:
         "check_every": steps // 60,
         "patience": None,
     }
+
+
+def _is_nearly_noiseless(data: Dataset, rows: np.ndarray) -> bool:
+    if data.schema.classes or data.x.shape[1] > MOST_SIMULATED_COLUMNS:
+        return False
+    rows = np.sort(np.random.default_rng(0).permutation(rows)[: smoothness.MOST_ROWS])
+    return smoothness.unexplained(data.x[rows], data.y[rows]) < MOST_UNEXPLAINED
 
 
 def _reshaping(data: Dataset, rows: np.ndarray) -> dict[str, bool]:
