@@ -13,5 +13,6 @@ def get_config() -> ml_collections.ConfigDict:
     config.data = "example:nbody"
     config.target = ("core_radius", "half_mass_radius", "bound_fraction")
     config.log_targets = ("core_radius", "half_mass_radius")
+    config.support = ("bound_fraction=:1",)  # Many clusters lose no star.
     config.seed = 0
     return config

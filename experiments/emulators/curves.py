@@ -81,7 +81,9 @@ def main(_: list[str]) -> None:
     uq.use_all_cores()
     warnings.simplefilter("ignore", uq.UqflaxWarning)
     study, lines = Study.from_flags("curves"), []
-    sizes = (200, 40, 2, 40) if study.is_quick else (ROWS.value, POINTS.value, OBSERVATIONS.value, None)
+    sizes = (
+        (200, 40, 2, 40) if study.is_quick else (ROWS.value, POINTS.value, OBSERVATIONS.value, None)
+    )
     for name in CHOSEN.value:
         for is_noisy in False, True:
             label = f"{name}, {'noisy' if is_noisy else 'noiseless'}"

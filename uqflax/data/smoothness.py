@@ -12,7 +12,9 @@ RIDGES = 10.0 ** np.arange(-6, 0)
 def unexplained(x: np.ndarray, y: np.ndarray) -> float:
     """The share of the variance of (rows, targets) that kernel ridge regression leaves, each row
     being left out in turn. Ranks stand for the values, so that no long tail decides it."""
-    first = np.unique(np.nan_to_num(x), axis=0, return_index=True)[1]  # A copy would predict its row.
+    first = np.unique(np.nan_to_num(x), axis=0, return_index=True)[
+        1
+    ]  # A copy would predict its row.
     x, y = (pd.DataFrame(a[first]).rank(pct=True).fillna(0.5).to_numpy() for a in (x, y))
     y, squares = y - y.mean(axis=0), squareform(pdist(x, "sqeuclidean"))
     if not (total := np.square(y).sum()) or not squares.any():

@@ -1,6 +1,7 @@
 """The candidates that a stack tries at each effort. docs/stacks.md says what each is for."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ MEMBERS = {"quick": 2, "standard": 2, "best": 3}  # of a candidate
 STEPS, STEPS_ROWS = 3000, 3000  # More rows than the second get more steps than the first.
 CURVE_STEPS = {"quick": 1, "standard": 2, "best": 6}  # times those for a few targets
 MOST_SMALL_ROWS = 500
-MOST_SIMULATED_COLUMNS, MOST_UNEXPLAINED = 20, 0.03  # of a table that is taken to have little noise
+MOST_SIMULATED_COLUMNS, MOST_UNEXPLAINED = 20, 0.01  # of a table that is taken to have little noise
 MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
 MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
 
@@ -35,9 +36,16 @@ PERIODIC = MLP(
 
 
 def candidates_for(
-    effort: str, data: Dataset, rows: np.ndarray, noiseless: bool = False
+    effort: str,
+    data: Dataset,
+    rows: np.ndarray,
+    noiseless: bool = False,
+    logged: Collection[str] = (),
 ) -> Candidates:
-    """Those for these rows, and each again under every support that their targets suggest."""
+    """Those for these rows, and each again under every support that their targets suggest.
+
+    The user's own log targets, those `logged`, are positive already.
+    """
     schema = data.schema
     if schema.is_table and len(schema.targets) >= MANY_TARGETS:
         return _for_curves(effort, data, rows, noiseless)
@@ -47,12 +55,13 @@ def candidates_for(
         is_small = len(rows) <= MOST_SMALL_ROWS and effort != "best"
         kept = () if is_small or effort == "quick" else plain.keys() - {"firm"}
         plain = _for_simulator(effort, plain["smooth"]) | {n: plain[n] for n in plain if n in kept}
-    chosen, proposals = dict(plain), proposed_supports(data, rows)
+    chosen, proposals = dict(plain), proposed_supports(data, rows, logged)
     if effort == "quick" and "piled" in proposals:
         proposals.pop("logged", None)
+    for_piles = 3 if len(schema.targets) == 1 or effort == "best" else 2
     for kind, proposal in proposals.items():
         # A logarithm or a mass needs programs of its own. A bound that only clips costs nothing.
-        most = {"bounded": None, "logged": 2 + (effort == "best")}.get(kind, 3)
+        most = {"bounded": None, "logged": 2 + (effort == "best")}.get(kind, for_piles)
         is_piled = "piled" in proposals and kind != "bounded"
         for name, own in list(plain.items())[:most]:
             if is_piled and own.get("likelihood") == MIXTURE:  # Only the NLL knows masses.
@@ -147,7 +156,8 @@ def _is_nearly_noiseless(data: Dataset, rows: np.ndarray) -> bool:
     if data.schema.classes or data.x.shape[1] > MOST_SIMULATED_COLUMNS:
         return False
     rows = np.sort(np.random.default_rng(0).permutation(rows)[: smoothness.MOST_ROWS])
-    return smoothness.unexplained(data.x[rows], data.y[rows]) < MOST_UNEXPLAINED
+    most = MOST_UNEXPLAINED * (smoothness.MOST_ROWS / len(rows)) ** 0.5  # Few rows leave more.
+    return smoothness.unexplained(data.x[rows], data.y[rows]) < most
 
 
 def _reshaping(data: Dataset, rows: np.ndarray) -> dict[str, bool]:

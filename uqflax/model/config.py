@@ -369,7 +369,8 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
     chosen: dict[str, Config] = {}
     refusals, schema = [], data.schema
     # By all rows, since a candidate is refused if any of them lies outside its support.
-    for name, own in candidates_for(effort, data, data.usable, blank.noiseless).items():
+    settled = find_columns(given.get("log_targets", ()), schema.targets)
+    for name, own in candidates_for(effort, data, data.usable, blank.noiseless, settled).items():
         own = _options_of(own)
         if "support" in given:  # A logarithm needs a lower bound, which this may have removed.
             declared = declared_supports(given["support"], schema.targets)

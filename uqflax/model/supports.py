@@ -40,11 +40,13 @@ def declared_supports(declared: Sequence[str], targets: Sequence[str]) -> list[S
     return list(supports.values())
 
 
-def proposed_supports(data: Dataset, rows: np.ndarray) -> dict[str, dict[str, Any]]:
+def proposed_supports(
+    data: Dataset, rows: np.ndarray, settled: Collection[str] = ()
+) -> dict[str, dict[str, Any]]:
     """Options to try in a stack, by kind: the supports and log scales that these rows suggest.
 
     Each is a guess, for `kept_support` to judge. The other rows only withdraw one that they
-    contradict, since the fit would refuse it.
+    contradict, since the fit would refuse it. Targets that are `settled` get none.
     """
     if data.schema.classes or data.errors is not None:
         return {}
@@ -53,7 +55,7 @@ def proposed_supports(data: Dataset, rows: np.ndarray) -> dict[str, dict[str, An
     for name, values, all_values in zip(data.schema.targets, known, everything, strict=True):
         pile = find_pile(values)
         support = Support.declared(pile.support if pile else _natural_bounds(values))
-        if support.is_real_line or not support.contains(all_values).all():
+        if name in settled or support.is_real_line or not support.contains(all_values).all():
             continue
         supports.append(f"{name}={support.text}")
         if support.low == 0 and not support.discrete and has_long_tail(values):

@@ -61,7 +61,7 @@ def train_batch(
     parts = [(k, part) for each in by_place for k, part in enumerate(each) if part]
     begin = functools.cache(functools.partial(_begin, start=start))  # Fits share frozen weights.
     tasks = [tasks_for(part, data, inner[k], begin) for k, part in parts]
-    sources = [tasks[_trained_as(place, parts, tasks)] for place in range(len(parts))]
+    sources = [tasks[_trained_as(place, parts, tasks, data)] for place in range(len(parts))]
     distinct = list(dict.fromkeys(itertools.chain(*sources)))
     fitted = dict(zip(distinct, fit_tasks(data.x, distinct, runtime), strict=True))
     trained: list[list[Predictor | FitError]] = [[] for _ in fits]
@@ -74,17 +74,30 @@ def train_batch(
     ]
 
 
-def _trained_as(place: int, parts: list[tuple[int, Config]], tasks: list[list[Task]]) -> int:
-    """The place of the part whose draws serve this one.
+def _trained_as(
+    place: int, parts: list[tuple[int, Config]], tasks: list[list[Task]], data: Dataset
+) -> int:
+    """The place of the first part whose draws serve this one.
 
     A bound that only clips, or that no row lies on, changes no loss, so a candidate without it
     would train alike.
     """
-    (k, part), likelihood = parts[place], tasks[place][0].recipe.likelihood
-    if not isinstance(likelihood, Censored) or likelihood.piled or likelihood.logged.any():
+
+    def essence(place: int) -> tuple:
+        (k, part), likelihood = parts[place], tasks[place][0].recipe.likelihood
+        supports: list = []
+        if isinstance(likelihood, Censored):
+            has_mass = likelihood.support.has_mass_at(observed(data.y)).any(axis=0)
+            has_offset = likelihood.logged & [each.has_mass for each in likelihood.supports]
+            matters = has_mass & bool(likelihood.piled) | has_offset
+            supports = [(t, likelihood.supports[t]) for t in np.flatnonzero(matters)]
+        clip = part.scaling.clip and bool(supports)
+        return k, supports, part.replace(scaling=part.scaling.replace(support=(), clip=clip))
+
+    if not isinstance(tasks[place][0].recipe.likelihood, Censored):
         return place
-    unbounded = k, part.replace(scaling=part.scaling.replace(support=(), clip=False))
-    return parts.index(unbounded) if unbounded in parts else place
+    own = essence(place)
+    return next(i for i in range(place + 1) if parts[i][0] == own[0] and essence(i) == own)
 
 
 def _begin(architecture: Architecture, start: Start | None = None) -> tuple[Arrays, Weights | None]:
