@@ -1,4 +1,4 @@
-"""The default fit beside AutoEmulate's probabilistic default, on three of that package's simulators.
+"""The default fit beside AutoEmulate's probabilistic default, on three of its simulators.
 
 scripts/run --with autoemulate python -m experiments.emulators.peer
 

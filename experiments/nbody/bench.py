@@ -39,10 +39,6 @@ class Sizes(NamedTuple):
     first_runs: int = 40
     rounds: int = 2
     runs_a_round: int = 20
-    sampled_clusters: int = 20
-    warmup: int = 300
-    draws: int = 1000
-    grid_points: int = 2**18
 
 
 QUICK = Sizes(
@@ -56,10 +52,6 @@ QUICK = Sizes(
     campaigns=1,
     rounds=1,
     runs_a_round=2,
-    sampled_clusters=1,
-    warmup=100,
-    draws=100,
-    grid_points=2**14,
 )
 
 

@@ -3,28 +3,29 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy import stats
 from scipy.interpolate import RBFInterpolator
 
-from experiments.nbody import extrapolation, methods, next_runs, posterior, recovery, scatter
+from experiments.nbody import extrapolation, methods, next_runs, recovery, scatter
 from experiments.nbody.bench import INPUTS, TARGETS, Bench
+from experiments.nbody.make_table import INPUT_RANGES
 from experiments.nbody.simulator import Outcome
 from experiments.study import Study
 
 slow = pytest.mark.slow
+HIGH = np.max(list(INPUT_RANGES.values()), axis=1)
 
 
 @pytest.fixture(scope="module")
 def bench(tmp_path_factory):
     """The table, smoothed, stands in for the simulator, which is very slow when not optimised."""
     bench = Bench(Study(tmp_path_factory.mktemp("nbody"), is_quick=True))
-    x, y = bench.table[INPUTS] / posterior.HIGH, bench.table[TARGETS]
+    x, y = bench.table[INPUTS] / HIGH, bench.table[TARGETS]
     smooth, seeds = RBFInterpolator(x, y, smoothing=0.05), set()
 
     def simulate(*inputs, seed):
         assert seed[0] != 0 and seed not in seeds  # No two runs, nor the table's, share stars.
         seeds.add(seed)
-        y = np.random.default_rng(seed).normal(smooth([inputs / posterior.HIGH])[0], 0.003)
+        y = np.random.default_rng(seed).normal(smooth([inputs / HIGH])[0], 0.003)
         return Outcome(*np.exp(y[:2]), y[2], energy_error=0.0)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -64,20 +65,8 @@ def test_a_campaign_runs_its_picks_and_resumes(bench, monkeypatch):
 
 
 @pytest.mark.slow
-def test_nuts_agrees_with_the_grid_and_finds_the_truth(bench):
-    nuts, grid = recovery.report(bench)
-    assert (abs(nuts["mean"] - grid["mean"]) < 0.5 * grid["std"]).all()
-    assert_allclose(nuts["std"], grid["std"], rtol=0.3)
-    assert (abs(nuts["mean"] - nuts.truth) < 4 * nuts["std"]).all()
-    assert nuts["std"][1] < recovery.PRIOR_SD[1] / 2
-
-
-def test_the_grids_likelihood_is_the_multivariate_normal():
-    x, observed = np.array([[1.0, 2, 3], [0.5, -1, 2]]), np.array([0.3, 1, 2])
-
-    def moments(row):
-        return row, row[:, None] * row + np.eye(3)
-
-    expected = [stats.multivariate_normal.logpdf(observed, *moments(row)) for row in x]
-    found = posterior.log_likelihoods(moments, x)(observed)
-    assert_allclose(found - 1.5 * np.log(2 * np.pi), expected)
+def test_the_truth_is_recovered(bench):
+    rows = recovery.report(bench)
+    for name in INPUTS:
+        assert (abs(rows[f"{name}_mean"] - rows[name]) < 4 * rows[f"{name}_std"]).all()
+    assert rows.virial_ratio_std.median() < 0.15

@@ -51,17 +51,17 @@ def components_for(scaled: np.ndarray) -> int:
     most = min(MOST_COMPONENTS, targets, max(rows // 2, 1))
     variances = principal_axes(scaled, most)[0] ** 2
     left = np.square(scaled).mean() - np.cumsum(variances) / targets
-    enough = min(np.count_nonzero(left > PRECISION**2) + 1, most)
+    enough = min(int(np.sum(left > PRECISION**2)) + 1, most)
     if targets == most:
         return enough
     noise = left[-1] / ((1 - most / rows) * (1 - most / targets))
     edge = noise * (1 + (targets / rows) ** 0.5) ** 2  # of Marchenko and Pastur's law
-    clear = min(max(np.count_nonzero(variances > 1.2 * edge), LEAST_COMPONENTS), enough)
-    return int(enough if left[clear - 1] > MOST_NOISE else clear)
+    clear = min(max(int(np.sum(variances > 1.2 * edge)), LEAST_COMPONENTS), enough)
+    return enough if left[clear - 1] > MOST_NOISE else clear
 
 
 def steadied(scaler: Scaler, y: np.ndarray, is_reduced: bool) -> Scaler:
-    """The scaler of many (rows, targets), with the usual scale for those that have none of their own.
+    """The scaler of many (rows, targets), with the usual scale for those that lack one.
 
     A curve may start from a constant. In the far tail of a pulse a few rows set the sd, and each
     would take a component to itself.

@@ -103,7 +103,7 @@ class RegressionEvidence(Evidence):
     upper: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
     lower: dict[float, np.ndarray] = dataclasses.field(default_factory=dict)
     in_band: np.ndarray | None = None  # (rows,) within the 90% band for all targets at once
-    # (rows, any) further errors in predicted sds, by the names in `combinations.KINDS`; NaN for none
+    # (rows, any) further z, by the names in `combinations.KINDS`; NaN for none
     combined: Columns = dataclasses.field(default_factory=dict)
 
     def suspects(self, count: int) -> list[int]:

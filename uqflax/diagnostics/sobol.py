@@ -64,7 +64,7 @@ def sobol_indices(
     """Those of the draws' mean under (draws,) `weights`, from at least `samples` pairs of points.
 
     An error joins the scatter of the batches with that of the draws' own indices about the mean's.
-    That cannot show an error which all draws have, so their part is at least the effect of `shared`:
+    That misses an error which all draws have, so their part is at least the effect of `shared`:
     (targets,) the variance of such an error along any one standardised effect.
     """
     rng, size = np.random.default_rng(seed), 2 ** math.ceil(math.log2(samples / BATCHES))

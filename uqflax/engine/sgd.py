@@ -125,7 +125,7 @@ class SGD(Program):
             if self.validation_rows:
                 means = self._validate(data, replica, state.candidate, len(steps))
                 record |= _prefixed("validation", means)
-                stop_by = means.get(STOPPING_LOSS, means["nll"])
+                stop_by = means[STOPPING_LOSS if STOPPING_LOSS in means else "nll"]
                 score = jnp.where(replica.window_size > 0, stop_by, score)
         state = state._replace(first_loss=jnp.where(steps[0] == 0, losses[0], state.first_loss))
         return _early_stopping(replica, state, losses, score, done), record

@@ -183,7 +183,7 @@ class Censored(Likelihood):
         has_mass = (has_mass | support.discrete) & (not self.is_clipped)
         offset, latent = np.zeros(y.shape[1]), y.astype(float)
         for t in np.flatnonzero(logged):
-            if self.supports[t].has_mass_at(np.float64(self.supports[t].low)):
+            if self.supports[t].has_mass_at(np.array(self.supports[t].low)):
                 offset[t] = _best_offset(y[:, t], step[t], high[t], self.log_targets[t])
             latent[:, t] = np.log(y[:, t] + offset[t])
         shift = np.where(logged & standardise, latent.mean(axis=0), 0)

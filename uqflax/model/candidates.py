@@ -27,7 +27,7 @@ MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
 MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
 
 MIXTURE = GaussianMixture(components=4, objective="crps")
-MUON = {"optimizer": "muon", "learning_rate": 0.02}
+MUON: dict[str, Any] = {"optimizer": "muon", "learning_rate": 0.02}
 SMOOTH = MLP(gates=True)
 PIECEWISE = MLP(gates=True, activation="relu", pieces=16, dropout=0.15)
 PERIODIC = MLP(
@@ -119,13 +119,13 @@ def _for_curves(effort: str, data: Dataset, rows: np.ndarray, noiseless: bool) -
     steps = plain["smooth"]["steps"] * CURVE_STEPS[effort]
     longer = MUON | {"members": MEMBERS[effort], "steps": steps, "check_every": steps // 30}
     smooth, decay = plain["smooth"] | longer, plain["smooth"]["weight_decay"]
-    chosen = {"precise": smooth | {"weight_decay": decay / 10}, "smooth": smooth}
+    chosen: Candidates = {"precise": smooth | {"weight_decay": decay / 10}, "smooth": smooth}
     if noiseless:
         chosen = {"precise": chosen["precise"] | {"members": 2 * MEMBERS[effort]}}
     low, high = np.quantile(y, [0.01, 0.99], axis=0)
     is_positive = data.errors is None and (data.y[data.usable] > 0).all()
     scales = {"": ()} | ({", logged": names} if is_positive and np.median(high / low) > 10 else {})
-    found = {}
+    found: Candidates = {}
     for suffix, logged in scales.items():
         values = np.log(y) if logged else y
         scaler = steadied(Scaler.fit(values, np.arange(len(y))), values, is_reduced=True)

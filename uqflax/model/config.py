@@ -237,7 +237,7 @@ class Config(Options):
             )
         data.schema.refuse_positions("reduce")
         targets, rows = len(data.schema.targets), len(data.usable)
-        if targets < MANY_TARGETS or self.scaling.reduce > min(targets, rows // 2):
+        if targets < MANY_TARGETS or (self.scaling.reduce or 0) > min(targets, rows // 2):
             raise InputError(
                 f"reduce needs {MANY_TARGETS} targets or more, and can keep as many components as "
                 f"there are targets ({targets:,}), up to half of the rows ({rows:,})."

@@ -55,7 +55,7 @@ def as_function(predictor: Predictor, recalibration: Recalibration) -> Callable[
         )
         if joint is None or result.covariance is not None:
             return result
-        return CurvePrediction(*result[:4], joint=_copied(joint._replace(profile=None)))
+        return CurvePrediction._make([*result[:4], _copied(joint._replace(profile=None))])
 
     return function
 

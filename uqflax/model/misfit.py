@@ -125,7 +125,7 @@ def _jacobian(misfit: Misfit, x: jax.Array) -> jax.Array:
 
 
 def _along_features(function: Callable, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The (..., targets) values of a function of each point, and (..., features, targets) slopes."""
+    """The (..., targets) values of a pointwise function, and (..., features, targets) slopes."""
     values, linear = jax.linearize(function, x)
     axes = jnp.eye(x.shape[-1])
     return values, jax.vmap(lambda axis: linear(axis + jnp.zeros_like(x)), 0, x.ndim - 1)(axes)
@@ -166,8 +166,9 @@ def _exact(misfit: Misfit, x: jax.Array, observed: Observed, _: Weights) -> tupl
     # Elimination, target by target. For so few it is far faster than a LAPACK call for each point.
     matrix = _correlations(misfit, x) * share[..., None] * share[..., None, :]
     matrix = jnp.where(jnp.eye(centre.shape[-1], dtype=bool), 1, matrix)
-    z, chi2, log_size = is_known * residuals / total, 0, 0
-    for _t in range(centre.shape[-1]):
+    z = is_known * residuals / total
+    chi2 = log_size = jnp.zeros(z.shape[:-1])
+    for _target in range(centre.shape[-1]):
         pivot, column = matrix[..., 0, 0], matrix[..., 1:, 0]
         chi2, log_size = chi2 + z[..., 0] ** 2 / pivot, log_size + jnp.log(pivot) / 2
         z = z[..., 1:] - column * (z[..., 0] / pivot)[..., None]

@@ -197,7 +197,7 @@ def _of_best_support(scored: dict[str, Scored], truths: Sequence[np.ndarray]) ->
     """
     by_kind: dict[tuple[Support, bool], dict[str, np.ndarray]] = {}
     for name, each in scored.items():
-        kind = each.support, each.predictor.config.scaling.clip and each.has_mass.any()
+        kind = each.support, each.predictor.config.scaling.clip and bool(each.has_mass.any())
         by_kind.setdefault(kind, {})[name] = each.log_prob
     mixtures = list(map(_pruned, by_kind.values()))
 

@@ -1,7 +1,7 @@
 """The continuous ranked probability score, and other integrals of a mixture's CDF over y."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -85,7 +85,7 @@ def _integrate_on(grid: "_Grid", integrand: Integrand, beside: Array) -> jax.Arr
     def over(start: jax.Array, end: jax.Array) -> _Segments:
         half, limit = (end - start) / 2, (start >= grid.split).astype(start.dtype)
 
-        def add(sums: jax.Array, rule: jax.Array) -> tuple[jax.Array, None]:
+        def add(sums: jax.Array, rule: Any) -> tuple[jax.Array, None]:
             y, slope, cdf = grid.at(start + half * (1 + rule[0]))
             # Rounding leaves the CDF just off 1, and a log target's slope would magnify that.
             term = jnp.where(jnp.abs(cdf - limit) <= 1e-14, 0, integrand(y, cdf, limit) * slope)
@@ -100,7 +100,7 @@ def _integrate_on(grid: "_Grid", integrand: Integrand, beside: Array) -> jax.Arr
     def is_open(segments: _Segments) -> jax.Array:
         return segments.error.sum(axis=0) > TOLERANCE * (jnp.abs(segments.value.sum(0)) + beside)
 
-    def halve(search: tuple[jax.Array, _Segments]) -> tuple[jax.Array, _Segments]:
+    def halve(search: tuple[Any, _Segments]) -> tuple[Any, _Segments]:
         count, segments = search
         places, worst = jnp.arange(size)[:, None, None], segments.error.argmax(axis=0)[None]
         start, end = (jnp.take_along_axis(a, worst, axis=0)[0] for a in segments[:2])

@@ -88,7 +88,7 @@ class Matched(NamedTuple):
         learned = Mixture([part._replace(errors=None) for part in base.parts], base.weights)
         centre, spread = learned.centre_and_spread()
         spread = spread if profile is None else evened(spread, profile)
-        by_part = [part.y_scaler.logged for part in base.parts]
+        by_part: list = [part.y_scaler.logged for part in base.parts]
         logged = None if any(each is None for each in by_part) else jnp.stack(by_part).all(axis=0)
         scaler = Scaler.identity(centre.shape[-1])._replace(logged=logged)
         outputs = jnp.concatenate([centre, spread], axis=-1)[None]

@@ -292,7 +292,8 @@ class Mapped(NamedTuple):
             raise NotAssessableError("After a CDF map, take the covariance from `sample`.")
         return self.moments().std[..., None] ** 2
 
-    std_of_sums = Mixture.std_of_sums
+    def std_of_sums(self, weights: jax.Array) -> jax.Array:
+        return jnp.sqrt(self.covariance()[:, 0]) * jnp.abs(weights[0])
 
     def __getattr__(self, name: str) -> Callable:
         """What concerns single draws, and the centre and spread, is as it was before the map."""

@@ -4,6 +4,7 @@ The arithmetic is pure JAX, and three scales appear in it. `y` is in the target'
 scaled, after taking any logs. `u` is the likelihood's own: `w` before a temperature stretched it.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -313,7 +314,7 @@ def merged(
         (ours, first), (theirs, second) = (
             jax.tree.flatten(part._replace(outputs=None, shares=None)) for part in pair
         )
-        is_same = first == second and all(map(np.array_equal, ours, theirs))
+        is_same = operator.eq(first, second) and all(map(np.array_equal, ours, theirs))
         return is_same and pair[0].included is None
 
     def shares_of(part: Part) -> np.ndarray:

@@ -52,7 +52,7 @@ class CurvePrediction(NamedTuple):
         with jax.default_matmul_precision("highest"):
             return self.joint.covariance(self.std)
 
-    def log_prob(self, y: ArrayLike, errors: ArrayLike | None = None) -> jax.Array:
+    def log_prob(self, y: Any, errors: Any = None) -> jax.Array:
         """(...) the normal log density of (..., targets), measured with any independent errors."""
         with jax.default_matmul_precision("highest"):
             added = None if errors is None else errors / self.std

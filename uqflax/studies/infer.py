@@ -79,7 +79,7 @@ class Inference:
         from `lower` to `upper`, or each label's probability; and then the diagnostics."""
         if not 0 < coverage < 1:
             raise InputError(f"coverage must lie between 0 and 1, not {coverage}.")
-        columns = {}
+        columns: dict[str, np.ndarray] = {}
         for name, values in zip(self.inputs, np.moveaxis(self.samples, -1, 0), strict=True):
             levels = np.quantile(values, [0.5, (1 - coverage) / 2, (1 + coverage) / 2], axis=1)
             own = {"mean": values.mean(axis=1), "std": values.std(axis=1)}
@@ -103,7 +103,7 @@ class Inference:
         found = self.diagnostics
         return (
             f"{found.converged.sum():,} of {len(found):,} converged. R-hat is at most "
-            f"{found.rhat.max():.3f}, and the effective sample size at least {found.ess.min():,.0f}."
+            f"{found.rhat.max():.3f}, and the effective draws at least {found.ess.min():,.0f}."
         )
 
     @property
@@ -173,7 +173,7 @@ def infer(
     return Inference(
         tuple(feature.name for feature in free),
         found.codes[..., box.free].reshape(len(measured), -1, len(free)),
-        diagnostics if given.index is None else diagnostics.set_axis(given.index),
+        diagnostics if given.labels is None else diagnostics.set_axis(given.labels),
         coverage,
         tuple(notes),
         {feature.name: feature.categories for feature in free if feature.categories},
@@ -190,7 +190,9 @@ def _box(
     if both := given.keys() & known.keys():
         raise InputError(f"{min(both)!r} is known, so it takes no bounds.")
     seen = {name: tuple(map(float, ends)) for name, ends in seen.items()}  # Whole numbers blend.
-    fixed, ranges, labels, beyond = np.zeros((count, len(features))), {}, {}, []
+    fixed, beyond = np.zeros((count, len(features))), []
+    ranges: dict[int, tuple] = {}
+    labels: dict[int, np.ndarray] = {}
     for i, feature in enumerate(features):
         if feature.name in known:
             values = known[feature.name]

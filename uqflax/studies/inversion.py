@@ -77,8 +77,8 @@ class Inversion:
             # Two sizes, so that few programs are compiled.
             size = most if 4 * len(pending) > most else min(most, 2)
             parts = []
-            for count, *batch in _batches(box, observed, pending, size):
-                parts.append([a[:count] for a in self._sample(*batch, thin)])
+            for count, own, batch in _batches(box, observed, pending, size):
+                parts.append([a[:count] for a in self._sample(own, batch, thin)])
             latest = Inverted(*map(np.concatenate, zip(*parts, strict=True)))
             found = found or latest
             for old, new in zip(found, latest, strict=True):
@@ -185,7 +185,7 @@ def measure_slip(held_out: Sequence[HeldOut]) -> np.ndarray:
             found.append(np.array([np.matvec(covariance, gradient), sds]) / sizes)
     shifts, sds = np.concatenate(found, axis=1)
     lacking = np.quantile(np.square(shifts / ndtri(0.95)) - sds**2, 0.9, axis=0).clip(0)
-    root = np.linalg.qr(shifts / (np.linalg.norm(shifts, axis=0) + 1e-300), mode="r").T
+    root = np.linalg.qr(shifts / (np.linalg.norm(shifts, axis=0) + 1e-300), mode="reduced").R.T
     slip = np.zeros((box.fixed.shape[1],) * 2)
     slip[box.free, : root.shape[1]] = (box.span * np.sqrt(lacking))[:, None] * root
     return slip

@@ -25,7 +25,7 @@ class Observations(NamedTuple):
     errors: np.ndarray  # likewise
     relative_error: float
     known: dict[str, np.ndarray]  # (observations,) codes, by feature
-    index: pd.Index | None
+    labels: pd.Index | None  # of the rows
 
     def as_observed(self, y: np.ndarray, like: Any = slice(None)) -> Observed:
         """These values, with the errors and the gaps of some of the observations."""
@@ -81,7 +81,7 @@ def _errors(schema: Schema, table: Table, errors: Any, is_needed: bool) -> np.nd
             return encode_numbers(table, [columns[fold(name)] for name in wanted])
     if is_needed:
         raise InputError(
-            f"The observations need errors. Add columns such as {schema.targets[0] + ENDINGS[0]!r}, "
+            f"The observations need errors. Add columns like {schema.targets[0] + ENDINGS[0]!r}, "
             "or give errors or a relative_error. Errors of 0 make them exact."
         )
     return np.zeros(())

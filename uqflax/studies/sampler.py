@@ -93,7 +93,7 @@ class Jumps(NamedTuple):
 def resample(
     log_density: LogDensity, jumps: Jumps, chains: int, tries: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """(problems, chains, dimensions) each chain's first point, by importance among its own tries."""
+    """(problems, chains, dimensions) each chain's first point, by importance among its tries."""
     u = np.stack([jumps.sample(chains, rng) for _ in range(tries)])
     weights = np.array([log_density(each) - jumps.log_density(each) for each in u])
     chosen = (weights + rng.gumbel(size=weights.shape)).argmax(axis=0)
