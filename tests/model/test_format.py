@@ -35,7 +35,10 @@ def tokens(rows, seed):
 def answers(model):
     rows = table(5, seed=1) if model.schema.is_table else tokens(5, seed=1)[0]
     p, (lower, upper) = model.predict(rows), model.interval(rows, coverage=0.9)
-    return {"mean": p.mean, "std": p.std, "lower": lower, "upper": upper}
+    found = {"mean": p.mean, "std": p.std, "lower": lower, "upper": upper}
+    if p.joint is not None:
+        found |= {"sum": p.std_of_sum(np.ones(p.targets)), "epistemic": p.epistemic_std}
+    return found
 
 
 def freeze(model, directory):
@@ -69,6 +72,17 @@ def test_a_frozen_stack_does_too(version):
     assert_predicts_as_it_did(HERE / f"format_{version}_stack")
 
 
+@pytest.mark.parametrize("version", range(4, FORMAT + 1))
+def test_frozen_curves_do_too(version):
+    assert_predicts_as_it_did(HERE / f"format_{version}_curves")
+
+
+def curves():
+    rows = table()
+    y = np.sin(np.outer(rows.radius, np.linspace(1, 2, 16)))
+    return fit(rows.drop(columns="energy"), y, scaling=uq.Scaling(reduce=3), noiseless=True)
+
+
 def stack():
     """With all that an effort's candidates may have."""
     shared = {"members": 2, "support": "0:", "likelihood": "mixture(objective='crps')"}
@@ -86,4 +100,5 @@ def stack():
 if __name__ == "__main__":
     freeze(fit(table(), "energy"), HERE / f"format_{FORMAT}")
     freeze(stack(), HERE / f"format_{FORMAT}_stack")
+    freeze(curves(), HERE / f"format_{FORMAT}_curves")
     freeze(fit(*tokens(ROWS, seed=0), network=Masked), HERE / f"format_{FORMAT}_dict")
