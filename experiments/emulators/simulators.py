@@ -51,6 +51,12 @@ def plume(x: Any, t: Any, xp: ModuleType) -> Any:
     return 1 + 0.1 * (1 + mass) * xp.exp(-squares / width) / width
 
 
+def afterglow(x: Any, t: Any, xp: ModuleType) -> Any:
+    """A decay over decades, which ends far below any fixed error."""
+    size, rate, bend = x
+    return (1 + size) * xp.exp(-(3 + 6 * rate) * t - 2 * bend * t**2)
+
+
 class Simulator(NamedTuple):
     function: Callable
     inputs: int
@@ -64,6 +70,7 @@ SIMULATORS = {
     "lines": Simulator(lines, 6),
     "light_curve": Simulator(light_curve, 5),
     "ringdown": Simulator(ringdown, 6),
+    "afterglow": Simulator(afterglow, 3),
     "plume": Simulator(plume, 4),
 }
 TUNING = "spectrum", "lines"

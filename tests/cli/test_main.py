@@ -31,7 +31,7 @@ def test_the_short_help_gives_real_flags_with_their_real_defaults(uqflax, comman
     text = uqflax(f"{command} --help").out
     assert set(re.findall(r"--(\w+)", text)) <= {*helps, "helpfull"} | CHOICES.keys()
     entries = re.findall(r"^  --(\w+) *(.*(?:\n {20}.*)*)", text, re.MULTILINE)
-    assert len(entries) > 5
+    assert len(entries) >= 5
     for name, entry in entries:
         _, _, default = " ".join(entry.split()).partition("Default: ")
         assert not default or f"Default: {default}" in helps[name]

@@ -9,7 +9,7 @@ import pytest
 import uqflax as uq
 from tests import small
 
-PARTS = ["mean", "std", "epistemic_std", "aleatoric_std", "lower", "upper"]
+PARTS = ["mean", "median", "std", "epistemic_std", "aleatoric_std", "lower", "upper"]
 
 
 def test_one_row_for_each_row_after_its_own_columns(uqflax, workdir):
@@ -24,7 +24,7 @@ def test_one_row_for_each_row_after_its_own_columns(uqflax, workdir):
     pd.testing.assert_frame_equal(written[list(new)], new)
     model, x = uq.load(workdir), new[["mass", "radius"]].to_numpy()
     p = model.predict(x)
-    expected = p.mean, p.std, p.epistemic_std, p.aleatoric_std, *model.interval(x, 0.8)
+    expected = p.mean, p.median, p.std, p.epistemic_std, p.aleatoric_std, *model.interval(x, 0.8)
     np.testing.assert_allclose(written.filter(like="energy_").T, expected)
     assert written.extrapolating[3]
 

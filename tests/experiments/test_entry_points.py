@@ -46,7 +46,7 @@ def test_a_config_sets_valid_options(file, monkeypatch):
     x, y = small.curve()
     if values["data"].startswith("tfds:"):
         x, y = x.repeat(32, axis=1).reshape(-1, 8, 8, 1), small.labels(y)
-    data = small.dataset(x, y)
+    data = fit.read_data(values) if "support" in values else small.dataset(x, y)
     if name == "compare":
         configs = compare.configs_for(values, data, build(compare.Study, values).variants())
     else:

@@ -109,7 +109,10 @@ def test_tightening_keeps_every_possible_value():
 def test_counts_have_no_temperature_and_refuse_what_does_not_apply():
     p, y = poisson(), COUNTS[:, None]
     assert uq.calibration.fit_temperature(p, COUNTS).tolist() == [1]
-    assert uq.calibration.fit_recalibration("temperature", [p], [COUNTS]) == (1, None, None)
+    assert (
+        uq.calibration.fit_recalibration("temperature", [p], [COUNTS])
+        == uq.calibration.Recalibration()
+    )
     for refused, message in [
         (lambda: p.tempered(2), "Poisson has no temperature"),
         (lambda: p.mapped(np.ones((1, 2)) / 2), "CDF map needs a CDF with no steps"),

@@ -11,7 +11,8 @@ from uqflax.data.reduction import PATTERNS, Reduction, components_for, principal
 from uqflax.model.correlation import fit_copula, fit_curve
 from uqflax.predictive import RegressionPredictive
 from uqflax.predictive.joint import Joint
-from uqflax.tables.names import with_patterns
+from uqflax.report.page import report_for
+from uqflax.tables.names import in_order_of, with_patterns
 
 POINTS = 40
 T = np.linspace(0, 1, POINTS)
@@ -87,7 +88,8 @@ def test_it_is_saved_exported_and_reported_briefly(model, tmp_path, capsys):
         loaded.predict(x).joint_log_prob(y), model.predict(x).joint_log_prob(y)
     )
     assert loaded.evaluation.facts == model.evaluation.facts
-    assert 12 <= loaded.report_html().count("<img") <= 24
+    sections = report_for(model.evaluation).sections
+    assert 12 <= sum(len(row.pictures) for section in sections for row in section.rows) <= 24
     print_fit(loaded.evaluation)
     assert capsys.readouterr().out.count("\n") < 45
 
@@ -174,6 +176,36 @@ def test_a_reduction_keeps_the_curve_and_the_size_of_its_noise():
 )
 def test_patterns_name_many_columns(names, expected):
     assert list(with_patterns(names, ["D2", "depth", "D10", "D*x", "a_0", "a_1"])) == expected
+
+
+def test_errors_that_a_pattern_finds_pair_with_their_targets():
+    assert in_order_of(["u", "g"], ["g_err", "u_err"]) == ("u_err", "g_err")
+    assert in_order_of(["D2", "D10"], ["E10", "E2"]) == ("E2", "E10")
+    assert in_order_of(["u", "g"], ["second", "first"]) == ("second", "first")
+
+
+@pytest.fixture(scope="module")
+def decay():
+    x = np.random.default_rng(0).random((440, 2))
+    y = (1 + x[:, :1]) * np.exp(-np.linspace(0, 1, 200) * (3 + 8 * x[:, 1:]))
+    options = {
+        "scaling": uq.Scaling(log_targets="y*", reduce=2),
+        "training": uq.Training(steps=600),
+    }
+    model = uq.fit(x[40:], y[40:], splits=uq.Splits(folds=0), progress=False, **options)
+    return model, x[:40], y[:40]
+
+
+@pytest.mark.parametrize(("errors", "relative"), [(0.02, 0), (0, 0.1)])
+def test_noise_does_not_bias_inputs_inferred_through_logarithms(decay, errors, relative):
+    """The curve sinks below an absolute error, and low values must not weigh more."""
+    model, x, y = decay
+    observed = np.random.default_rng(1).normal(y, errors + relative * y)
+    options = {"relative_error": relative, "draws": 400, "check_rows": 0}
+    samples = uq.studies.infer(model, observed, errors, **options).samples
+    z = (samples.mean(axis=1) - x) / samples.std(axis=1)
+    assert np.abs(z.mean(axis=0)).max() < 0.5
+    assert 0.7 < z.std() < 1.3
 
 
 def test_a_pattern_leaves_out_the_columns_that_have_another_role():

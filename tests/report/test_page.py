@@ -136,14 +136,14 @@ def test_a_score_has_the_digits_that_its_error_supports(value, error, texts):
 
 
 def test_the_most_suspicious_targets_and_inputs_are_drawn_and_the_rest_named(undrawn, rng):
-    z, inputs = rng.normal(size=(300, 20)), {f"x{i}": rng.normal(size=300) for i in range(200)}
-    z[:, 17] *= np.where(inputs["x150"] > 0, 3, 1)
+    z, inputs = rng.normal(size=(300, 15)), {f"x{i}": rng.normal(size=300) for i in range(200)}
+    z[:, 13] *= np.where(inputs["x150"] > 0, 3, 1)
     z[:, 9] *= 0.5
     verdict = Verdict("fail", "No.", 300, (Check("slices", "y4", True, 0.01, "There.", "x99"),), ())
     evidence = with_z(z, inputs=inputs)
     sections = {s.heading: s for s in gallery.regression_sections(evidence, verdict.checks)}
-    assert list(sections) == ["All targets", "y4", "y17", "y9"]
-    assert sections["y17"].rows[2].pictures[0].title == "x150"
+    assert list(sections) == ["All targets", "y4", "y13", "y9"]
+    assert sections["y13"].rows[2].pictures[0].title == "x150"
     assert sections["y4"].rows[2].pictures[0].title == "x99"
     page = Page(evidence=evidence, verdict=verdict)
     assert "Left out: y0, y1, y2, y3, y5" in page.text

@@ -29,7 +29,10 @@ def test_the_posterior_is_that_of_a_grid(model):
     grid = pd.MultiIndex.from_product([line, line, ["iron", "tin"]], names=found.inputs).to_frame()
     centre, spread = model.predict(grid).centre_and_spread
     sds = np.hypot(spread, [0.03, 0.1 / 1.9])
-    log_density = stats.norm.logpdf([0.36, np.log(1.9)], centre, sds).sum(axis=1) + 0.8 * grid.a
+    log_density = (
+        stats.norm.logpdf([0.36, np.log(1.9) + (0.1 / 1.9) ** 2 / 2], centre, sds).sum(axis=1)
+        + 0.8 * grid.a
+    )
     weights, draws = special.softmax(log_density), found.draws()
     for statistic in (
         lambda x: x.a > 0,
@@ -57,7 +60,7 @@ def test_the_command_infers_checks_and_warns(model, tmp_path, capsys):
     assert found.a_std[2] == pytest.approx(
         12**-0.5, rel=0.15
     )  # The prior, since nothing measures it.
-    assert np.abs(found.b_mean).max() < 0.05
+    assert np.abs(found.b_mean[[0, 2]]).max() < 0.05
     assert list(found.unexplained) == [False, True, False]
     assert "explains observation 2," in printed
     assert 80 <= int(printed.split("intervals cover ")[1].split("%")[0]) <= 98

@@ -10,7 +10,7 @@ uqflax export --workdir=out --output=emulator.onnx
 """
 
 from uqflax.cli.flags import Common, Values, build, flags_of
-from uqflax.cli.predict import load_model
+from uqflax.cli.predict import DEVICE_FLAGS, load_model
 from uqflax.cli.printing import say
 from uqflax.model.export import check_path
 from uqflax.options import Options, option
@@ -23,7 +23,10 @@ class Exporting(Options):
     )
 
 
-FLAGS = {"Export": [*flags_of(Common, only="workdir trust_code overwrite"), *flags_of(Exporting)]}
+FLAGS = {
+    "Export": [*flags_of(Common, only="workdir trust_code overwrite"), *flags_of(Exporting)],
+    **DEVICE_FLAGS,
+}
 
 
 def main(values: Values) -> None:

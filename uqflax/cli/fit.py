@@ -17,9 +17,9 @@ uqflax fit --data=runs.csv --target=a --method=mine.Tempered --method.strength=3
   --overwrite       Replace another run that the directory holds.
   --config          A Python file whose get_config() sets any of the flags.
   --method          One of ensemble, bootstrap, dropout, mcmc, laplace, variational, swag, sghmc,
-                    sngp, stack, or your own. Default: a stack for a table, unless a network, a
+                    sngp, stack, or your own. By default a stack for a table, unless a network, a
                     likelihood or an option of those or of training is given; else an ensemble.
-  --effort          One of quick, standard, best: what a stack may cost. Default: standard.
+  --effort          One of quick, standard, best: what a stack may cost. By default standard.
   --support         What values a target can take, as in mass=0: or visits=counts.
   --noiseless       The same inputs always give the same targets, so all the error is epistemic.
   --network         One of mlp, cnn, resnet, or your own, as in 'my_module.Net(layers=2)'.

@@ -6,10 +6,10 @@ uqflax infer --workdir=out --observed=obs.csv --relative_error=0.01 --bounds=mas
   --workdir         The directory that fit wrote.
   --observed        A table or NPZ file with a column for each target. A gap is not measured.
   --errors          One sd, one for each target, or their columns, as in 'D*_err'.
-                    Default: columns such as mass_err, for a target mass.
-  --relative_error  A further sd, as a share of each observed value.
+                    By default, columns such as mass_err, for a target mass.
+  --relative_error  A further sd, as a share of each true value.
   --bounds          The uniform prior, as in mass=1:5, mass=2 or metal=iron:tin.
-                    Default: the training range.
+                    By default, the training range.
   --known           Inputs whose values the table gives, and which are not inferred.
   --output          A .csv, .tsv or .parquet file. Default: standard output.
   --samples         Another such file, for every draw.
@@ -46,7 +46,7 @@ class Observing(Options):
     observed: str = option("", "A table or NPZ file with a column for each target.")
     errors: tuple[str, ...] = option((), "One sd, one for each target, or their columns.")
     relative_error: float | None = option(
-        None, "A further sd, as a share of each observed value.", at_least=0
+        None, "A further sd, as a share of each true value.", at_least=0
     )
     bounds: tuple[str, ...] = option(
         (), "The uniform prior, as in mass=1:5, mass=2 or metal=iron:tin."

@@ -186,7 +186,8 @@ class Dataset:
         if not len(lost):
             return self.table.notes
         places = f"{'line' if self.table.delimiter else 'row'} {few(lost)}"
-        return (*self.table.notes, f"Left out {len(lost):,} row(s) with no target: {places}.")
+        why = "no target" if len(self.schema.targets) == 1 else "a missing target"
+        return (*self.table.notes, f"Left out {len(lost):,} row(s) with {why}: {places}.")
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -121,11 +121,17 @@ class NormalFamily(Likelihood):
 
     def exp_moments(self, p: Normals, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
         logged = rate != 0
-        means = jnp.where(logged, jnp.exp(rate * p.mean + (rate * p.scale) ** 2 / 2), p.mean)
+        means = _exp_means(p, rate)
         # Stein's lemma gives the covariance where at most one of a pair is exponentiated.
         linear = outer(jnp.where(logged, rate * means, 1)) * p.covariances
         log_normal = outer(means) * jnp.expm1(outer(rate) * p.covariances)
         return _pooled(p, means, jnp.where(outer(logged), log_normal, linear))
+
+    def exp_variances(self, p: Normals, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        means = _exp_means(p, rate)
+        variances = jnp.where(rate != 0, means**2 * jnp.expm1((rate * p.scale) ** 2), p.scale**2)
+        mean = p.average(means)
+        return mean, p.average(variances + (means - mean[..., None, :]) ** 2)
 
     def fisher(
         self, outputs: jax.Array, targets: int, errors: jax.Array | None, key: jax.Array
@@ -291,6 +297,10 @@ class Expanded(NormalFamily):
         return Normals.single(
             mean[..., :count] @ loadings, jnp.sqrt(scale**2 @ loadings**2 + rest**2)
         )
+
+
+def _exp_means(p: Normals, rate: jax.Array) -> jax.Array:
+    return jnp.where(rate != 0, jnp.exp(rate * p.mean + (rate * p.scale) ** 2 / 2), p.mean)
 
 
 def _pooled(p: Normals, means: jax.Array, covariances: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -138,6 +138,11 @@ class Likelihood(Options):
 
     # The rest of the package calls these.
 
+    def exp_variances(self, p: Parameters, rate: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`exp_moments`, with only the diagonal of the covariance."""
+        means, covariance = self.exp_moments(p, rate)
+        return means, jnp.diagonal(covariance, 0, -2, -1)
+
     def outside_support(self, y: np.ndarray) -> np.ndarray:
         """(rows, targets) True for the values that cannot occur. A missing one is not marked."""
         with np.errstate(invalid="ignore"):

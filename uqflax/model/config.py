@@ -32,7 +32,7 @@ from uqflax.model.supports import declarations, declared_supports
 from uqflax.networks import NETWORKS, Architecture, as_network, split_dropout_rate
 from uqflax.options import Options, option, saved_values
 from uqflax.tables.containers import as_array
-from uqflax.tables.names import find_columns
+from uqflax.tables.names import find_all
 
 # What a candidate of a stack has of its own. It shares all else with the fit.
 OWN_GROUPS = "training", "scaling"
@@ -248,7 +248,7 @@ class Config(Options):
         supports = declared_supports(self.scaling.support, schema.targets)
         if all(each.is_real_line for each in supports) or isinstance(self.likelihood, Censored):
             return self.likelihood
-        logged = find_columns(self.scaling.log_targets, schema.targets)
+        logged = find_all(self.scaling.log_targets, schema.targets)
         censored = Censored.around(self.likelihood, supports, [n in logged for n in schema.targets])
         return censored.replace(is_clipped=self.scaling.clip)
 
@@ -369,11 +369,13 @@ def _of_effort(effort: str, blank: Any, data: Dataset, given: dict[str, Any]) ->
     chosen: dict[str, Config] = {}
     refusals, schema = [], data.schema
     # By all rows, since a candidate is refused if any of them lies outside its support.
-    settled = find_columns(given.get("log_targets", ()), schema.targets)
+    settled = find_all(given.get("log_targets", ()), schema.targets)
     for name, own in candidates_for(effort, data, data.usable, blank.noiseless, settled).items():
         own = _options_of(own)
         if "support" in given:  # A logarithm needs a lower bound, which this may have removed.
             declared = declared_supports(given["support"], schema.targets)
+            if "support" in own and all(each.is_real_line for each in declared):
+                continue
             floors = dict(zip(schema.targets, (each.low for each in declared), strict=True))
             logged = tuple(n for n in own.get("log_targets", ()) if floors[n] > -np.inf)
             own |= {"log_targets": logged, "clip": False}

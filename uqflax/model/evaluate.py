@@ -42,7 +42,7 @@ from uqflax.tables.names import listing, match
 LEVELS = (0.68, 0.9, 0.95, 0.99)  # of the conformal intervals and sets that are always scored
 COVERAGE = 0.9
 MOST_POSITIONS = 1_000_000  # that are scored. Of more, a random sample is.
-UNDIVIDED = "not told from the mean's own error, which takes repeated rows or --noiseless"
+UNDIVIDED = "not told from the mean's error; that takes --noiseless, or repeats and 2 members"
 
 
 class Overlap(NamedTuple):

@@ -19,7 +19,9 @@ from uqflax.model.function import mixture_function
 from uqflax.model.predictor import Predictor
 from uqflax.predictive.distribution import compiled_for_host
 
-PRECISE = 3.0  # A value that is fewer errors than this above 0 is not compared in its logarithm.
+# A value that is fewer errors than this above 0 is not compared in its logarithm. Over many targets
+# a slight bias adds up, so those need more.
+PRECISE, VERY_PRECISE = 3.0, 30.0
 OWN = 1e-3  # of each sd, which is taken as independent so that every covariance has an inverse
 
 
@@ -28,6 +30,7 @@ class Observed(NamedTuple):
 
     y: Any
     errors: Any
+    relative: Any  # further errors, as shares of the true values
 
 
 class Weights(NamedTuple):
@@ -53,15 +56,26 @@ class Misfit:
         """(points, features) -> (points, targets) means and sds, of the logs of log targets."""
         return self._call(_normals, x)
 
-    def on_scale(self, observed: Observed, centre: Any, some: slice = slice(None)) -> Observed:
-        """The residuals of some targets and their errors, on the scale of these means."""
-        y, errors, centre, logged = (a[..., some] for a in (*observed, centre, self.logged))
+    def on_scale(self, observed: Observed, centre: Any, some: slice = slice(None)) -> tuple:
+        """For some targets: the residuals, their errors, and the unit of the model's sds in those.
+
+        No error depends on its own observed value, or low values would weigh more.
+        """
+        y, errors, relative, centre, logged = (
+            a[..., some] for a in (*observed, centre, self.logged)
+        )
+        xp, least = centre.__array_namespace__(), VERY_PRECISE if self.is_frozen else PRECISE
+        predicted = xp.where(logged, xp.exp(xp.where(logged, centre, 0)), centre)
+        total = xp.hypot(errors, relative * predicted)
         if not logged.any():
-            return Observed(y - centre, errors)
-        xp, is_precise = centre.__array_namespace__(), logged & (y > PRECISE * errors)
-        size = xp.where(is_precise, y, xp.exp(xp.where(logged, centre, 0)))
-        logs = xp.where(is_precise, xp.log(size) - centre, y / size - 1)
-        return Observed(xp.where(logged, logs, y - centre), errors / size)
+            return y - centre, total, xp.ones(())
+        in_logs = logged & (y > least * xp.hypot(errors, relative * y))
+        value = xp.where(in_logs, y, 1)
+        share = xp.where(in_logs, xp.hypot(errors / value, relative), 0)
+        residuals = xp.where(in_logs, xp.log(value) + share**2 / 2 - centre, y - predicted)
+        if self.is_frozen:  # Over a few targets that bias is slight, and the density stays whole.
+            share = total / xp.where(logged, predicted, 1)
+        return residuals, xp.where(in_logs, share, total), xp.where(logged & ~in_logs, predicted, 1)
 
     def weights(
         self, x: np.ndarray, observed: Observed, together: bool = True, slip: Any = None
@@ -71,7 +85,7 @@ class Misfit:
         A (features, any) `slip` adds the errors that such shifts of the inputs would make.
         """
         centre, spread = self.normals(x)
-        errors = self.on_scale(observed, centre).errors
+        _, errors, unit = self.on_scale(observed, centre)
         if self.joint is not None and self.is_frozen:
             factor, own = spread[..., None] * self.joint.factor, spread * self.joint.own
         else:
@@ -82,8 +96,9 @@ class Misfit:
             slip = np.zeros((x.shape[1],) * 2) if slip is None else slip
             shifts = self._call(_jacobian, x) @ slip * self.sizes(spread)[:, None, None]
             factor = np.concatenate([factor, shifts], axis=-1)
-        scale = 1 / np.hypot(own if together else spread, errors)
-        directions, sizes, _ = np.linalg.svd(factor * scale[..., None], full_matrices=False)
+        scale = 1 / np.hypot(unit * (own if together else spread), errors)
+        factor = factor * (unit * scale)[..., None]
+        directions, sizes, _ = np.linalg.svd(factor, full_matrices=False)
         with float64_on_cpu():  # They are too large to copy for each step.
             return jax.device_put(
                 Weights(scale, directions, together * (1 - 1 / np.hypot(1, sizes)))
@@ -138,12 +153,12 @@ def _correlations(misfit: Misfit, x: jax.Array) -> jax.Array:
     return correlations.reshape(*x.shape[:-1], *correlations.shape[1:])
 
 
-def _residuals(misfit: Misfit, centre: jax.Array, observed: Observed) -> Observed:
+def _residuals(misfit: Misfit, centre: jax.Array, observed: Observed) -> tuple:
     return misfit.on_scale(Observed(*(a[:, None] for a in observed)), centre)
 
 
 def _whitened(misfit: Misfit, x: jax.Array, observed: Observed, weights: Weights) -> jax.Array:
-    scaled = _residuals(misfit, _normals(misfit, x)[0], observed).y * weights.scale[:, None]
+    scaled = _residuals(misfit, _normals(misfit, x)[0], observed)[0] * weights.scale[:, None]
     return scaled - (scaled @ weights.directions * weights.losses[:, None]) @ weights.directions.mT
 
 
@@ -159,8 +174,8 @@ def _frozen(misfit: Misfit, x: jax.Array, observed: Observed, weights: Weights) 
 
 def _exact(misfit: Misfit, x: jax.Array, observed: Observed, _: Weights) -> tuple:
     centre, spread = _normals(misfit, x)
-    residuals, errors = _residuals(misfit, centre, observed)
-    is_known = jnp.isfinite(errors)
+    residuals, errors, unit = _residuals(misfit, centre, observed)
+    is_known, spread = jnp.isfinite(errors), unit * spread
     total = jnp.hypot(spread, jnp.where(is_known, errors, 0))
     share = is_known * spread / total * (1 - OWN**2)
     # Elimination, target by target. For so few it is far faster than a LAPACK call for each point.
@@ -173,6 +188,4 @@ def _exact(misfit: Misfit, x: jax.Array, observed: Observed, _: Weights) -> tupl
         chi2, log_size = chi2 + z[..., 0] ** 2 / pivot, log_size + jnp.log(pivot) / 2
         z = z[..., 1:] - column * (z[..., 0] / pivot)[..., None]
         matrix = matrix[..., 1:, 1:] - column[..., None] * (column / pivot[..., None])[..., None, :]
-    # In units of a log target's errors, which shrink as the prediction grows if y is imprecise.
-    unit = jnp.where(misfit.logged & (errors > 0), errors, 1)
-    return -chi2 / 2 - log_size - jnp.log(total / unit).sum(axis=-1, where=is_known), chi2
+    return -chi2 / 2 - log_size - jnp.log(total).sum(axis=-1, where=is_known), chi2

@@ -19,7 +19,7 @@ from uqflax.model.config import CHOICES, Config
 from uqflax.model.predictor import Predictor
 from uqflax.model.supports import declared_supports
 from uqflax.networks import Network, as_network
-from uqflax.tables.names import find_columns
+from uqflax.tables.names import find_all
 
 
 def ruled_out_by(
@@ -64,12 +64,16 @@ def accepts(predictor: Predictor, setting: Setting) -> bool:
             not config.likelihood.support.is_real_line
         ):
             return False  # They would model values that cannot occur.
+        case ("likelihood" | "method" | "support" | "log_targets", _) if config.scaling.reduce:
+            return False  # A reduction takes none of the first three, and one scale for all.
         case ("log_targets", _) if schema.errors:
             return False
     try:
         config = _changed(config, setting)
         likelihood, has_errors = config.likelihood_for(schema), bool(schema.errors)
-        likelihood.check_options(len(schema.targets), bool(config.scaling.log_targets), has_errors)
+        likelihood.check_options(
+            predictor.recipe.targets, bool(config.scaling.log_targets), has_errors
+        )
         check_recalibration(config.recalibration, likelihood, has_errors)
         config.method.check_cost(config.recipe(schema), rows, 1 + (config.splits.folds or 0))
     except InputError:
@@ -93,7 +97,7 @@ def _is_in_use(config: Config, setting: Setting, targets: tuple[str, ...]) -> bo
     if option in CHOICES:
         return type(getattr(config, option)) is CHOICES[option][value]
     if option == "log_targets":
-        return value in find_columns(config.scaling.log_targets, targets)
+        return value in find_all(config.scaling.log_targets, targets)
     return option != "support" and bool(vars(config.splits)[option])
 
 

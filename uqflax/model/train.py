@@ -29,7 +29,7 @@ from uqflax.model.stacking import stack
 from uqflax.model.territory import territory_of, with_features
 from uqflax.networks.architecture import Architecture, Arrays, Weights
 from uqflax.networks.start import Start, read_start
-from uqflax.tables.names import find_columns, listing
+from uqflax.tables.names import find_all, listing
 
 FOLD_STREAMS = 1 << 24  # Studies number the streams of their fits below this.
 
@@ -198,7 +198,7 @@ def logged_targets(config: Config, data: Dataset) -> np.ndarray | None:
     names, logged = data.schema.targets, config.scaling.log_targets
     if isinstance(config.likelihood_for(data.schema), Censored):
         return None
-    return np.isin(names, find_columns(logged, names)) if logged else None
+    return np.isin(names, find_all(logged, names)) if logged else None
 
 
 def _check_varies(data: Dataset, rows: np.ndarray, likelihood: Likelihood) -> None:

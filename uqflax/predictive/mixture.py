@@ -20,6 +20,7 @@ from uqflax.predictive.latent import CensoredPart
 from uqflax.predictive.part import Moments, Part, first_guess, invert_cdf
 
 EDGE = 1e-14  # float64 resolves a CDF no closer to 1
+MOST_DEVIATING = 1024  # Of more targets, evenly spaced ones stand for all.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +77,7 @@ class WeightedParts:
     def deviations(self) -> jax.Array:
         """(rows, draws × targets), whose products are epistemic covariances between rows."""
         values, weights = self._draw_locations(), self.draw_weights()[..., None]
+        values = values[..., :: 1 + values.shape[-1] // MOST_DEVIATING]
         centred = values - (weights * values).sum(axis=1, keepdims=True)
         return (jnp.sqrt(weights) * centred).reshape(len(values), -1)
 

@@ -296,8 +296,8 @@ class Part(NamedTuple):
         if logged is None:
             second = likelihood.covariance(p) if full else likelihood.variance(p)
             return origin, self.unit, likelihood.mean(p), second
-        means, second = likelihood.exp_moments(p, jnp.where(logged, self.unit, 0))
-        second = second if full else jnp.diagonal(second, 0, -2, -1)
+        moments = likelihood.exp_moments if full else likelihood.exp_variances
+        means, second = moments(p, jnp.where(logged, self.unit, 0))
         factor = jnp.where(logged, jnp.exp(jnp.where(logged, origin, 0)), self.unit)
         return jnp.where(logged, 0, origin), factor, means, second
 

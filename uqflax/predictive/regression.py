@@ -307,7 +307,10 @@ class RegressionPredictive(Predictive):
     def _require_plain_scale(self, what: str) -> None:
         for part in self.parts:
             if part.y_scaler.logged is not None:
-                raise InputError(f"{what} do not apply to a log target. Take the logs yourself.")
+                raise InputError(
+                    f"{what} do not apply to a log target. Take the logs yourself. For a curve, "
+                    "as_function()(x).log_prob(y, errors) takes errors."
+                )
             require_real_line(part.likelihood, what)
 
     def _shared_fields(self, predictions: Sequence[Self]) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class Inference:
         diagnostics: For each observation, the worst `rhat` and `ess` of its inputs, whether it
             has `converged`, the `chi2` of its best fit, and whether it is `unexplained`.
         coverage: For each numeric input, the share of the held-out `rows` whose true value its
-            90% interval `covers`, and the median `width` of those, as a share of the prior's.
+            90% interval `covers`, and their median `width`, as a share of the training range.
         notes: Reasons to doubt the posteriors.
     """
 
@@ -113,8 +113,8 @@ class Inference:
             return "Not checked on held-out rows."
         shares = [f"{name} {share:.0%}" for name, share in found.covers.items()]
         return (
-            f"On {found.rows.iloc[0]:,} held-out rows with such errors and a uniform prior, 90% "
-            f"intervals cover {found.covers.mean():.0%} of the true inputs: {few(shares)}."
+            f"On {found.rows.iloc[0]:,} held-out rows with such errors and the default prior, "
+            f"90% intervals cover {found.covers.mean():.0%} of the true inputs: {few(shares)}."
         )
 
 
@@ -139,7 +139,7 @@ def infer(
             is a target that was not measured.
         errors: Independent measurement sds: one, one for each target or value, or the names of
             their columns. Default: columns such as "mass_err", for a target "mass".
-        relative_error: A further sd, as a share of each observed value.
+        relative_error: A further sd, as a share of each true value.
         bounds: As for `candidates_within`: a feature's `(low, high)` or labels, or one value.
         prior: From a data frame of the features to each row's log density, within the bounds.
         known: Features whose values the table gives, and which are not inferred.
@@ -233,24 +233,26 @@ def _of_codes(prior: Callable[[pd.DataFrame], Any], schema: Schema) -> Callable:
 def _held_out(
     model: Model, box: Box, given: Observations, wanted: int, rng: np.random.Generator
 ) -> list[HeldOut]:
-    """Up to so many rows within the box, with errors like the observations'.
+    """Up to so many rows, with errors like the observations'.
 
-    Such a row keeps its own values of the inputs that are fixed.
+    Narrow bounds would hold none, so the box becomes the training range. A row keeps its own values
+    of the inputs that are fixed.
     """
-    numeric, found = box.span > 0, []
+    seen, free = training_ranges(model), [model.schema.features[i] for i in box.free]
+    low, high = np.array([seen.get(feature.name, (0, 0)) for feature in free], float).T
+    labels = {i: np.arange(len(free[i].categories or ())) for i in box.labels}
+    box, found = box._replace(low=low, span=high - low, labels=labels), []
     for fold in model.calibration.folds:
         codes = model.schema.contract(fold.x)
-        places = (codes[:, box.free[numeric]] - box.low[numeric]) / box.span[numeric]
-        is_inside = (np.abs(places - 0.5) <= 0.5 + 1e-6).all(axis=1)
-        for i, labels in box.labels.items():
-            is_inside &= np.isin(codes[:, box.free[i]], labels)
-        if len(rows := np.flatnonzero(is_inside)[:wanted]):
+        if len(rows := np.flatnonzero(~np.isnan(codes[:, box.free]).any(axis=1))[:wanted]):
             exact = given.as_observed(fold.y[rows], rng.integers(len(given.y), size=len(rows)))
-            noise = np.nan_to_num(exact.errors, posinf=0) * rng.standard_normal(exact.y.shape)
+            sds = np.hypot(np.nan_to_num(exact.errors, posinf=0), exact.relative * exact.y)
             errors = np.hypot(exact.errors, 0 if fold.errors is None else fold.errors[rows])
             misfit = Misfit(fold.predictor, model.calibration.recalibration)
             own = box._replace(fixed=codes[rows])
-            found.append(HeldOut(misfit, own, Observed(exact.y + noise, errors)))
+            found.append(
+                HeldOut(misfit, own, Observed(rng.normal(exact.y, sds), errors, exact.relative))
+            )
             wanted -= len(rows)
     return found
 
@@ -275,7 +277,7 @@ def _check(
     columns = box.free[numeric]
     lower, upper = np.quantile(draws[..., columns], [0.05, 0.95], axis=(1, 2))
     covers = ((lower <= truth[:, columns]) & (truth[:, columns] <= upper)).mean(axis=0)
-    width = np.median(upper - lower, axis=0) / (0.9 * box.span[numeric])
+    width = np.median(upper - lower, axis=0) / box.span[numeric]
     names = pd.Index([schema.features[i].name for i in columns], name="input")
     table = pd.DataFrame({"covers": covers, "width": width, "rows": len(truth)}, names)
     return table, float(np.quantile(chi2, 0.99))

@@ -140,8 +140,8 @@ class Inversion:
                 known = {fixed.tobytes(): (*self.misfit.normals(x), self._prior(x))}
             centre, spread, log_prior = known[fixed.tobytes()]
             some = slice(None, None, 1 + centre.shape[1] // 64)  # of many targets
-            residuals, errors = self.misfit.on_scale(Observed(*given), centre, some)
-            z = residuals / np.hypot(errors, np.median(spread[:64, some], axis=0))
+            residuals, errors, unit = self.misfit.on_scale(Observed(*given), centre, some)
+            z = residuals / np.median(np.hypot(errors, unit * spread[:, some])[:64], axis=0)
             if not np.isfinite(log_prior).any():
                 raise InputError("The prior is 0 nearly everywhere. Give bounds that it fills.")
             starts.append(pool[np.argsort(np.vecdot(z, z) / 2 - log_prior)[:STARTS]])

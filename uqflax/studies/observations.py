@@ -12,7 +12,7 @@ from uqflax.data.schema import Schema, are_names
 from uqflax.errors import InputError
 from uqflax.model.misfit import Observed
 from uqflax.tables.containers import as_pandas
-from uqflax.tables.names import find_columns, fold, listing, with_patterns
+from uqflax.tables.names import find_columns, fold, in_order_of, listing, with_patterns
 from uqflax.tables.reader import as_table
 from uqflax.tables.roles import read_errors
 from uqflax.tables.table import Table, as_row, encode_numbers
@@ -30,8 +30,8 @@ class Observations(NamedTuple):
     def as_observed(self, y: np.ndarray, like: Any = slice(None)) -> Observed:
         """These values, with the errors and the gaps of some of the observations."""
         is_missing = np.isnan(self.y[like])
-        errors = np.hypot(self.errors[like], self.relative_error * y)
-        return Observed(np.where(is_missing, 0, y), np.where(is_missing, np.inf, errors))
+        errors = np.where(is_missing, np.inf, self.errors[like])
+        return Observed(np.where(is_missing, 0, y), errors, np.full(y.shape, self.relative_error))
 
 
 def read_observations(
@@ -69,7 +69,9 @@ def _errors(schema: Schema, table: Table, errors: Any, is_needed: bool) -> np.nd
     if errors is not None and not are_names(errors):
         return read_errors(errors, table.index, schema.targets, schema.errors)
     if errors:
-        names = with_patterns([errors] if isinstance(errors, str) else errors, table.names)
+        given = [errors] if isinstance(errors, str) else errors
+        names = with_patterns(given, table.names)
+        names = in_order_of(schema.targets, names) if len(names) > len(given) else names
         if len(names) not in (1, len(schema.targets)):
             raise InputError(f"Name a column of errors for each of {listing(schema.targets)}.")
         sds = encode_numbers(table, find_columns(names, table.frame.columns))

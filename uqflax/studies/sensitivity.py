@@ -28,7 +28,7 @@ from uqflax.options import Options, option
 from uqflax.predictive import ClassPredictive, Predictive
 from uqflax.report import Report, render
 from uqflax.studies.suggest import training_ranges, values_within
-from uqflax.tables.names import find_columns, listing
+from uqflax.tables.names import find_all, find_columns, listing
 
 LEAST_SAMPLES, MOST_SAMPLES = 512, 16_384  # by default
 WORK = 1 << 28  # the values that a default run may compute
@@ -182,7 +182,7 @@ def sensitivity(
 
 
 def _places(wanted: Sequence[str], names: Sequence[str]) -> list[int]:
-    return [names.index(name) for name in dict.fromkeys(find_columns(map(str, wanted), names))]
+    return [names.index(name) for name in dict.fromkeys(find_all(map(str, wanted), names))]
 
 
 def _marginals(

@@ -5,7 +5,7 @@ import fnmatch
 import itertools
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from uqflax.errors import InputError
@@ -44,13 +44,12 @@ def with_patterns(names: Iterable[str], columns: Collection[str]) -> tuple[str, 
     "D_0", "D_1" and so on. Letter case counts only if some column has it so.
     """
     found: list[str] = []
+    columns = dict.fromkeys(columns)
     for name in names:
         if "*" not in name or match(name, columns):
             is_array = f"{name}_0" in columns and not match(name, columns)
             numbered = (f"{name}_{i}" for i in itertools.count())
-            found += (
-                itertools.takewhile(set(columns).__contains__, numbered) if is_array else [name]
-            )
+            found += itertools.takewhile(columns.__contains__, numbered) if is_array else [name]
             continue
         pattern = name.replace("[", "[[]").replace("?", "[?]")
         exact = [column for column in columns if fnmatch.fnmatchcase(column, pattern)]
@@ -59,6 +58,25 @@ def with_patterns(names: Iterable[str], columns: Collection[str]) -> tuple[str, 
             raise InputError(f"No column matches {name!r}, among {listing(columns)}.")
         found += alike
     return tuple(found)
+
+
+def in_order_of(targets: Sequence[str], names: Sequence[str]) -> tuple[str, ...]:
+    """Columns that a pattern found, each in the place of the target whose name or numbers it has.
+
+    If they do not pair off so, they stay as they are.
+    """
+    for before, _, after in (names[0].partition(t) for t in targets if t in names[0]):
+        if set(wanted := tuple(before + target + after for target in targets)) == set(names):
+            return wanted
+    ours, theirs = ([tuple(re.findall(r"\d+", n)) for n in each] for each in (targets, names))
+    by_numbers = dict(zip(theirs, names, strict=True))
+    is_paired = len(by_numbers) == len(names) and sorted(ours) == sorted(theirs)
+    return tuple(map(by_numbers.__getitem__, ours) if is_paired else names)
+
+
+def find_all(names: Iterable[str], columns: Collection[str]) -> tuple[str, ...]:
+    """`find_columns`, for names that may be patterns."""
+    return find_columns(with_patterns(names, columns), dict.fromkeys(columns))
 
 
 def find_columns(

@@ -30,7 +30,7 @@ from uqflax.tables.kinds import (
     seldom_repeats,
     why_left_out,
 )
-from uqflax.tables.names import find_columns, listing, match, with_patterns, words_of
+from uqflax.tables.names import find_columns, in_order_of, listing, match, with_patterns, words_of
 from uqflax.tables.table import Table, encode_labels, encode_numbers
 
 ROLES = ("target", "features", "drop", "categorical", "errors")
@@ -75,12 +75,17 @@ def resolve_columns(columns: Columns, table: Table) -> Columns:
     """The same roles under the table's own spelling of each name, checked for conflicts."""
     found: dict[str, Any] = {}
     # A pattern leaves out the columns that are named outright, and "D*" those of "D*_err".
-    taken = {match(n, table.names) for r in ROLES[:3] for n in getattr(columns, r) if "*" not in n}
+    names = dict.fromkeys(table.names)
+    taken = {match(n, names) for role in ROLES[:3] for n in getattr(columns, role) if "*" not in n}
+    labelled = {match(name, names) for name in columns.categorical}
     for role in "errors", "drop", "target", "features", "categorical":
         given = getattr(columns, role)
-        free = [n for n in table.names if role == "categorical" or n not in taken or n in given]
-        found[role] = find_columns(with_patterns(given, free), table.frame.columns)
+        skipped = {"categorical": set(), "target": taken | labelled}.get(role, taken) - set(given)
+        expanded = with_patterns(given, [name for name in names if name not in skipped])
+        found[role] = find_columns(expanded, names)
         taken.update(found[role])
+    if len(found["errors"]) > len(columns.errors):
+        found["errors"] = in_order_of(found["target"], found["errors"])
     columns = columns.replace(**found)
     if not columns.target:
         raise InputError(
