@@ -1,4 +1,4 @@
-"""Where JAX computes what belongs on the host."""
+"""Where JAX computes what belongs on the host, and how XLA compiles for that."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,6 +6,16 @@ from collections.abc import Iterator
 import jax
 
 from uqflax.errors import InputError
+
+# Where the CPU has them, 512-bit vectors make a training step about a tenth faster.
+FOR_CPU = {"xla_cpu_prefer_vector_width": 512}
+# For a program that takes far longer to compile than to run. XLA's older code generator, which
+# later versions lack, takes under half the time, and its code runs up to twice as long.
+FOR_BRIEF_WORK = {"xla_backend_optimization_level": 1} | (
+    {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    if jax.__version_info__ < (0, 11)
+    else {}
+)
 
 
 def host_device() -> jax.Device:

@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from uqflax.data.devices import FOR_BRIEF_WORK, FOR_CPU
 from uqflax.engine.hosts import fetch, max_over_hosts
 from uqflax.engine.partition import MODEL_AXIS, Partitioning, device_bytes, model_axis_of, shardings
 from uqflax.errors import InputError
@@ -336,12 +337,7 @@ def on_cpu() -> bool:
 
 
 def compiler_options(runs_once: bool = False) -> dict[str, Any]:
-    if not on_cpu():
-        return {}
-    # Where the CPU has them, 512-bit vectors make a training step about a tenth faster.
-    # Less optimisation halves the time to compile a program that only draws the first weights.
-    effort = {"xla_backend_optimization_level": 1} if runs_once else {}
-    return {"xla_cpu_prefer_vector_width": 512, **effort}
+    return FOR_CPU | (FOR_BRIEF_WORK if runs_once else {}) if on_cpu() else {}
 
 
 def host_memory() -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from uqflax.data.devices import float64_device, float64_on_cpu
+from uqflax.data.devices import FOR_BRIEF_WORK, FOR_CPU, float64_device, float64_on_cpu
 from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
 from uqflax.predictive.part import Part, merged
@@ -22,7 +22,7 @@ CHUNK_VALUES = 1 << 20
 HELD_VALUES = 1 << 26  # Larger outputs are computed again for each use.
 MAX_PADDED = 2048
 # XLA's own loops are three times as fast here as those of YNNPACK, which it would hand sums to.
-COMPILER_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": "", "xla_cpu_prefer_vector_width": 512}
+COMPILER_OPTIONS = FOR_CPU | {"xla_cpu_experimental_ynn_fusion_type": ""}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True, repr=False)
@@ -232,17 +232,17 @@ class Predictive:
 
         `cost` is how many times the size of the outputs the method needs as working space.
         """
-        compiled, settings = _compiled(type(self)._mixture, method), self._settings()
+        # The outputs for a reduction are fewer than the targets.
+        widths = (max(part.outputs.shape[2], len(part.y_scaler.shift)) for part in self.parts)
+        most, settings = CHUNK_VALUES // (self.draws * max(widths) * cost), self._settings()
+        compiled = _compiled(type(self)._mixture, method, self._size <= min(most, MAX_PADDED))
 
         def one_chunk(rows: slice, size: int) -> Any:
             parts = [_chunk(part, rows, size) for part in self.parts]
             return compiled(parts, settings, *(padded(a[rows], size) for a in by_row), **shared)
 
-        # The outputs for a reduction are fewer than the targets.
-        widths = (max(part.outputs.shape[2], len(part.y_scaler.shift)) for part in self.parts)
-        values = self.draws * max(widths)
         with float64_on_cpu():
-            return in_chunks(one_chunk, self._size, CHUNK_VALUES // (values * cost))
+            return in_chunks(one_chunk, self._size, most)
 
     def require_several_draws(self, what: str) -> None:
         if self.draws < 2:
@@ -377,10 +377,10 @@ def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
     return array if array.shape[axis] == size else array.take(np.arange(size), axis, mode="clip")
 
 
-def compiled_for_host(function: Callable) -> Callable:
+def compiled_for_host(function: Callable, is_brief: bool = False) -> Callable:
     """`jax.jit`, for calls within `float64_on_cpu`."""
-    is_cpu = float64_device().platform == "cpu"
-    return jax.jit(function, compiler_options=COMPILER_OPTIONS if is_cpu else None)
+    options = COMPILER_OPTIONS | (FOR_BRIEF_WORK if is_brief else {})
+    return jax.jit(function, compiler_options=options if float64_device().platform == "cpu" else {})
 
 
 def _chunk(part: Part, rows: slice, size: int) -> Part:
@@ -399,11 +399,11 @@ def _chunk(part: Part, rows: slice, size: int) -> Part:
 
 
 @functools.cache
-def _compiled(make_mixture: Callable, method: str) -> Callable:
+def _compiled(make_mixture: Callable, method: str, is_brief: bool) -> Callable:
     def call(parts: list[Part], settings: tuple, *by_row: jax.Array, **shared: Any) -> Any:
         return getattr(make_mixture(parts, *settings), method)(*by_row, **shared)
 
-    return compiled_for_host(call)
+    return compiled_for_host(call, is_brief)
 
 
 def _check_finite(outputs: np.ndarray, first_row: int = 0) -> np.ndarray:
