@@ -11,7 +11,7 @@ from uqflax.data.dataset import Dataset
 from uqflax.data.reduction import MANY_TARGETS, MOST_COMPONENTS, MOST_ROWS, components_for, steadied
 from uqflax.data.scaling import Scaler
 from uqflax.data.splits import CROSS_FIT_ROWS
-from uqflax.likelihoods import GaussianMixture
+from uqflax.likelihoods import Gaussian, GaussianMixture
 from uqflax.model.supports import proposed_supports
 from uqflax.networks import MLP
 
@@ -27,6 +27,7 @@ MOST_CODED_COLUMNS = 100  # A code multiplies the cost of the first layer.
 MOST_SAMPLED_ROWS = 1500  # Each step of MCMC passes over all of them.
 
 MIXTURE = GaussianMixture(components=4, objective="crps")
+NORMAL = Gaussian(objective="crps")  # It compiles and trains in two thirds of the time.
 MUON: dict[str, Any] = {"optimizer": "muon", "learning_rate": 0.02}
 SMOOTH = MLP(gates=True)
 PIECEWISE = MLP(gates=True, activation="relu", pieces=16, dropout=0.15)
@@ -64,8 +65,8 @@ def candidates_for(
         most = {"bounded": None, "logged": 2 + (effort == "best")}.get(kind, for_piles)
         is_piled = "piled" in proposals and kind != "bounded"
         for name, own in list(plain.items())[:most]:
-            if is_piled and own.get("likelihood") == MIXTURE:  # Only the NLL knows masses.
-                own = own | {"likelihood": MIXTURE.replace(objective="nll")}
+            if is_piled and own.get("likelihood") in (MIXTURE, NORMAL):  # Only the NLL has masses.
+                own = own | {"likelihood": own["likelihood"].replace(objective="nll")}
             chosen[f"{name}, {kind}"] = own | proposal
     return chosen
 
@@ -81,7 +82,8 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
     schema, shared = data.schema, _training(len(rows)) | {"members": MEMBERS[effort]}
     if not schema.classes:
         has_one = len(schema.targets) == 1 and not schema.positions
-        shared["likelihood"] = MIXTURE if has_one else "gaussian"
+        for_one = NORMAL if effort == "quick" else MIXTURE
+        shared["likelihood"] = for_one if has_one else "gaussian"
     decay = min(0.1, 0.1 * STEPS_ROWS / len(rows))  # Like a prior, it yields to more rows.
     reshaped = _reshaping(data, rows)
     smooth = shared | {"network": SMOOTH, "weight_decay": decay / 3}
