@@ -28,24 +28,27 @@ def option(
     choices: Iterable[str] = (),
     convert: Callable[[Any], Any] | None = None,
     omit_default: bool = False,
+    traced: bool = False,
     **bounds: float,
 ) -> Any:
     """Declare an option of a method, network or likelihood, as in `rate: float = option(...)`.
 
     `help` is the sentence that `--help` shows. The value is checked against the field's type, the
     `choices`, and the bounds `above`, `at_least`, `below` and `at_most`; or `convert` takes what
-    is given and returns what is kept. An option typed `float` is traced in compiled code.
+    is given and returns what is kept. In compiled code an option that is typed `float`, or
+    is declared `traced`, is a traced float32.
 
     Give `omit_default` when you add an option to a class that saved runs already use. It is then
     saved only when it is set, so those runs still load and resume.
     """
     metadata = {"help": help, "choices": tuple(choices), "convert": convert, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=metadata | {"omit_default": omit_default})
+    metadata |= {"omit_default": omit_default, "is_leaf": traced}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 def traced(**arguments: Any) -> Any:
     """Declare a field that holds arrays or further options, and is no option itself."""
-    return dataclasses.field(**arguments, metadata={"traced": True})
+    return dataclasses.field(**arguments, metadata={"traced": True, "is_leaf": True})
 
 
 def value_type(field: dataclasses.Field) -> Any:
@@ -65,7 +68,7 @@ class Options:
 
     def __init_subclass__(cls) -> None:
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, kw_only=True)(cls))
-        leaves = [f.name for f in fields if value_type(f) is float or "traced" in f.metadata]
+        leaves = [f.name for f in fields if value_type(f) is float or f.metadata.get("is_leaf")]
         fixed = [f.name for f in fields if f.name not in leaves]
 
         def flatten(self: Options) -> tuple[list, tuple]:

@@ -128,9 +128,17 @@ def test_other_optimisers_and_schedules_learn(training):
     assert (trained.history["validation_nll"][trained.history["kept"]] < 0.3).all()
 
 
-def test_a_second_fit_of_the_same_shapes_compiles_nothing(model, compilations):
-    training = uq.Training(**small.TRAINING | {"learning_rate": 0.01})
-    small.fit(*small.curve(seed=1), seed=5, training=training)
+def test_padding_changes_no_result(alone, monkeypatch):
+    monkeypatch.setattr("uqflax.engine.sgd.PADDED_BYTES", 0)
+    monkeypatch.setattr("uqflax.engine.sgd.round_up", lambda count, least: least)
+    (exact,) = train(task())
+    assert_same(flat(exact), flat(alone))
+    assert_same(exact.history["validation_nll"], alone.history["validation_nll"])
+
+
+def test_a_fit_of_more_rows_and_other_steps_compiles_nothing(model, compilations):
+    training = uq.Training(**small.TRAINING | {"learning_rate": 0.01, "steps": 160})
+    small.fit(*small.curve(230, seed=1), seed=5, training=training)
     assert not compilations
     jax.jit(lambda a: a + 1)(0)
     assert compilations

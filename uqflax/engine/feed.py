@@ -23,6 +23,7 @@ from uqflax.tables.memory import prefetch
 from uqflax.tables.shares import is_shared
 
 SHUFFLE_ROUNDS = 12
+LEAST_PADDED = 8192  # rows
 HOST_SHARE = 0.4  # of its memory, that the inputs may take on their way to the devices
 
 
@@ -46,6 +47,24 @@ class DeviceData(NamedTuple):
             _padded([task.y for task in tasks], np.float32),
             _padded([task.errors for task in tasks], np.float32) if has_errors else None,
         )
+
+    def padded(self, most_bytes: float) -> Self:
+        """With its rows repeated up to one of a few counts, if it then takes at most `most_bytes`.
+
+        Tables of other lengths then share the programs that only `take` rows.
+        """
+        by_task = self.rows, self.y, self.errors
+        rows = max(round_up(len(jax.tree.leaves(self.x)[0]), LEAST_PADDED), self.rows.shape[1])
+        sizes = [a.nbytes / len(a) for a in jax.tree.leaves(self.x)]
+        sizes += [a.nbytes / a.shape[1] for a in jax.tree.leaves(by_task)]
+        if rows * sum(sizes) > most_bytes:
+            return self
+
+        def pad(axis: int, array: Any) -> np.ndarray:
+            return np.asarray(array).take(np.arange(rows), axis, mode="clip")
+
+        x = jax.tree.map(functools.partial(pad, 0), self.x)
+        return type(self)(x, self.scaler, *jax.tree.map(functools.partial(pad, 1), by_task))
 
     def take(self, task: Any, positions: jax.Array, offset: Any = None) -> Batch:
         """The batch at (rows,) positions among the rows of the task with this index.
@@ -187,6 +206,11 @@ def batch_positions(replica: Replica, steps: jax.Array) -> jax.Array:
     size = replica.recipe.training.batch_size
     assert size
     return Order.from_replica(replica).batches(steps, size)
+
+
+def round_up(count: int, least: int) -> int:
+    """To a power of 2, or to `least`."""
+    return max(1 << (count - 1).bit_length(), least)
 
 
 def fill_missing(standard: jax.Array) -> jax.Array:

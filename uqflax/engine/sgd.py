@@ -11,7 +11,14 @@ import numpy as np
 import optax
 
 from uqflax.engine.augmentation import training_batch, with_soft_labels
-from uqflax.engine.feed import DeviceData, Order, StreamedData, batch_positions, scan_batches
+from uqflax.engine.feed import (
+    DeviceData,
+    Order,
+    StreamedData,
+    batch_positions,
+    round_up,
+    scan_batches,
+)
 from uqflax.engine.loop import LoopResult, Program, Runtime, run
 from uqflax.engine.mesh import Cost, spread_rows
 from uqflax.engine.task import INIT_KEY, NOISE_KEY, Batch, Draws, Recipe, Replica, Task
@@ -21,7 +28,8 @@ from uqflax.networks.architecture import AUXILIARY_LOSS, METRICS, Arrays, Weight
 from uqflax.tables.names import few
 
 BLOW_UP = 1e3  # A loss that stays this many times above its first value has diverged.
-VALIDATION_CHUNK, WINDOW_STEP = 256, 32  # rows
+VALIDATION_CHUNK = 256  # rows
+PADDED_BYTES, PADDED_SHARE = 1 << 24, 1e-3  # the most that padded data take, and of the memory
 STOPPING_LOSS = "stopping_loss"
 
 
@@ -42,13 +50,16 @@ def train(
     _check_trainable(tasks[0])
     _check_losses(tasks[0].recipe)
     validation_rows = max(int(task.validation_windows(members)[1].max()) for task in tasks)
-    if tasks[0].groups is not None:  # Then other splits of these rows can share the program.
-        validation_rows = math.ceil(validation_rows / WINDOW_STEP) * WINDOW_STEP
     blocks = split_steps(training.steps, training.check_every)
     chunk = VALIDATION_CHUNK
     if training.accumulate > 1:  # Memory is short, so validation takes no more rows at once.
         chunk = min(chunk, training.rows_at_once)
-    program = SGD(validation_rows=validation_rows, validation_chunk=chunk)
+    # Other tables share the program if they round up alike. That adds about 4% to a block at most.
+    step = min(chunk, round_up(blocks[0] * training.rows_at_once, 16) // 16)
+    program = SGD(validation_rows=math.ceil(validation_rows / step) * step, validation_chunk=chunk)
+    runtime = runtime or Runtime()
+    if isinstance(data, DeviceData):
+        data = data.padded(min(PADDED_BYTES, PADDED_SHARE * runtime.hardware.memory))
     results = run(program, data, tasks, members, blocks, runtime)
     return [_draws(result, blocks) for result in results]
 

@@ -35,7 +35,11 @@ class Training(Options):
     """How each member is trained. `resolve` fills in the options that are left at None."""
 
     steps: int | None = option(
-        None, "Most optimiser steps. Default: grows with the rows.", at_least=1, at_most=10**9
+        None,
+        "Most optimiser steps. Default: grows with the rows.",
+        at_least=1,
+        at_most=10**9,
+        traced=True,
     )
     batch_size: int | None = option(None, "Rows a step. Default: grows with the rows.", at_least=1)
     learning_rate: float | None = option(
@@ -185,7 +189,7 @@ class Training(Options):
         """The learning rate at a step, which counts from 0."""
         if self.schedule:
             return jnp.asarray(self.schedule()(step), jnp.float32)
-        assert self.steps and self.learning_rate is not None
+        assert self.steps is not None and self.learning_rate is not None
         done = (step.astype(jnp.float32) + 0.5) / self.steps
         shape = jnp.minimum(done / WARM_UP, 1) * (1 + jnp.cos(jnp.pi * done)) / 2
         return self.learning_rate * shape

@@ -34,7 +34,7 @@ def fit_tasks(x: Inputs, tasks: Sequence[Task], runtime: Runtime | None = None) 
     """Run each task's method on its rows of `x`. Tasks that can share a program do."""
     batches: dict[Hashable, list[Task]] = {}
     for task in tasks:
-        program = jax.tree.structure((task.recipe, task.start))
+        program = jax.tree.structure((task.recipe, task.start)), task.recipe.training.steps
         frozen = tuple(map(id, task.recipe.architecture.frozen.values()))
         scaler = task.x_scaler or Scaler(0, 1)  # A batch has one copy of x, which is already bent.
         inputs = scaler.whitening is None, scaler.bends is None or scaler.bends.tobytes()

@@ -300,7 +300,7 @@ class Config(Options):
 
     def program(self, schema: Schema) -> Hashable:
         """Equal for resolved configs that can be trained as one batch."""
-        return jax.tree.structure([part.recipe(schema) for part in self.parts])
+        return tuple((jax.tree.structure(p.recipe(schema)), p.training.steps) for p in self.parts)
 
     def recipe(self, schema: Schema) -> Recipe:
         """What the engine needs of a resolved config."""
