@@ -42,8 +42,8 @@ def option(
     saved only when it is set, so those runs still load and resume.
     """
     metadata = {"help": help, "choices": tuple(choices), "convert": convert, "bounds": bounds}
-    metadata |= {"omit_default": omit_default, "is_leaf": traced}
-    return dataclasses.field(default=default, metadata=metadata)
+    marks = {"omit_default": omit_default, "is_leaf": traced}
+    return dataclasses.field(default=default, metadata=metadata | marks)
 
 
 def traced(**arguments: Any) -> Any:

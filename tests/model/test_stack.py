@@ -3,6 +3,7 @@
 import json
 import pickle
 import signal
+import threading
 
 import jax
 import numpy as np
@@ -373,3 +374,24 @@ def test_from_flags(tmp_path, capsys, monkeypatch):
     for each in json.loads((tmp_path / "out/metrics.json").read_text())["stack"]["candidates"]:
         assert lines[each["name"]].endswith(f"{each['weight']:.2f}")
     assert main(["predict", *data, "--output=p.csv"]) == 0
+
+
+def test_candidates_compile_side_by_side_once_each_and_give_the_same_numbers(monkeypatch):
+    candidates = {f"{n} units": MEMBERS | {"network": uq.MLP(width=n, depth=1)} for n in (5, 7)}
+    threads = []
+
+    def listen(event, *_, fun_name="", **__):
+        if event.endswith("backend_compile_duration") and fun_name == "jit(advance)":
+            threads.append(threading.current_thread())
+
+    def fitted(cores):
+        monkeypatch.setattr("uqflax.methods.method.available_cores", lambda: cores)
+        return fit(candidates, network=None).predict(NEW).mean
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        np.testing.assert_array_equal(fitted(cores=2), fitted(cores=1))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert len(threads) == len(candidates)
+    assert threading.current_thread() not in threads

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import qmc
 
 from uqflax.data.scaling import row_chunks
 
@@ -48,6 +47,8 @@ class Indices(NamedTuple):
 
 def points(marginals: Sequence[Marginal], count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, inputs) independent inputs that fill their space evenly. `count` is a power of 2."""
+    from scipy.stats import qmc  # It is slow to import, and a fit has no use for it.
+
     u = qmc.Sobol(len(marginals), seed=rng).random(count)
     return np.column_stack([each.at(levels) for each, levels in zip(marginals, u.T, strict=True)])
 

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
@@ -166,6 +166,22 @@ def run(
     return [jax.tree.map(lambda array, s=s: array[s : s + count], whole) for s in starts]
 
 
+def lower(
+    program: Program,
+    data: DeviceData | StreamedData,
+    tasks: Sequence[Task],
+    count: int,
+    blocks: Sequence[int],
+    runtime: Runtime,
+) -> Iterator[jax.stages.Lowered]:
+    """What `run` would compile for its first stage. JAX keeps whatever is compiled from it."""
+    replicas = replicate(tasks, count)
+    (layout, *_), placement = _plan(program, data, tasks[0], replicas, blocks, runtime, None)
+    shared = _Shared.on(layout.mesh, data, tasks[0].recipe)
+    chosen = take_rows(replicas, slice(layout.replicas))
+    return _Stage(program, layout, shared, tasks, chosen, blocks, runtime, placement).lowered()
+
+
 def _plan(
     program: Program,
     data: DeviceData | StreamedData,
@@ -263,6 +279,10 @@ class _Stage:
         self.reports: list = [None] * layout.waves  # each wave's latest, on the devices
         self.ahead: list = []  # for streaming, each wave's rows in the next block
         self.block: Block | None = None  # the latest, if the callbacks were told of it
+
+    def lowered(self) -> Iterator[jax.stages.Lowered]:
+        yield self.compiled.start.lower(self.data, self.waves[0], self.frozen)
+        yield self.compiled.advance.lower(*self._first_call())
 
     def peak_bytes(self) -> int:
         """The most that a device holds for one wave in a block, by the compiler's own figures."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from uqflax.engine.feed import (
     round_up,
     scan_batches,
 )
-from uqflax.engine.loop import LoopResult, Program, Runtime, run
+from uqflax.engine.loop import LoopResult, Program, Runtime, lower, run
 from uqflax.engine.mesh import Cost, spread_rows
 from uqflax.engine.task import INIT_KEY, NOISE_KEY, Batch, Draws, Recipe, Replica, Task
 from uqflax.errors import InputError, warn
@@ -45,6 +45,23 @@ def train(
     history, and a failure that names any members that diverged. Members begin from `task.start`
     if there is one.
     """
+    runtime = runtime or Runtime()
+    program, data, blocks = _arranged(data, tasks, members, runtime)
+    return [_draws(each, blocks) for each in run(program, data, tasks, members, blocks, runtime)]
+
+
+def lower_training(
+    data: DeviceData | StreamedData, tasks: Sequence[Task], members: int, runtime: Runtime
+) -> Iterator[jax.stages.Lowered]:
+    """What `train` would compile."""
+    program, padded, blocks = _arranged(data, tasks, members, runtime)
+    return lower(program, padded, tasks, members, blocks, runtime)
+
+
+def _arranged(
+    data: DeviceData | StreamedData, tasks: Sequence[Task], members: int, runtime: Runtime
+) -> tuple["SGD", DeviceData | StreamedData, list[int]]:
+    """The program, its data, and the steps of each block."""
     training = tasks[0].recipe.training
     assert training.steps and training.check_every
     _check_trainable(tasks[0])
@@ -57,11 +74,9 @@ def train(
     # Other tables share the program if they round up alike. That adds about 4% to a block at most.
     step = min(chunk, round_up(blocks[0] * training.rows_at_once, 16) // 16)
     program = SGD(validation_rows=math.ceil(validation_rows / step) * step, validation_chunk=chunk)
-    runtime = runtime or Runtime()
     if isinstance(data, DeviceData):
         data = data.padded(min(PADDED_BYTES, PADDED_SHARE * runtime.hardware.memory))
-    results = run(program, data, tasks, members, blocks, runtime)
-    return [_draws(result, blocks) for result in results]
+    return program, data, blocks
 
 
 class TrainState(NamedTuple):

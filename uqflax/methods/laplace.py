@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from scipy import optimize
 
 from uqflax.data.inputs import Inputs, num_rows
 from uqflax.engine.feed import DeviceData
@@ -138,6 +137,7 @@ class Curvature(NamedTuple):
 
     def best_prior_scale(self, centre: np.ndarray) -> float:
         """The evidence peaks where precision × |centre|² is the number of determined weights."""
+        from scipy import optimize  # It is slow to import, and no other method needs it.
 
         def excess(log_precision: float) -> float:
             precision = math.exp(log_precision)

@@ -1,7 +1,9 @@
 """The base class of methods, and the function that runs any of them on a batch of tasks."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent import futures
 from typing import Any, ClassVar, Literal, Self
 
 import jax
@@ -13,8 +15,8 @@ from uqflax.data.scaling import Scaler
 from uqflax.engine.callbacks import progress_bar
 from uqflax.engine.feed import DeviceData, data_for
 from uqflax.engine.loop import Runtime
-from uqflax.engine.mesh import on_cpu
-from uqflax.engine.sgd import train
+from uqflax.engine.mesh import available_cores, on_cpu
+from uqflax.engine.sgd import lower_training, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
 from uqflax.errors import InputError, NotAssessableError
@@ -27,6 +29,8 @@ from uqflax.networks.trunk import Pass, hoist_shared
 from uqflax.options import Options
 
 MAX_REPLICAS = 100_000
+MOST_COMPILERS = 4  # at once, since each takes a few hundred MB
+MOST_AHEAD_BYTES = 1 << 24  # of inputs; larger ones train for far longer than they compile
 CPU_ROW_PASSES = 2048  # rows × draws evaluated at once; their activations stay in cache
 
 
@@ -41,14 +45,43 @@ def fit_tasks(x: Inputs, tasks: Sequence[Task], runtime: Runtime | None = None) 
         batches.setdefault((program, frozen, inputs), []).append(task)
     fitted: dict[Task, Draws] = {}
     runtime = runtime or Runtime()
-    with progress_bar(runtime.progress) as report:
+    ahead = _compiling_ahead(x, list(batches.values()), runtime)
+    with ahead as compilations, progress_bar(runtime.progress) as report:
         runtime = dataclasses.replace(runtime, report_progress=report)
-        for batch in batches.values():
+        for batch, compilation in zip(batches.values(), compilations, strict=True):
+            futures.wait(compilation)  # One that has failed fails again, in its own place.
             cached = on_features(x, batch, runtime)
             data, given = cached or (data_for(x, batch, runtime.hardware), batch)
             draws = batch[0].recipe.method.fit(data, given, runtime)
             fitted.update(zip(batch, draws, strict=True))
     return [fitted[task] for task in tasks]
+
+
+@contextlib.contextmanager
+def _compiling_ahead(
+    x: Inputs, batches: Sequence[Sequence[Task]], runtime: Runtime
+) -> Iterator[list[list[futures.Future]]]:
+    """By batch, compilations that go on side by side, and while the earlier batches train.
+
+    XLA releases the GIL. Tracing stays on this thread, where users' code expects to run.
+    """
+    threads = min(available_cores(), MOST_COMPILERS, len(batches))
+    is_small = sum(array.nbytes for array in jax.tree.leaves(x)) <= MOST_AHEAD_BYTES
+    # Hosts tune GPU programs together, so they must compile in one order.
+    is_useful = threads > 1 and is_small and jax.process_count() == 1
+    pool = futures.ThreadPoolExecutor(threads)
+
+    def begin(batch: Sequence[Task]) -> list[futures.Future]:
+        method, frozen = batch[0].recipe.method, batch[0].recipe.architecture.frozen
+        if not is_useful or type(method).fit is not Method.fit or frozen:
+            return []
+        data, members = data_for(x, batch, runtime.hardware), getattr(method, "members", 1)
+        return [pool.submit(each.compile) for each in lower_training(data, batch, members, runtime)]
+
+    try:
+        yield list(map(begin, batches))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 class Method(Options):

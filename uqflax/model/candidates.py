@@ -86,7 +86,7 @@ def _for_table(effort: str, data: Dataset, rows: np.ndarray) -> Candidates:
         shared["likelihood"] = for_one if has_one else "gaussian"
     decay = min(0.1, 0.1 * STEPS_ROWS / len(rows))  # Like a prior, it yields to more rows.
     reshaped = _reshaping(data, rows)
-    smooth = shared | {"network": SMOOTH, "weight_decay": decay / 3}
+    smooth: dict[str, Any] = shared | {"network": SMOOTH, "weight_decay": decay / 3}
     firm = smooth | {"weight_decay": 4 * decay}
     # A bend or whitening can also do harm, so one candidate goes without.
     for_firm, for_coded = (reshaped, {}) if "whiten" in reshaped else ({}, reshaped)

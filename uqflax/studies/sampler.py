@@ -35,7 +35,8 @@ def descend(slopes: Slopes, u: np.ndarray, steps: int) -> tuple[np.ndarray, np.n
             break
         then = slopes(moved := (u + step).clip(0, 1))
         is_better = then[0] < chi2
-        u, *now = (_where(is_better, *pair) for pair in zip((moved, *then), (u, *now), strict=True))
+        u = _where(is_better, moved, u)
+        now = tuple(_where(is_better, *pair) for pair in zip(then, now, strict=True))
         damping = np.where(is_better, damping / 10, np.maximum(10 * damping, 1e-6))
     return u, now[0], now[2] + UNIFORM * eye
 
