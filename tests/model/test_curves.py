@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -8,6 +9,7 @@ from scipy import stats
 
 import uqflax as uq
 from uqflax.data.reduction import PATTERNS, Reduction, components_for, principal_axes
+from uqflax.model.calibrate import _widening
 from uqflax.model.correlation import fit_copula, fit_curve
 from uqflax.predictive import RegressionPredictive
 from uqflax.predictive.joint import Joint
@@ -53,6 +55,15 @@ def test_without_noise_all_the_error_is_epistemic(model):
     np.testing.assert_allclose(p.epistemic_std, p.std)
     assert 1 / 1.5 < np.linalg.norm(y - p.mean) / np.linalg.norm(p.epistemic_std) < 1.5
     assert np.abs(p.mean[:, 0]).max() < 1e-9
+
+
+def test_a_model_far_surer_than_its_folds_is_widened(model):
+    (x, y), predictor = runs(500, 1), model.predictor
+    surer = SimpleNamespace(config=predictor.config, schema=predictor.schema)
+    surer.predict = lambda x: predictor.predict(x).tempered(0.1)
+    factor = _widening(surer, model.calibration.folds)
+    assert np.mean(np.abs(y - model.predict(x).mean) < 0.1645 * factor * model.predict(x).std) > 0.7
+    assert factor < 15
 
 
 def test_the_joint_density_is_the_normal_of_the_covariance(model):

@@ -13,7 +13,7 @@ from uqflax.conformal.intervals import Band, Bounds, for_targets, widen
 from uqflax.conformal.sets import SetRule
 from uqflax.conformal.thresholds import one_for_each_unit
 from uqflax.data.dataset import Dataset
-from uqflax.data.inputs import Inputs, num_rows
+from uqflax.data.inputs import Inputs, num_rows, take_rows
 from uqflax.data.rare_classes import thin_note
 from uqflax.data.reduction import MANY_TARGETS
 from uqflax.data.schema import Schema
@@ -31,6 +31,8 @@ from uqflax.tables.names import find_columns
 
 MOST_POSITIONS = 100_000  # that calibrate. Of more, a random sample does.
 MOST_PROBABILITIES = 1 << 25  # of positions × classes, that are held at once
+MOST_GAIN = 1.5  # the factor by which sds may be smaller for the rows of one more fold
+COMPARED_ROWS = 128
 
 # A feature's name, or a function from a data frame of the features to a value for each row.
 ByRow = str | Callable[[pd.DataFrame], Any]
@@ -132,7 +134,30 @@ def calibrate(predictor: Predictor, data: Dataset, split: Split) -> Calibration:
         folds.append(Fold(without_rows, *examples, _summary(data.schema, p, y), is_extra, places))
         predictions.append(p)
     recalibration = recalibrate_on(folds, predictions, predictor.config)
+    if (factor := _widening(predictor, folds)) > 1:
+        recalibration = recalibration._replace(temperature=recalibration.temperature * factor)
     return Calibration(recalibration, tuple(folds))
+
+
+def recalibration_of_folds(predictor: Predictor, calibration: Calibration) -> Recalibration:
+    """That which suits the folds' own predictors."""
+    found = calibration.recalibration
+    return found._replace(temperature=found.temperature / _widening(predictor, calibration.folds))
+
+
+def _widening(predictor: Predictor, folds: Sequence[Fold]) -> float:
+    """The factor that keeps a curve's sds from falling far below those that the folds have tested.
+
+    Without noise a network's sds fall as long as it trains, and faster than its errors do. So
+    they depend on where it stopped, which a few rows can change.
+    """
+    config, has_many = predictor.config, len(predictor.schema.targets) >= MANY_TARGETS
+    if len(folds) < 2 or not (has_many and config.is_stack) or config.recalibration == "none":
+        return 1.0
+    x = take_rows(folds[0].x, slice(COMPARED_ROWS))  # All but the first fold trained on these.
+    own, *others = (each.predict(x).std for each in (predictor, *(f.predictor for f in folds[1:])))
+    with np.errstate(invalid="ignore", divide="ignore"):  # A constant target may have no sd.
+        return max(1.0, float(np.nanmedian(np.array(others) / own)) / MOST_GAIN)
 
 
 def most_positions(schema: Schema, limit: int) -> int:

@@ -10,6 +10,7 @@ from scipy import special
 
 from uqflax.data.schema import Schema
 from uqflax.errors import InputError, warn
+from uqflax.model.calibrate import recalibration_of_folds
 from uqflax.model.misfit import Misfit, Observed
 from uqflax.model.model import Model
 from uqflax.options import Options, option
@@ -242,13 +243,14 @@ def _held_out(
     low, high = np.array([seen.get(feature.name, (0, 0)) for feature in free], float).T
     labels = {i: np.arange(len(free[i].categories or ())) for i in box.labels}
     box, found = box._replace(low=low, span=high - low, labels=labels), []
+    recalibration = recalibration_of_folds(model.predictor, model.calibration)
     for fold in model.calibration.folds:
         codes = model.schema.contract(fold.x)
         if len(rows := np.flatnonzero(~np.isnan(codes[:, box.free]).any(axis=1))[:wanted]):
             exact = given.as_observed(fold.y[rows], rng.integers(len(given.y), size=len(rows)))
             sds = np.hypot(np.nan_to_num(exact.errors, posinf=0), exact.relative * exact.y)
             errors = np.hypot(exact.errors, 0 if fold.errors is None else fold.errors[rows])
-            misfit = Misfit(fold.predictor, model.calibration.recalibration)
+            misfit = Misfit(fold.predictor, recalibration)
             own = box._replace(fixed=codes[rows])
             found.append(
                 HeldOut(misfit, own, Observed(rng.normal(exact.y, sds), errors, exact.relative))
