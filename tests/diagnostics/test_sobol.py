@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from uqflax.diagnostics import sobol
-from uqflax.diagnostics.sobol import Marginal, sobol_indices
+from uqflax.diagnostics.sobol import Marginal, evened_if_uniform, sobol_indices
 
 pytestmark = pytest.mark.filterwarnings("error")
 close = np.testing.assert_allclose
@@ -60,3 +60,12 @@ def test_chunks_offsets_and_units_change_nothing_and_a_constant_has_no_indices(m
     found = sobol_indices(lambda x: shift + scale * ishigami(x), ONE, [UNIFORM] * 3, 256)
     close(np.array(found)[:, :2], np.repeat(plain, 2, axis=1), atol=1e-6)
     assert np.isnan(np.array(found)[:, 2]).all()
+
+
+def test_only_a_uniform_sample_of_numbers_is_evened():
+    rng = np.random.default_rng(0)
+    close(evened_if_uniform(rng.uniform(2, 5, 1500)), np.linspace(2, 5, 1500), atol=0.01)
+    with_gap = np.append(rng.random(1500), np.nan)
+    others = rng.normal(size=40), rng.beta(1, 1.3, 1500), rng.integers(99, size=1500) * 1.0
+    for values in (*others, with_gap, np.full(9, 0.5)):
+        assert evened_if_uniform(values) is values

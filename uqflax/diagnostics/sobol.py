@@ -13,6 +13,9 @@ from uqflax.data.scaling import row_chunks
 
 BATCHES = 16  # independent designs, whose scatter gives the error
 LEAST_SHARE = 4  # of a sample's values, in a batch
+# The CDF of a uniform sample departs by less than the first over the root of its size, but for a
+# chance of 1%. A small sample of any shape would pass that, hence the second.
+KOLMOGOROV, MOST_DEPARTURE = 1.63, 0.06
 CALL_VALUES = 1 << 22  # that the function gives at once
 
 Draws = Callable[[np.ndarray], np.ndarray]  # (rows, inputs) -> (rows, draws, targets)
@@ -34,6 +37,17 @@ class Marginal(NamedTuple):
             return [self] * BATCHES
         values = np.tile(self.values, math.ceil(BATCHES * LEAST_SHARE / len(self.values)))
         return list(map(Marginal, np.array_split(rng.permutation(values), BATCHES)))
+
+
+def evened_if_uniform(values: np.ndarray) -> np.ndarray:
+    """(rows,) evenly spaced ones in place of a sample that seems uniform, as a design's inputs are.
+
+    Its chance clumps would otherwise move the indices by more than a good emulator's errors do.
+    """
+    even = np.linspace(values.min(), values.max(), len(values))
+    most = min(KOLMOGOROV / len(values) ** 0.5, MOST_DEPARTURE) * np.ptp(values)
+    is_uniform = (values % 1).any() and np.abs(np.sort(values) - even).max() < most
+    return even if is_uniform else values
 
 
 class Indices(NamedTuple):

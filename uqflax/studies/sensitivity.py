@@ -10,7 +10,7 @@ import pandas as pd
 
 from uqflax.data.inputs import take_rows
 from uqflax.diagnostics.response import Response
-from uqflax.diagnostics.sobol import BATCHES, Marginal, points, sobol_indices
+from uqflax.diagnostics.sobol import BATCHES, Marginal, evened_if_uniform, points, sobol_indices
 from uqflax.errors import InputError, warn
 from uqflax.methods import Method
 from uqflax.model.kept_rows import correlation_note, kept_rows
@@ -194,7 +194,7 @@ def _marginals(
     given, marginals = dict(zip(names, bounds.values(), strict=True)), []
     for feature, column in zip(features, codes.T, strict=True):
         if feature.name not in given and not training_range:
-            marginals.append(Marginal(column, is_sample=True))
+            marginals.append(Marginal(evened_if_uniform(column), is_sample=True))
             continue
         values = values_within(feature, given, seen, (np.arange(GRID) + 0.5) / GRID)
         if feature.categories is not None:
