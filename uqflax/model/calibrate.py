@@ -155,7 +155,8 @@ def _widening(predictor: Predictor, folds: Sequence[Fold]) -> float:
     if len(folds) < 2 or not (has_many and config.is_stack) or config.recalibration == "none":
         return 1.0
     x = take_rows(folds[0].x, slice(COMPARED_ROWS))  # All but the first fold trained on these.
-    own, *others = (each.predict(x).std for each in (predictor, *(f.predictor for f in folds[1:])))
+    predictions: list[Any] = [predictor.predict(x), *(f.predictor.predict(x) for f in folds[1:])]
+    own, *others = (p.std for p in predictions)
     with np.errstate(invalid="ignore", divide="ignore"):  # A constant target may have no sd.
         return max(1.0, float(np.nanmedian(np.array(others) / own)) / MOST_GAIN)
 
