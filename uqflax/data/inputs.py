@@ -274,3 +274,8 @@ def _name(keys: Keys) -> str:
 
 def _shape_text(shape: tuple[int, ...]) -> str:
     return f"({', '.join(['rows', *map(str, shape)])})" if shape else "(rows,)"
+
+
+def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
+    """Repeat the last row up to `size` rows."""
+    return array if array.shape[axis] == size else array.take(np.arange(size), axis, mode="clip")

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from uqflax.data.inputs import Inputs, take_rows
+from uqflax.data.inputs import Inputs, padded, take_rows
 from uqflax.data.scaling import CACHED_VALUES, Scaler, row_chunks
 from uqflax.engine.mesh import Hardware, aligned_empty, host_memory, spread_rows
 from uqflax.engine.task import ORDER_KEY, Batch, Replica, Task
@@ -59,12 +59,9 @@ class DeviceData(NamedTuple):
         sizes += [a.nbytes / a.shape[1] for a in jax.tree.leaves(by_task)]
         if rows * sum(sizes) > most_bytes:
             return self
-
-        def pad(axis: int, array: Any) -> np.ndarray:
-            return np.asarray(array).take(np.arange(rows), axis, mode="clip")
-
-        x = jax.tree.map(functools.partial(pad, 0), self.x)
-        return type(self)(x, self.scaler, *jax.tree.map(functools.partial(pad, 1), by_task))
+        x = jax.tree.map(lambda array: padded(np.asarray(array), rows), self.x)
+        longer = jax.tree.map(lambda array: padded(np.asarray(array), rows, axis=1), by_task)
+        return type(self)(x, self.scaler, *longer)
 
     def take(self, task: Any, positions: jax.Array, offset: Any = None) -> Batch:
         """The batch at (rows,) positions among the rows of the task with this index.

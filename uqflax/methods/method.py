@@ -15,7 +15,7 @@ from uqflax.data.scaling import Scaler
 from uqflax.engine.callbacks import progress_bar
 from uqflax.engine.feed import DeviceData, data_for
 from uqflax.engine.loop import Runtime
-from uqflax.engine.mesh import available_cores, on_cpu
+from uqflax.engine.mesh import on_cpu
 from uqflax.engine.sgd import lower_training, train
 from uqflax.engine.task import Batch, Draws, Recipe, Replica, Task
 from uqflax.engine.training import Training
@@ -27,6 +27,7 @@ from uqflax.networks.architecture import Arrays, Mode, Weights
 from uqflax.networks.network import Network
 from uqflax.networks.trunk import Pass, hoist_shared
 from uqflax.options import Options
+from uqflax.tables.memory import available_cores
 
 MAX_REPLICAS = 100_000
 MOST_COMPILERS = 4  # at once, since each takes a few hundred MB

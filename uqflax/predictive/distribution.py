@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from uqflax.data.devices import FOR_BRIEF_WORK, FOR_CPU, float64_device, float64_on_cpu
+from uqflax.data.inputs import padded
 from uqflax.errors import FitError, InputError, NotAssessableError
 from uqflax.likelihoods import Support
 from uqflax.predictive.part import Part, merged
@@ -370,11 +371,6 @@ def in_chunks(function: Callable[[slice, int], Any], rows: int, most: int, axis:
         for array, leaf in zip(joined, leaves, strict=True):
             array.swapaxes(0, axis)[part] = np.asarray(leaf).swapaxes(0, axis)[: part.stop - start]
     return jax.tree.unflatten(structure, joined)
-
-
-def padded(array: np.ndarray, size: int, axis: int = 0) -> np.ndarray:
-    """Repeat the last row up to `size` rows."""
-    return array if array.shape[axis] == size else array.take(np.arange(size), axis, mode="clip")
 
 
 def compiled_for_host(function: Callable, is_brief: bool = False) -> Callable:
